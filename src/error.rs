@@ -1,0 +1,214 @@
+//! The one error type, and its mapping to the spec's numeric codes and HTTP statuses.
+//!
+//! A message is written for the caller. The causes of `Unavailable` and `Internal` can name paths
+//! and hosts of the server, so they go to the log and [`Error::public_message`] withholds them.
+
+use std::fmt::Display;
+
+use arrow::error::ArrowError;
+use datafusion::error::DataFusionError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a request failed. It is `Clone` because one probe or commit answers many requests.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("namespace {0:?} was not found")]
+    NamespaceNotFound(String),
+    #[error("namespace {0:?} already exists")]
+    NamespaceExists(String),
+    #[error("namespace {0:?} is not empty; drop its contents first, or use behavior Cascade")]
+    NamespaceNotEmpty(String),
+    #[error("table {0:?} was not found")]
+    TableNotFound(String),
+    #[error("table {0:?} already exists")]
+    TableExists(String),
+    #[error("{0}")]
+    TagNotFound(String),
+    #[error("{0}")]
+    VersionNotFound(String),
+    #[error("{0}")]
+    ColumnNotFound(String),
+    #[error("{0}")]
+    InvalidInput(String),
+    #[error("no route matches {0}; GET /openapi.json lists them")]
+    NoRoute(String),
+    #[error("{0}")]
+    WrongMethod(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
+    Unauthenticated(String),
+    #[error("storage is unavailable: {0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Internal(String),
+    #[error("{0}")]
+    InvalidState(String),
+    #[error("{0}")]
+    SchemaMismatch(String),
+    #[error("{0}")]
+    Throttled(String),
+    #[error("{0}")]
+    BranchNotFound(String),
+}
+
+impl Error {
+    pub fn invalid(message: impl Display) -> Self {
+        Self::InvalidInput(message.to_string())
+    }
+
+    pub fn internal(cause: impl Display) -> Self {
+        Self::Internal(cause.to_string())
+    }
+
+    /// The spec's error code and the HTTP status that goes with it.
+    pub fn code_and_status(&self) -> (i32, u16) {
+        match self {
+            Self::Unsupported(_) => (0, 406),
+            Self::NoRoute(_) => (0, 404),
+            Self::WrongMethod(_) => (0, 405),
+            Self::NamespaceNotFound(_) => (1, 404),
+            Self::NamespaceExists(_) => (2, 409),
+            Self::NamespaceNotEmpty(_) => (3, 409),
+            Self::TableNotFound(_) => (4, 404),
+            Self::TableExists(_) => (5, 409),
+            Self::TagNotFound(_) => (8, 404),
+            Self::VersionNotFound(_) => (11, 404),
+            Self::ColumnNotFound(_) => (12, 404),
+            Self::InvalidInput(_) => (13, 400),
+            Self::Conflict(_) => (14, 409),
+            Self::Denied(_) => (15, 403),
+            Self::Unauthenticated(_) => (16, 401),
+            Self::Unavailable(_) => (17, 503),
+            Self::Internal(_) => (18, 500),
+            Self::InvalidState(_) => (19, 409),
+            Self::SchemaMismatch(_) => (20, 400),
+            Self::Throttled(_) => (21, 429),
+            Self::BranchNotFound(_) => (22, 404),
+        }
+    }
+
+    /// What the caller is told.
+    pub fn public_message(&self) -> String {
+        match self {
+            Self::Unavailable(_) => "storage is unavailable; try again shortly".into(),
+            Self::Internal(_) => {
+                "internal error; the server's log has the cause under this request id".into()
+            }
+            other => other.to_string(),
+        }
+    }
+
+    /// Classifies a foreign error by the first cause in its chain that says what went wrong.
+    fn from_cause(cause: &(dyn std::error::Error + 'static)) -> Option<Self> {
+        std::iter::successors(Some(cause), |cause| cause.source()).find_map(|cause| {
+            if let Some(ours) = cause.downcast_ref::<Self>() {
+                return Some(ours.clone());
+            }
+            let error = cause.downcast_ref::<object_store::Error>()?;
+            let inner = std::error::Error::source(error).and_then(Self::from_cause);
+            Some(inner.unwrap_or_else(|| Self::Unavailable(error.to_string())))
+        })
+    }
+
+    fn from_lance(error: &lance::Error) -> Self {
+        use lance::Error as Lance;
+
+        if let Some(known) = Self::from_cause(error) {
+            return known;
+        }
+        let message = without_source_locations(&error.to_string());
+        match error {
+            Lance::Shared { source } => Self::from_lance(source),
+            Lance::InvalidInput { .. } | Lance::InvalidRef { .. } | Lance::Unprocessable { .. } => {
+                Self::InvalidInput(message)
+            }
+            Lance::SchemaMismatch { .. } | Lance::Schema { .. } => Self::SchemaMismatch(message),
+            Lance::FieldNotFound { .. } => Self::ColumnNotFound(message),
+            Lance::VersionNotFound { .. } => Self::VersionNotFound(message),
+            Lance::NotSupported { .. } => Self::Unsupported(message),
+            Lance::CommitConflict { .. }
+            | Lance::RetryableCommitConflict { .. }
+            | Lance::IncompatibleTransaction { .. }
+            | Lance::TooMuchWriteContention { .. } => {
+                Self::Conflict("another writer changed the table first; try again".into())
+            }
+            Lance::CorruptFile { .. } | Lance::NotFound { .. } => {
+                tracing::warn!(cause = message, "a dataset is damaged");
+                Self::InvalidState(
+                    "a file of the table is missing or damaged; the server's log names it".into(),
+                )
+            }
+            Lance::Timeout { .. } => Self::Unavailable(message),
+            _ => Self::Internal(message),
+        }
+    }
+}
+
+/// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.
+fn without_source_locations(message: &str) -> String {
+    let kept: Vec<&str> = message
+        .split(", ")
+        .filter(|part| !part.contains(".rs:"))
+        .collect();
+    kept.join(", ")
+}
+
+impl From<lance::Error> for Error {
+    fn from(error: lance::Error) -> Self {
+        Self::from_lance(&error)
+    }
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        Self::from_cause(&error).unwrap_or_else(|| Self::Unavailable(error.to_string()))
+    }
+}
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        Self::from_cause(&error).unwrap_or_else(|| lance::Error::from(error).into())
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        Self::from_cause(&error).unwrap_or_else(|| Self::internal(error))
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::internal(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lance_messages_lose_their_source_locations() {
+        let error = Error::from(lance::Error::invalid_input("k must be positive, not 0"));
+        let expected = "Invalid user input: k must be positive, not 0";
+        assert_eq!(error, Error::invalid(expected));
+    }
+
+    #[test]
+    fn storage_causes_stay_out_of_replies() {
+        let cause = object_store::Error::Generic {
+            store: "S3",
+            source: "http://storage.internal refused".into(),
+        };
+        let error = Error::from(lance::Error::from(cause));
+        assert_eq!(error.code_and_status(), (17, 503));
+        assert!(error.to_string().contains("storage.internal"));
+        assert!(!error.public_message().contains("storage.internal"));
+    }
+}

@@ -1,0 +1,10 @@
+//! Pennon, a Lance REST Namespace server with partitioned namespaces and scoped credentials.
+//!
+//! The product is the `pennon` binary and its HTTP API. `docs/architecture.md` maps the modules.
+
+// Lance's futures nest deeper than the compiler's default allows.
+#![recursion_limit = "256"]
+
+mod error;
+mod secret;
+mod storage;

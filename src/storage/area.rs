@@ -1,0 +1,103 @@
+//! One configured prefix of a directory or bucket, and the client that reaches it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use object_store::ObjectStore;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use url::Url;
+
+use super::options::{S3Settings, StorageOptions};
+use crate::error::{Error, Result};
+
+const LOCAL: &str = "file://";
+
+/// The root, or one `--allow-location` prefix.
+#[derive(Debug)]
+pub struct Area {
+    /// The scheme and authority: `file://` or `s3://bucket`.
+    pub(super) origin: String,
+    /// Where the area starts, from the top of the bucket or file system.
+    pub(super) path: Path,
+    pub(super) backend: Backend,
+    pub(super) store: Arc<dyn ObjectStore>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Backend {
+    Local,
+    S3 { bucket: String, settings: S3Settings },
+    Gcs,
+    Azure,
+    /// A store that a test supplies.
+    #[cfg(test)]
+    Memory,
+}
+
+impl Area {
+    pub(super) async fn open(uri: &str, options: &StorageOptions) -> Result<Self> {
+        let (origin, mut path) = split_uri(uri)?;
+        let (backend, store): (_, Arc<dyn ObjectStore>) = match origin.split_once("://") {
+            Some(("file", _)) => {
+                // Overlap is judged by comparing paths, so two spellings must become one.
+                if let Ok(real) = tokio::fs::canonicalize(local_path(&path)).await {
+                    path = Path::from_absolute_path(real).map_err(Error::invalid)?;
+                }
+                let store = LocalFileSystem::new().with_fsync(true);
+                (Backend::Local, Arc::new(store))
+            }
+            Some(("s3", bucket)) => {
+                let (store, settings) = options.s3(bucket).await?;
+                let bucket = bucket.to_owned();
+                (Backend::S3 { bucket, settings }, Arc::new(store))
+            }
+            Some(("gs", _)) => (Backend::Gcs, Arc::new(options.gcs(&origin)?)),
+            Some(("az" | "abfss", _)) => (Backend::Azure, Arc::new(options.azure(&origin)?)),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "cannot use {uri:?}; give a directory, or an s3://, gs:// or az:// URI"
+                )));
+            }
+        };
+        Ok(Self {
+            origin,
+            path,
+            backend,
+            store,
+        })
+    }
+}
+
+/// Splits a URI or a file system path into its origin and its path within the store.
+pub(super) fn split_uri(text: &str) -> Result<(String, Path)> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        Error::invalid(format!("{text:?} is not a usable location: {cause}"))
+    };
+    let url = if text.contains("://") {
+        Url::parse(text).map_err(|cause| refuse(&cause))?
+    } else {
+        let absolute = std::path::absolute(text).map_err(|cause| refuse(&cause))?;
+        let url = Url::from_file_path(absolute).map_err(|()| refuse(&"it is not a path"))?;
+        // Parsing resolves `..`, which building from a path does not.
+        Url::parse(url.as_str()).map_err(|cause| refuse(&cause))?
+    };
+    if url.query().is_some() || url.fragment().is_some() || url.password().is_some() {
+        return Err(Error::invalid(
+            "a location takes no query, fragment or password; write `?` as %3F and `#` as %23",
+        ));
+    }
+    if url.scheme() == "file" && origin_of(&url) != LOCAL {
+        return Err(refuse(&"a file URI starts with file:///"));
+    }
+    let path = Path::from_url_path(url.path()).map_err(|cause| refuse(&cause))?;
+    Ok((origin_of(&url), path))
+}
+
+pub(super) fn origin_of(url: &Url) -> String {
+    format!("{}://{}", url.scheme(), url.authority())
+}
+
+pub(super) fn local_path(path: &Path) -> PathBuf {
+    PathBuf::from(format!("/{path}"))
+}

@@ -1,0 +1,158 @@
+//! An object store that refuses every path outside one prefix.
+//!
+//! A tenant controls all bytes under its prefix, Lance manifests included, and a manifest can name
+//! any path. Opening a dataset through this store keeps the server from following it.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt};
+use object_store::path::Path;
+use object_store::{
+    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
+    PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions, Result,
+};
+
+use crate::error::Error;
+
+#[derive(Debug, Clone)]
+pub(super) struct Confined {
+    inner: Arc<dyn ObjectStore>,
+    prefix: Path,
+}
+
+/// What a request gets when the dataset that it reads points elsewhere.
+pub(super) fn points_outside() -> Error {
+    Error::InvalidState(
+        "the table refers to files outside its own location, which the server does not follow; \
+         make it self-contained with a deep clone"
+            .into(),
+    )
+}
+
+impl Confined {
+    pub(super) fn new(inner: Arc<dyn ObjectStore>, prefix: Path) -> Self {
+        Self { inner, prefix }
+    }
+
+    fn admit<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
+        path.filter(|path| path.prefix_matches(&self.prefix))
+            .ok_or_else(|| object_store::Error::PermissionDenied {
+                path: path.map(ToString::to_string).unwrap_or_default(),
+                source: points_outside().into(),
+            })
+    }
+}
+
+impl fmt::Display for Confined {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Confined({})", self.prefix)
+    }
+}
+
+#[async_trait]
+impl ObjectStore for Confined {
+    async fn put_opts(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
+        let path = self.admit(Some(path))?;
+        self.inner.put_opts(path, data, opts).await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        path: &Path,
+        opts: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
+        let path = self.admit(Some(path))?;
+        self.inner.put_multipart_opts(path, opts).await
+    }
+
+    async fn get_opts(&self, path: &Path, opts: GetOptions) -> Result<GetResult> {
+        self.inner.get_opts(self.admit(Some(path))?, opts).await
+    }
+
+    async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.inner.get_ranges(self.admit(Some(path))?, ranges).await
+    }
+
+    fn delete_stream(
+        &self,
+        paths: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
+        let this = self.clone();
+        let admitted = paths.map(move |path| this.admit(Some(&path?)).cloned());
+        self.inner.delete_stream(admitted.boxed())
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        match self.admit(prefix) {
+            Ok(prefix) => self.inner.list(Some(prefix)),
+            Err(refusal) => stream::iter([Err(refusal)]).boxed(),
+        }
+    }
+
+    fn list_with_offset(
+        &self,
+        prefix: Option<&Path>,
+        offset: &Path,
+    ) -> BoxStream<'static, Result<ObjectMeta>> {
+        match self.admit(prefix) {
+            Ok(prefix) => self.inner.list_with_offset(Some(prefix), offset),
+            Err(refusal) => stream::iter([Err(refusal)]).boxed(),
+        }
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        let prefix = self.admit(prefix)?;
+        self.inner.list_with_delimiter(Some(prefix)).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, opts: CopyOptions) -> Result<()> {
+        let (from, to) = (self.admit(Some(from))?, self.admit(Some(to))?);
+        self.inner.copy_opts(from, to, opts).await
+    }
+
+    async fn rename_opts(&self, from: &Path, to: &Path, opts: RenameOptions) -> Result<()> {
+        let (from, to) = (self.admit(Some(from))?, self.admit(Some(to))?);
+        self.inner.rename_opts(from, to, opts).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::TryStreamExt;
+    use object_store::ObjectStoreExt;
+    use object_store::memory::InMemory;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_operation_reaches_a_sibling() {
+        let whole = Arc::new(InMemory::new());
+        let (own, other) = (Path::from("t/file"), Path::from("t2/file"));
+        whole.put(&other, "theirs".into()).await.unwrap();
+        let store = Confined::new(whole.clone(), "t".into());
+        store.put(&own, "ours".into()).await.unwrap();
+
+        let refusals = [
+            store.get(&other).await.err(),
+            store.get_ranges(&other, &[0..1, 2..3]).await.err(),
+            store.put(&other, "ours".into()).await.err(),
+            store.put_multipart(&other).await.err(),
+            store.delete(&other).await.err(),
+            store.copy(&other, &own).await.err(),
+            store.copy(&own, &other).await.err(),
+            store.rename(&other, &own).await.err(),
+            store.list(None).try_next().await.err(),
+            store.list_with_offset(None, &own).try_next().await.err(),
+            store.list_with_delimiter(Some(&"t2".into())).await.err(),
+        ];
+        for refusal in refusals {
+            assert_eq!(refusal.map(Error::from), Some(points_outside()));
+        }
+        let kept = whole.get(&other).await.unwrap().bytes().await.unwrap();
+        assert_eq!(kept, "theirs");
+    }
+}

@@ -1,0 +1,208 @@
+//! A prefix in storage that is known to lie inside a configured area.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+use object_store::ObjectStore;
+use object_store::path::Path;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::area::{Area, Backend, local_path};
+use super::confined::Confined;
+use crate::error::{Error, Result};
+
+const ESCAPED_IN_URI: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'$')
+    .remove(b'-');
+
+/// A folder of a directory or bucket: a root, a manifest, a table.
+#[derive(Clone)]
+pub struct Location {
+    area: Arc<Area>,
+    path: Path,
+}
+
+impl Location {
+    pub(super) fn of(area: Arc<Area>) -> Self {
+        let path = area.path.clone();
+        Self { area, path }
+    }
+
+    /// A root on a store that the test controls.
+    #[cfg(test)]
+    pub fn in_store(store: Arc<dyn ObjectStore>) -> Self {
+        Self::of(Arc::new(Area {
+            origin: "memory://test".into(),
+            path: "root".into(),
+            backend: Backend::Memory,
+            store,
+        }))
+    }
+
+    /// The path from the top of the bucket or file system, as [`Location::store`] takes it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn backend(&self) -> &Backend {
+        &self.area.backend
+    }
+
+    /// The root or allowed prefix that this location lies in.
+    pub fn area(&self) -> Self {
+        Self::of(self.area.clone())
+    }
+
+    pub(super) fn origin(&self) -> &str {
+        &self.area.origin
+    }
+
+    pub fn uri(&self) -> String {
+        let path = utf8_percent_encode(self.path.as_ref(), ESCAPED_IN_URI);
+        format!("{}/{path}", self.area.origin)
+    }
+
+    /// The directory, when the location is on this machine.
+    pub fn local_dir(&self) -> Option<PathBuf> {
+        matches!(self.area.backend, Backend::Local).then(|| local_path(&self.path))
+    }
+
+    /// The folder `name` directly below. Whatever the name holds, it stays one segment.
+    pub fn child(&self, name: &str) -> Self {
+        self.with_path(self.path.clone().join(name))
+    }
+
+    /// The folder at a relative path, which must lead strictly below this one.
+    pub fn join(&self, relative: &str) -> Result<Self> {
+        match Path::parse(format!("{}/{relative}", self.path)) {
+            Ok(path) if path != self.path => Ok(self.with_path(path)),
+            _ => Err(Error::invalid(format!(
+                "location {relative:?} must name a folder, with no empty, `.` or `..` segment"
+            ))),
+        }
+    }
+
+    pub(super) fn find(&self, origin: &str, path: &Path) -> Option<Self> {
+        (self.area.origin == origin && path.prefix_matches(&self.path))
+            .then(|| self.with_path(path.clone()))
+    }
+
+    fn with_path(&self, path: Path) -> Self {
+        let area = self.area.clone();
+        Self { area, path }
+    }
+
+    /// The path from `base` to here: empty if they are equal, `None` if this is not inside it.
+    pub fn relative_to(&self, base: &Self) -> Option<&str> {
+        if self.area.origin != base.area.origin {
+            return None;
+        }
+        let rest = self.path.as_ref().strip_prefix(base.path.as_ref())?;
+        if rest.is_empty() || base.path.as_ref().is_empty() {
+            return Some(rest);
+        }
+        rest.strip_prefix('/')
+    }
+
+    /// Whether `other` is this location or lies inside it.
+    pub fn contains(&self, other: &Self) -> bool {
+        other.relative_to(self).is_some()
+    }
+
+    /// A store that reaches the files below this location and no others.
+    pub fn store(&self) -> Arc<dyn ObjectStore> {
+        Arc::new(Confined::new(self.area.store.clone(), self.path.clone()))
+    }
+
+    /// Whether any file lies below.
+    pub async fn has_files(&self) -> Result<bool> {
+        let first = self.area.store.list(Some(&self.path)).try_next().await?;
+        Ok(first.is_some())
+    }
+
+    /// Deletes every file below.
+    pub async fn delete_all(&self) -> Result<()> {
+        if let Some(dir) = self.local_dir() {
+            // An object store would leave the empty directories behind.
+            return match tokio::fs::remove_dir_all(dir).await {
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    Err(Error::Unavailable(format!("deleting {self}: {error}")))
+                }
+                _ => Ok(()),
+            };
+        }
+        let store = &self.area.store;
+        let files = store.list(Some(&self.path)).map_ok(|file| file.location);
+        let mut deleted = store.delete_stream(files.boxed());
+        while let Some(outcome) = deleted.next().await {
+            match outcome {
+                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl PartialEq for Location {
+    fn eq(&self, other: &Self) -> bool {
+        self.path == other.path && self.area.origin == other.area.origin
+    }
+}
+
+impl Eq for Location {}
+
+impl Hash for Location {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.path.hash(state);
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.uri())
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::memory::InMemory;
+
+    use super::*;
+
+    fn root() -> Location {
+        Location::in_store(Arc::new(InMemory::new()))
+    }
+
+    #[test]
+    fn a_sibling_that_shares_a_prefix_is_not_contained() {
+        let table = root().child("t");
+        assert!(table.contains(&table));
+        assert!(table.contains(&table.child("data")));
+        assert!(!table.contains(&root().child("t2")));
+        assert!(!table.contains(&root()));
+    }
+
+    #[test]
+    fn relative_paths_cannot_leave_or_equal_their_base() {
+        for path in ["", "/", ".", "..", "a/../../b", "a//b"] {
+            assert!(root().join(path).is_err(), "{path:?}");
+        }
+        let nested = root().join("a/b c").unwrap();
+        assert_eq!(nested.relative_to(&root()), Some("a/b c"));
+        assert_eq!(nested.uri(), "memory://test/root/a/b%20c");
+    }
+}

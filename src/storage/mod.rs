@@ -1,0 +1,79 @@
+//! Roots, locations and confined object stores.
+//!
+//! Every byte that Pennon reads or writes goes through the store of a [`Location`], which refuses
+//! paths outside that location and makes a local write durable before it returns.
+
+mod area;
+mod confined;
+mod lance_access;
+mod location;
+mod options;
+
+use std::sync::Arc;
+
+pub use area::{Area, Backend};
+pub use lance_access::{LanceAccess, LanceCaches};
+pub use location::Location;
+pub use options::StorageOptions;
+
+use crate::error::{Error, Result};
+
+/// The folder of a root that holds Pennon's own state.
+pub const STATE_DIR: &str = "_pennon";
+
+/// All the storage that this server may touch: its root and the `--allow-location` prefixes.
+#[derive(Debug, Clone)]
+pub struct Storage {
+    root: Location,
+    allowed: Vec<Location>,
+}
+
+impl Storage {
+    /// Connects to each area. Nothing is written.
+    pub async fn open(root: &str, allowed: &[String], options: &StorageOptions) -> Result<Self> {
+        let open = async |uri| Ok::<_, Error>(Location::of(Arc::new(Area::open(uri, options).await?)));
+        let mut storage = Self::at(open(root).await?);
+        for uri in allowed {
+            storage.allowed.push(open(uri).await?);
+        }
+        Ok(storage)
+    }
+
+    pub fn at(root: Location) -> Self {
+        Self {
+            root,
+            allowed: Vec::new(),
+        }
+    }
+
+    pub fn root(&self) -> &Location {
+        &self.root
+    }
+
+    /// The root, then each allowed prefix.
+    pub fn areas(&self) -> impl Iterator<Item = &Location> {
+        std::iter::once(&self.root).chain(&self.allowed)
+    }
+
+    /// A folder of Pennon's own state.
+    pub fn state(&self, name: &str) -> Location {
+        self.root.child(STATE_DIR).child(name)
+    }
+
+    /// Reads a location as a manifest or a caller writes it: a path relative to `base`, an
+    /// absolute path or a URI.
+    pub fn locate(&self, base: &Location, text: &str) -> Result<Location> {
+        if !text.starts_with('/') && !text.contains("://") {
+            return base.join(text);
+        }
+        let (origin, path) = area::split_uri(text)?;
+        self.areas()
+            .find_map(|area| area.find(&origin, &path))
+            .ok_or_else(|| {
+                Error::invalid(format!(
+                    "location {text:?} lies outside the root; start the server with \
+                     --allow-location to admit it"
+                ))
+            })
+    }
+}

@@ -1,0 +1,172 @@
+//! The operator's `--storage-option` pairs, and the cloud clients that they configure.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use aws_config::{BehaviorVersion, Region};
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential};
+use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder};
+use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
+use object_store::{ClientConfigKey, CredentialProvider, RetryConfig};
+use tokio::sync::Mutex;
+
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+
+/// An outage must fail a request in seconds, while a long download must not time out at all.
+const CLIENT_DEFAULTS: [(&str, &str); 3] = [
+    ("connect_timeout", "2s"),
+    ("read_timeout", "10s"),
+    ("timeout", "24h"),
+];
+
+/// Settings of the server's own storage client, under the names that `object_store` and Lance use.
+#[derive(Debug, Clone, Default)]
+pub struct StorageOptions(BTreeMap<String, Secret>);
+
+/// How the server reaches S3, which is also what it needs to call STS.
+#[derive(Debug, Clone)]
+pub struct S3Settings {
+    pub endpoint: Option<String>,
+    pub region: String,
+    pub credentials: SharedCredentialsProvider,
+}
+
+impl FromIterator<(String, Secret)> for StorageOptions {
+    fn from_iter<I: IntoIterator<Item = (String, Secret)>>(pairs: I) -> Self {
+        let lowercase = |(key, value): (String, Secret)| (key.to_ascii_lowercase(), value);
+        Self(pairs.into_iter().map(lowercase).collect())
+    }
+}
+
+impl StorageOptions {
+    pub(super) async fn s3(&self, bucket: &str) -> Result<(AmazonS3, S3Settings)> {
+        let builder = self.apply("S3", AmazonS3Builder::from_env(), AmazonS3Builder::with_config)?;
+        let get = |key| builder.get_config_value(&key);
+        let (credentials, found_region) = match get(S3Key::AccessKeyId).zip(get(S3Key::SecretAccessKey)) {
+            Some((id, secret)) => {
+                let given = Credentials::new(id, secret, get(S3Key::Token), None, "options");
+                (Some(SharedCredentialsProvider::new(given)), None)
+            }
+            None => default_chain(get(S3Key::Region)).await,
+        };
+        let settings = S3Settings {
+            endpoint: get(S3Key::S3Endpoint).or_else(|| get(S3Key::Endpoint)),
+            region: get(S3Key::Region)
+                .or(found_region)
+                .unwrap_or_else(|| "us-east-1".into()),
+            credentials: credentials.ok_or_else(|| {
+                Error::invalid("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+            })?,
+        };
+        let plain_http = matches!(&settings.endpoint, Some(url) if url.starts_with("http://"));
+        let store = builder
+            .with_config(S3Key::Client(ClientConfigKey::AllowHttp), plain_http.to_string())
+            .with_bucket_name(bucket)
+            .with_region(&settings.region)
+            .with_credentials(Arc::new(CachedCredentials {
+                provider: settings.credentials.clone(),
+                current: Mutex::default(),
+            }))
+            .with_retry(retry())
+            .build();
+        Ok((store.map_err(Error::invalid)?, settings))
+    }
+
+    pub(super) fn gcs(&self, url: &str) -> Result<GoogleCloudStorage> {
+        let builder = GoogleCloudStorageBuilder::from_env();
+        let builder = self.apply("GCS", builder, GoogleCloudStorageBuilder::with_config)?;
+        let store = builder.with_url(url).with_retry(retry()).build();
+        store.map_err(Error::invalid)
+    }
+
+    pub(super) fn azure(&self, url: &str) -> Result<MicrosoftAzure> {
+        let builder = MicrosoftAzureBuilder::from_env();
+        let builder = self.apply("Azure", builder, MicrosoftAzureBuilder::with_config)?;
+        let store = builder.with_url(url).with_retry(retry()).build();
+        store.map_err(Error::invalid)
+    }
+
+    /// Sets every option on a builder. One that is prefixed for another cloud is passed over.
+    fn apply<B, K: std::str::FromStr>(
+        &self,
+        cloud: &str,
+        mut builder: B,
+        set: fn(B, K, String) -> B,
+    ) -> Result<B> {
+        let given = self.0.iter().map(|(key, value)| (&**key, value.expose()));
+        for (name, value) in CLIENT_DEFAULTS.into_iter().chain(given) {
+            let prefixes = [("S3", "aws_"), ("GCS", "google_"), ("Azure", "azure_")];
+            let foreign = |(owner, prefix): &(&str, &str)| *owner != cloud && name.starts_with(prefix);
+            match name.parse() {
+                Ok(key) => builder = set(builder, key, value.to_owned()),
+                Err(_) if prefixes.iter().any(foreign) => {}
+                Err(_) => {
+                    return Err(Error::invalid(format!(
+                        "{name:?} is not a storage option of {cloud}; docs/configuration.md has \
+                         the usual ones"
+                    )));
+                }
+            }
+        }
+        Ok(builder)
+    }
+}
+
+fn retry() -> RetryConfig {
+    RetryConfig {
+        max_retries: 3,
+        retry_timeout: Duration::from_secs(5),
+        ..RetryConfig::default()
+    }
+}
+
+/// AWS's own search for credentials and a region: profiles, SSO, web identity, instance roles.
+async fn default_chain(
+    region: Option<String>,
+) -> (Option<SharedCredentialsProvider>, Option<String>) {
+    let mut loader = aws_config::defaults(BehaviorVersion::latest());
+    if let Some(region) = region {
+        loader = loader.region(Region::new(region));
+    }
+    let config = loader.load().await;
+    let region = config.region().map(ToString::to_string);
+    (config.credentials_provider(), region)
+}
+
+/// Lends the SDK's credentials to `object_store`, asking again only when they near their end.
+#[derive(Debug)]
+struct CachedCredentials {
+    provider: SharedCredentialsProvider,
+    current: Mutex<Option<Credentials>>,
+}
+
+#[async_trait]
+impl CredentialProvider for CachedCredentials {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let mut current = self.current.lock().await;
+        let soon = SystemTime::now() + Duration::from_mins(5);
+        let lasting = |held: &Credentials| held.expiry().is_none_or(|end| end > soon);
+        let credentials = match current.take().filter(lasting) {
+            Some(held) => held,
+            None => self.provider.provide_credentials().await.map_err(|error| {
+                object_store::Error::Generic {
+                    store: "S3",
+                    source: error.into(),
+                }
+            })?,
+        };
+        let credentials = current.insert(credentials);
+        Ok(Arc::new(AwsCredential {
+            key_id: credentials.access_key_id().into(),
+            secret_key: credentials.secret_access_key().into(),
+            token: credentials.session_token().map(Into::into),
+        }))
+    }
+}
