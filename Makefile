@@ -1,0 +1,77 @@
+# Needs Rust, Python 3.11 or newer and a C compiler. Everything else is fetched into .tools/.
+
+PYTHON ?= python3
+# Extra arguments for pytest, such as PYTEST_ARGS='-k selector'.
+PYTEST_ARGS ?=
+
+TOOLS := .tools
+VENV := $(TOOLS)/venv
+
+# Lance's build scripts run `protoc`. A fetched one goes last on PATH, and PROTOC stays unset:
+# cargo rebuilds Lance whenever that variable changes.
+PROTOC_IF_MISSING := $(if $(or $(PROTOC),$(shell command -v protoc)),,$(TOOLS)/bin/protoc)
+CARGO := $(if $(PROTOC_IF_MISSING),PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" )cargo
+
+# PENNON_BIN names a binary to use in place of a fresh debug build.
+BUILD_IF_NEEDED := $(if $(PENNON_BIN),,build)
+BIN := $(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/debug/pennon)
+
+.PHONY: demo test test-rust test-python lint lint-rust lint-python build openapi tools pins
+.DELETE_ON_ERROR:
+
+demo: $(BUILD_IF_NEEDED) $(VENV)/clients.installed
+	@PENNON_BIN="$(BIN)" $(VENV)/bin/python examples/demo.py
+
+test: test-rust test-python
+
+test-rust: $(PROTOC_IF_MISSING)
+	$(CARGO) test --locked
+
+# Without MinIO the other tests still run; those that need it say so, and fail when CI is set.
+test-python: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
+	-$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
+	PENNON_BIN="$(BIN)" $(VENV)/bin/pytest -n auto --maxprocesses 4 $(PYTEST_ARGS)
+
+lint: lint-python lint-rust
+
+lint-rust: $(PROTOC_IF_MISSING)
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+
+lint-python: $(VENV)/dev.installed
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+build: $(PROTOC_IF_MISSING)
+	$(CARGO) build --locked
+
+openapi: $(BUILD_IF_NEEDED)
+	mkdir -p openapi $(TOOLS)
+	"$(BIN)" openapi > $(TOOLS)/openapi.json
+	mv $(TOOLS)/openapi.json openapi/pennon.json
+
+tools: $(PROTOC_IF_MISSING) $(VENV)/dev.installed
+	$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
+
+# Resolves the dependency groups of pyproject.toml again. Needs uv.
+pins:
+	for group in clients dev protoc; do \
+		uv pip compile --quiet --universal --python-version 3.11 --no-annotate --upgrade \
+			--custom-compile-command 'make pins' --group $$group -o requirements/$$group.txt || exit; \
+	done
+
+# Two pip runs must not share the virtual environment.
+.NOTPARALLEL:
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(VENV)/%.installed: requirements/%.txt $(VENV)/pyvenv.cfg
+	$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps -r $<
+	@touch $@
+
+$(TOOLS)/bin/protoc: scripts/protoc $(VENV)/protoc.installed
+	mkdir -p $(@D)
+	cp $< $@
