@@ -8,3 +8,4 @@
 mod error;
 mod secret;
 mod storage;
+mod vending;

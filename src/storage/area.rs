@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use object_store::ObjectStore;
+use object_store::list::PaginatedListStore;
 use object_store::local::LocalFileSystem;
+use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use url::Url;
 
@@ -22,7 +24,14 @@ pub struct Area {
     pub(super) path: Path,
     pub(super) backend: Backend,
     pub(super) store: Arc<dyn ObjectStore>,
+    /// The same client as `store`, when that is a bucket's.
+    pub(super) cloud: Option<Arc<dyn Cloud>>,
 }
+
+/// What every bucket can do and a directory cannot.
+pub(super) trait Cloud: ObjectStore + MultipartStore + PaginatedListStore {}
+
+impl<T: ObjectStore + MultipartStore + PaginatedListStore> Cloud for T {}
 
 #[derive(Debug, Clone)]
 pub enum Backend {
@@ -38,33 +47,37 @@ pub enum Backend {
 impl Area {
     pub(super) async fn open(uri: &str, options: &StorageOptions) -> Result<Self> {
         let (origin, mut path) = split_uri(uri)?;
-        let (backend, store): (_, Arc<dyn ObjectStore>) = match origin.split_once("://") {
+        let (backend, cloud): (_, Option<Arc<dyn Cloud>>) = match origin.split_once("://") {
             Some(("file", _)) => {
                 // Overlap is judged by comparing paths, so two spellings must become one.
                 if let Ok(real) = tokio::fs::canonicalize(local_path(&path)).await {
                     path = Path::from_absolute_path(real).map_err(Error::invalid)?;
                 }
-                let store = LocalFileSystem::new().with_fsync(true);
-                (Backend::Local, Arc::new(store))
+                (Backend::Local, None)
             }
             Some(("s3", bucket)) => {
                 let (store, settings) = options.s3(bucket).await?;
                 let bucket = bucket.to_owned();
-                (Backend::S3 { bucket, settings }, Arc::new(store))
+                (Backend::S3 { bucket, settings }, Some(Arc::new(store)))
             }
-            Some(("gs", _)) => (Backend::Gcs, Arc::new(options.gcs(&origin)?)),
-            Some(("az" | "abfss", _)) => (Backend::Azure, Arc::new(options.azure(&origin)?)),
+            Some(("gs", _)) => (Backend::Gcs, Some(Arc::new(options.gcs(&origin)?))),
+            Some(("az" | "abfss", _)) => (Backend::Azure, Some(Arc::new(options.azure(&origin)?))),
             _ => {
                 return Err(Error::invalid(format!(
                     "cannot use {uri:?}; give a directory, or an s3://, gs:// or az:// URI"
                 )));
             }
         };
+        let store: Arc<dyn ObjectStore> = match &cloud {
+            Some(cloud) => cloud.clone(),
+            None => Arc::new(LocalFileSystem::new().with_fsync(true)),
+        };
         Ok(Self {
             origin,
             path,
             backend,
             store,
+            cloud,
         })
     }
 }

@@ -38,7 +38,7 @@ impl Confined {
         Self { inner, prefix }
     }
 
-    fn admit<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
+    pub(super) fn admit<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
         path.filter(|path| path.prefix_matches(&self.prefix))
             .ok_or_else(|| object_store::Error::PermissionDenied {
                 path: path.map(ToString::to_string).unwrap_or_default(),

@@ -11,7 +11,7 @@ use object_store::ObjectStore;
 use object_store::path::Path;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::area::{Area, Backend, local_path};
+use super::area::{Area, Backend, Cloud, local_path};
 use super::confined::Confined;
 use crate::error::{Error, Result};
 
@@ -21,6 +21,11 @@ const ESCAPED_IN_URI: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.')
     .remove(b'$')
     .remove(b'-');
+
+/// A path as it is written in a URI.
+pub fn escape_path(path: &Path) -> impl fmt::Display {
+    utf8_percent_encode(path.as_ref(), ESCAPED_IN_URI)
+}
 
 /// A folder of a directory or bucket: a root, a manifest, a table.
 #[derive(Clone)]
@@ -43,6 +48,7 @@ impl Location {
             path: "root".into(),
             backend: Backend::Memory,
             store,
+            cloud: None,
         }))
     }
 
@@ -65,8 +71,7 @@ impl Location {
     }
 
     pub fn uri(&self) -> String {
-        let path = utf8_percent_encode(self.path.as_ref(), ESCAPED_IN_URI);
-        format!("{}/{path}", self.area.origin)
+        format!("{}/{}", self.area.origin, escape_path(&self.path))
     }
 
     /// The directory, when the location is on this machine.
@@ -118,7 +123,15 @@ impl Location {
 
     /// A store that reaches the files below this location and no others.
     pub fn store(&self) -> Arc<dyn ObjectStore> {
-        Arc::new(Confined::new(self.area.store.clone(), self.path.clone()))
+        Arc::new(self.confined())
+    }
+
+    pub(super) fn confined(&self) -> Confined {
+        Confined::new(self.area.store.clone(), self.path.clone())
+    }
+
+    pub(super) fn cloud(&self) -> Option<&Arc<dyn Cloud>> {
+        self.area.cloud.as_ref()
     }
 
     /// Whether any file lies below.

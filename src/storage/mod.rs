@@ -6,15 +6,18 @@
 mod area;
 mod confined;
 mod lance_access;
+mod listing;
 mod location;
+mod multipart;
 mod options;
 
 use std::sync::Arc;
 
 pub use area::{Area, Backend};
 pub use lance_access::{LanceAccess, LanceCaches};
-pub use location::Location;
-pub use options::StorageOptions;
+pub use listing::{Page, PageRequest, is_unfinished};
+pub use location::{Location, escape_path};
+pub use options::{S3Settings, StorageOptions};
 
 use crate::error::{Error, Result};
 

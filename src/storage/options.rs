@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use lance_core::utils::parse::str_is_truthy;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential};
 use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
@@ -33,6 +34,8 @@ pub struct StorageOptions(BTreeMap<String, Secret>);
 pub struct S3Settings {
     pub endpoint: Option<String>,
     pub region: String,
+    /// Whether the bucket is named in the host, which `endpoint` then includes.
+    pub virtual_hosted: bool,
     pub credentials: SharedCredentialsProvider,
 }
 
@@ -56,6 +59,7 @@ impl StorageOptions {
         };
         let settings = S3Settings {
             endpoint: get(S3Key::S3Endpoint).or_else(|| get(S3Key::Endpoint)),
+            virtual_hosted: get(S3Key::VirtualHostedStyleRequest).is_some_and(|it| str_is_truthy(&it)),
             region: get(S3Key::Region)
                 .or(found_region)
                 .unwrap_or_else(|| "us-east-1".into()),

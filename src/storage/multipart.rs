@@ -1,0 +1,60 @@
+//! A bucket's own multipart uploads, confined like every other access to a location.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path;
+use object_store::{MultipartId, PutPayload, PutResult, Result};
+
+use super::confined::Confined;
+use super::location::Location;
+
+impl Location {
+    /// Uploads by id, which another process can continue. A directory has none.
+    pub fn multipart(&self) -> Option<Arc<dyn MultipartStore>> {
+        Some(Arc::new(ConfinedUploads {
+            inner: self.cloud()?.clone(),
+            bounds: self.confined(),
+        }))
+    }
+}
+
+struct ConfinedUploads {
+    inner: Arc<dyn MultipartStore>,
+    bounds: Confined,
+}
+
+#[async_trait]
+impl MultipartStore for ConfinedUploads {
+    async fn create_multipart(&self, path: &Path) -> Result<MultipartId> {
+        let path = self.bounds.admit(Some(path))?;
+        self.inner.create_multipart(path).await
+    }
+
+    async fn put_part(
+        &self,
+        path: &Path,
+        id: &MultipartId,
+        index: usize,
+        data: PutPayload,
+    ) -> Result<PartId> {
+        let path = self.bounds.admit(Some(path))?;
+        self.inner.put_part(path, id, index, data).await
+    }
+
+    async fn complete_multipart(
+        &self,
+        path: &Path,
+        id: &MultipartId,
+        parts: Vec<PartId>,
+    ) -> Result<PutResult> {
+        let path = self.bounds.admit(Some(path))?;
+        self.inner.complete_multipart(path, id, parts).await
+    }
+
+    async fn abort_multipart(&self, path: &Path, id: &MultipartId) -> Result<()> {
+        let path = self.bounds.admit(Some(path))?;
+        self.inner.abort_multipart(path, id).await
+    }
+}

@@ -1,0 +1,240 @@
+//! Who gets in, and to which files.
+//!
+//! Only a request signed in its `Authorization` header, for a known operation, with a ticket that
+//! is still good gets a [`Pass`]. Keys are never normalized: one that is not plain is refused.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use axum::extract::Request;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{Method, StatusCode};
+use object_store::ObjectStore;
+use object_store::path::Path;
+use s3s::access::{S3Access, S3AccessContext};
+use s3s::auth::{S3Auth, SecretKey};
+use s3s::dto::CopySource;
+use s3s::{S3Error, S3Request, S3Result, s3_error};
+
+use crate::storage::Location;
+use crate::vending::routes::{Routes, below};
+use crate::vending::ticket::{Signer, Ticket};
+use crate::vending::{Access, Standing};
+
+/// Headers that change what a request means, so that passing over them would be wrong.
+const UNSUPPORTED_HEADERS: [&str; 2] = [
+    "x-amz-write-offset-bytes",
+    "x-amz-server-side-encryption-customer-key",
+];
+
+/// Turns away the other ways to sign before `s3s` sees them. It would read a whole form into
+/// memory before asking whether the sender may write.
+pub(super) fn screen(request: &Request) -> S3Result<()> {
+    let headers = request.headers();
+    let signed = headers.get(AUTHORIZATION);
+    let signed = signed.is_some_and(|value| value.as_bytes().starts_with(b"AWS4-HMAC-SHA256 "));
+    let in_query = |names: &[&str]| {
+        let query = request.uri().query().unwrap_or_default();
+        form_urlencoded::parse(query.as_bytes()).any(|(name, _)| names.contains(&&*name))
+    };
+    let form = request.method() == Method::POST
+        && headers.get_all(CONTENT_TYPE).iter().any(|value| {
+            let value = value.as_bytes().trim_ascii().to_ascii_lowercase();
+            value.starts_with(b"multipart/")
+        });
+    if !signed || form || in_query(&["Signature", "X-Amz-Signature"]) {
+        return Err(s3_error!(
+            AccessDenied,
+            "sign the Authorization header (Signature Version 4) with credentials from \
+             DescribeTable; anonymous requests, presigned URLs and forms are refused"
+        ));
+    }
+    if in_query(&["versionId"])
+        || UNSUPPORTED_HEADERS
+            .iter()
+            .any(|name| headers.contains_key(*name))
+    {
+        return Err(s3_error!(
+            NotImplemented,
+            "the gateway has no object versions, appends or customer-provided keys"
+        ));
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl S3Auth for Signer {
+    async fn get_secret_key(&self, access_key: &str) -> S3Result<SecretKey> {
+        Ticket::decode(access_key, &mut Vec::new()).ok_or_else(unknown_key)?;
+        Ok(self.secret_for(access_key).into())
+    }
+}
+
+fn unknown_key() -> S3Error {
+    s3_error!(
+        InvalidAccessKeyId,
+        "this server did not issue the access key; get one from DescribeTable"
+    )
+}
+
+/// Judges a request whose signature `s3s` has checked.
+pub(super) struct Door {
+    pub routes: Arc<Routes>,
+    pub standing: Arc<dyn Standing>,
+    pub read_only: bool,
+}
+
+#[async_trait]
+impl S3Access for Door {
+    async fn check(&self, context: &mut S3AccessContext<'_>) -> S3Result<()> {
+        let access_key = &context.credentials().ok_or_else(unknown_key)?.access_key;
+        let mut buffer = Vec::new();
+        let ticket = Ticket::decode(access_key, &mut buffer).ok_or_else(unknown_key)?;
+        if ticket.expires_at <= SystemTime::now() {
+            let mut expired = s3_error!(
+                ExpiredToken,
+                "the credentials have expired; call DescribeTable again"
+            );
+            expired.set_status_code(StatusCode::FORBIDDEN);
+            return Err(expired);
+        }
+        let operation = context.s3_op().name();
+        match needs(operation) {
+            None => {
+                return Err(s3_error!(
+                    AccessDenied,
+                    "the credentials do not allow {operation}"
+                ));
+            }
+            Some(Access::Write) if self.read_only => {
+                return Err(s3_error!(AccessDenied, "the server is read-only"));
+            }
+            Some(Access::Write) if ticket.access == Access::Read => {
+                return Err(s3_error!(AccessDenied, "the credentials are read-only"));
+            }
+            Some(_) => {}
+        }
+        let table = self.routes.locate(ticket.bucket, ticket.prefix);
+        let table = table.ok_or_else(outside)?;
+        let pass = Pass {
+            store: table.store(),
+            table,
+            bucket: ticket.bucket.into(),
+            prefix: ticket.prefix.into(),
+            key_id: ticket.key_id.into(),
+            standing: self.standing.clone(),
+        };
+        pass.confirm().await?;
+        context.extensions_mut().insert(Arc::new(pass));
+        Ok(())
+    }
+}
+
+fn needs(operation: &str) -> Option<Access> {
+    match operation {
+        "GetObject" | "HeadObject" | "ListObjectsV2" => Some(Access::Read),
+        "PutObject"
+        | "CopyObject"
+        | "DeleteObject"
+        | "DeleteObjects"
+        | "CreateMultipartUpload"
+        | "UploadPart"
+        | "UploadPartCopy"
+        | "CompleteMultipartUpload"
+        | "AbortMultipartUpload" => Some(Access::Write),
+        _ => None,
+    }
+}
+
+fn outside() -> S3Error {
+    s3_error!(
+        AccessDenied,
+        "the credentials reach only plain keys below their table's location"
+    )
+}
+
+/// The right of one request to the files of one table.
+pub(super) struct Pass {
+    pub table: Location,
+    /// The table's confined store, which would stop a key that slipped through here.
+    pub store: Arc<dyn ObjectStore>,
+    pub bucket: String,
+    pub prefix: String,
+    key_id: String,
+    standing: Arc<dyn Standing>,
+}
+
+impl Pass {
+    pub fn of<T>(request: &S3Request<T>) -> S3Result<Arc<Self>> {
+        request.extensions.get().cloned().ok_or_else(outside)
+    }
+
+    /// Checks that the key and the table still exist. A write asks again once its body has
+    /// arrived, or a slow one could put files back under a dropped table.
+    pub async fn confirm(&self) -> S3Result<()> {
+        if !self.standing.key_is_valid(&self.key_id).await? {
+            return Err(s3_error!(
+                AccessDenied,
+                "the key behind the credentials is no longer valid"
+            ));
+        }
+        if !self.standing.table_is_live(&self.table).await? {
+            return Err(s3_error!(
+                AccessDenied,
+                "the credentials' table is no longer in the catalog"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Where in storage the object `key` is.
+    pub fn file(&self, bucket: &str, key: &str) -> S3Result<Path> {
+        let relative = self.relative(bucket, key).filter(|it| is_plain(it));
+        let file = relative.and_then(|it| self.table.join(it).ok());
+        Ok(file.ok_or_else(outside)?.path().clone())
+    }
+
+    pub fn source(&self, source: &CopySource) -> S3Result<Path> {
+        match source {
+            CopySource::Bucket {
+                bucket,
+                key,
+                version_id: None,
+            } => self.file(bucket, key),
+            _ => Err(outside()),
+        }
+    }
+
+    /// The part of a listing's prefix that lies below the table. It may end in mid-name.
+    pub fn listing<'a>(&self, bucket: &str, prefix: &'a str) -> S3Result<&'a str> {
+        let is_sound = |relative: &&str| {
+            let completed = format!("{relative}x");
+            is_plain(&completed) && !matches!(relative.rsplit('/').next(), Some("." | ".."))
+        };
+        self.relative(bucket, prefix)
+            .filter(is_sound)
+            .ok_or_else(outside)
+    }
+
+    /// The key of a path below the table.
+    pub fn key(&self, relative: &str) -> String {
+        match &*self.prefix {
+            "" => relative.into(),
+            prefix => format!("{prefix}/{relative}"),
+        }
+    }
+
+    fn relative<'a>(&self, bucket: &str, key: &'a str) -> Option<&'a str> {
+        below(&self.prefix, key).filter(|_| bucket == self.bucket)
+    }
+}
+
+/// Whether a relative path means the same file to every store.
+fn is_plain(relative: &str) -> bool {
+    !relative.contains(|c: char| c.is_control() || c == '\\')
+        && relative
+            .split('/')
+            .all(|name| !matches!(name, "" | "." | ".."))
+        && !crate::storage::is_unfinished(relative)
+}

@@ -1,0 +1,109 @@
+//! Pennon's own S3 endpoint, which puts any root behind credentials for one prefix.
+//!
+//! `s3s` speaks the protocol and checks signatures. A request then gets a [`door::Pass`] for one
+//! table, and the operations reach storage only through that. Nothing is kept between requests,
+//! so any replica can serve any of them.
+
+mod body;
+mod door;
+mod faults;
+mod list;
+mod operations;
+mod read;
+mod uploads;
+mod write;
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::AUTHORIZATION;
+use axum::response::{IntoResponse, Response};
+use s3s::config::{S3Config, StaticConfigProvider};
+use s3s::service::{S3Service, S3ServiceBuilder};
+
+use self::door::Door;
+use self::operations::Operations;
+use self::uploads::Uploads;
+use self::write::Writer;
+use super::Standing;
+use super::routes::Routes;
+use super::ticket::Signer;
+use crate::storage::{Backend, Location, Storage};
+
+/// Enough for 10,000 parts or 1,000 keys to delete.
+const MAX_XML_BYTES: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Gateway {
+    service: S3Service,
+    routes: Arc<Routes>,
+}
+
+impl Gateway {
+    pub(super) fn new(
+        routes: Arc<Routes>,
+        signer: Signer,
+        storage: &Storage,
+        standing: Arc<dyn Standing>,
+        read_only: bool,
+    ) -> Self {
+        let writer = Writer::new();
+        let uploads = Arc::new(Uploads::new(storage.state("uploads"), writer.clone()));
+        if !read_only {
+            let weak = Arc::downgrade(&uploads);
+            tokio::spawn(uploads::keep_swept(weak, routes.clone(), standing.clone()));
+        }
+        let mut config = S3Config::default();
+        config.xml_max_body_size = MAX_XML_BYTES;
+        let mut builder = S3ServiceBuilder::new(Operations { writer, uploads });
+        builder.set_config(Arc::new(StaticConfigProvider::new(Arc::new(config))));
+        builder.set_auth(signer);
+        builder.set_access(Door {
+            routes: routes.clone(),
+            standing,
+            read_only,
+        });
+        let service = builder.build();
+        Self { service, routes }
+    }
+
+    /// Whether this is an S3 request rather than one for the API on the same port.
+    pub fn claims(&self, request: &Request) -> bool {
+        let path = request.uri().path();
+        if path.starts_with("/v1/") {
+            return false;
+        }
+        let authorization = request.headers().get(AUTHORIZATION);
+        if authorization.is_some_and(|value| value.as_bytes().starts_with(b"AWS")) {
+            return true;
+        }
+        let bucket = path.split('/').nth(1).unwrap_or_default();
+        let mut routes = self.routes.iter();
+        !matches!(path, "/healthz" | "/readyz" | "/openapi.json")
+            && routes.any(|route| route.is_gateway() && route.bucket == bucket)
+    }
+
+    pub async fn serve(&self, request: Request) -> Response {
+        let reply = match door::screen(&request) {
+            Ok(()) => self.service.call(body::metered(request)).await.ok(),
+            Err(refusal) => refusal.to_http_response().ok(),
+        };
+        match reply {
+            Some(reply) => reply.map(axum::body::Body::new),
+            None => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        }
+    }
+}
+
+/// Client settings that writing through the gateway needs.
+pub(super) fn writer_options(area: &Location) -> impl Iterator<Item = (String, String)> {
+    // Lance's default is a conditional multipart upload, which `object_store` cannot pass on.
+    let copy = ("aws_copy_if_not_exists", "header:If-None-Match:*");
+    // Joining the parts of a large file on a disk can outlast the default of 30 seconds.
+    let timeout = matches!(area.backend(), Backend::Local).then_some(("timeout", "15m"));
+    let options = [copy, ("aws_conditional_put", "etag")]
+        .into_iter()
+        .chain(timeout);
+    options.map(|(name, value)| (name.into(), value.into()))
+}

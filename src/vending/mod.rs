@@ -1,0 +1,170 @@
+//! Credentials for one table's prefix: from STS, or for Pennon's own S3 gateway.
+//!
+//! What is vended reaches the files below one location and nothing else. When that cannot be
+//! arranged the request fails: there is no fallback to wider credentials.
+
+mod gateway;
+mod lease;
+mod options;
+mod policy;
+mod routes;
+mod sts;
+mod ticket;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+
+pub use gateway::Gateway;
+pub use options::VendingOptions;
+pub use routes::Address;
+
+use self::lease::Lease;
+use self::routes::{Mechanism, Route, Routes};
+use self::ticket::{Signer, Ticket};
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+use crate::storage::{Location, Storage};
+
+/// What credentials allow. Writing includes reading.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// Who is given credentials.
+#[derive(Clone, Copy, Debug)]
+pub struct Holder<'a> {
+    pub key_id: &'a str,
+    /// The end of the holder's own key or token, which its credentials do not outlive.
+    pub expires_at: Option<SystemTime>,
+    /// How this client reaches Pennon, and so the gateway.
+    pub server_url: &'a str,
+}
+
+/// What the gateway asks on every request, so that a revocation or a drop takes effect at once.
+#[async_trait]
+pub trait Standing: Send + Sync {
+    async fn key_is_valid(&self, key_id: &str) -> Result<bool>;
+    async fn table_is_live(&self, location: &Location) -> Result<bool>;
+}
+
+/// Tells clients where a table is and gives them credentials for it.
+pub struct Vendor {
+    routes: Arc<Routes>,
+    signer: Signer,
+    ttl: Duration,
+    storage: Storage,
+}
+
+impl Vendor {
+    /// Chooses a mechanism for each area, and refuses settings that cannot work.
+    pub fn new(
+        options: &VendingOptions,
+        storage: &Storage,
+        signing_key: &Secret,
+        no_auth: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            routes: Arc::new(Routes::new(options, storage, no_auth)?),
+            signer: Signer::new(signing_key)?,
+            ttl: options.credential_ttl,
+            storage: storage.clone(),
+        })
+    }
+
+    /// A location as clients see it.
+    pub fn address(&self, location: &Location) -> Address {
+        match self.routes.of(location) {
+            Some(route) => route.address(location),
+            None => Address::real(location),
+        }
+    }
+
+    /// The location behind a URI of the gateway.
+    pub fn locate(&self, uri: &str) -> Option<Location> {
+        self.routes.locate_uri(uri)
+    }
+
+    /// The `storage_options` that reach `location`, or `None` when vending is off.
+    pub async fn vend(
+        &self,
+        location: &Location,
+        access: Access,
+        holder: &Holder<'_>,
+    ) -> Result<Option<Arc<HashMap<String, String>>>> {
+        let Some(route) = self.routes.of(location) else {
+            return Ok(None);
+        };
+        if location.contains(self.storage.root()) {
+            return Err(Error::InvalidState(
+                "the table's location holds the catalog itself, so no credentials are given for \
+                 it; move the table to a folder of its own"
+                    .into(),
+            ));
+        }
+        let now = SystemTime::now();
+        let cut_short = holder.expires_at.filter(|end| *end < now + self.ttl);
+        if cut_short.is_some_and(|end| end <= now) {
+            return Err(Error::Unauthenticated("the key has expired".into()));
+        }
+        let options = match &route.mechanism {
+            Mechanism::Sts(sts) => sts.vend(location, access, holder.key_id, cut_short).await?,
+            Mechanism::Gateway => {
+                let ticket = Ticket {
+                    access,
+                    expires_at: cut_short.unwrap_or(now + self.ttl),
+                    bucket: &route.bucket,
+                    prefix: route.key_of(location),
+                    key_id: holder.key_id,
+                };
+                Arc::new(self.gateway_options(route, &ticket, holder.server_url, now))
+            }
+        };
+        Ok(Some(options))
+    }
+
+    /// Signing costs less than a cache lookup would, so every call gets a full lifetime.
+    fn gateway_options(
+        &self,
+        route: &Route,
+        ticket: &Ticket<'_>,
+        server_url: &str,
+        now: SystemTime,
+    ) -> HashMap<String, String> {
+        let access_key_id = ticket.encode();
+        let lease = Lease {
+            secret_access_key: self.signer.secret_for(&access_key_id),
+            access_key_id,
+            // The gateway needs none, but a client would fill the gap from its environment.
+            session_token: "pennon".into(),
+            endpoint: server_url.trim_end_matches('/'),
+            region: "us-east-1",
+            virtual_hosted: false,
+            issued_at: now,
+            expires_at: ticket.expires_at,
+        };
+        let mut options = lease.into_options();
+        if ticket.access == Access::Write {
+            options.extend(gateway::writer_options(&route.area));
+        }
+        options
+    }
+
+    /// Whether vended credentials keep working on a dropped prefix until they expire.
+    pub fn outlives_drop(&self) -> bool {
+        self.routes.iter().any(|route| !route.is_gateway())
+    }
+
+    /// The S3 endpoint, if any area is vended through it. Unless `read_only`, it clears abandoned
+    /// uploads in the background for as long as it lives.
+    pub fn gateway(&self, standing: Arc<dyn Standing>, read_only: bool) -> Option<Gateway> {
+        self.routes.iter().any(Route::is_gateway).then(|| {
+            let (routes, signer) = (self.routes.clone(), self.signer.clone());
+            Gateway::new(routes, signer, &self.storage, standing, read_only)
+        })
+    }
+}

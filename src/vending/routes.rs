@@ -1,0 +1,181 @@
+//! Which mechanism serves each area, and under which bucket and keys clients know it.
+//!
+//! An S3 area keeps its real URIs. Any other gets a bucket name that depends on the area alone,
+//! so it is the same on every replica and shows nothing of the server's directories.
+
+use std::time::Duration;
+
+use object_store::path::Path;
+use sha2::{Digest, Sha256};
+
+use super::options::{Mode, VendingOptions};
+use super::sts::Sts;
+use crate::error::{Error, Result};
+use crate::storage::{Backend, Location, Storage, escape_path};
+
+const ROOT_BUCKET: &str = "pennon";
+
+/// A location as clients see it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub uri: String,
+    /// The path from the top of the bucket that `uri` names.
+    pub path: Path,
+}
+
+impl Address {
+    pub(super) fn real(location: &Location) -> Self {
+        Self {
+            uri: location.uri(),
+            path: location.path().clone(),
+        }
+    }
+}
+
+pub(super) enum Mechanism {
+    Sts(Box<Sts>),
+    Gateway,
+}
+
+pub(super) struct Route {
+    pub area: Location,
+    pub bucket: String,
+    pub mechanism: Mechanism,
+}
+
+impl Route {
+    pub fn is_gateway(&self) -> bool {
+        matches!(self.mechanism, Mechanism::Gateway)
+    }
+
+    fn is_alias(&self) -> bool {
+        !matches!(self.area.backend(), Backend::S3 { .. })
+    }
+
+    /// The key, in this route's bucket, of a location in its area.
+    pub fn key_of<'a>(&self, location: &'a Location) -> &'a str {
+        let within = location.relative_to(&self.area).filter(|_| self.is_alias());
+        within.unwrap_or(location.path().as_ref())
+    }
+
+    pub fn address(&self, location: &Location) -> Address {
+        let key = self.key_of(location);
+        match Path::parse(key) {
+            Ok(path) if self.is_alias() => Address {
+                uri: format!("s3://{}/{}", self.bucket, escape_path(&path)),
+                path,
+            },
+            _ => Address::real(location),
+        }
+    }
+
+    fn locate(&self, key: &str) -> Option<Location> {
+        let within = below(self.key_of(&self.area), key);
+        match within {
+            _ if key == self.key_of(&self.area) => Some(self.area.clone()),
+            Some(relative) => self.area.join(relative).ok(),
+            None => None,
+        }
+    }
+}
+
+/// What follows the folder `prefix` in `key`. The empty prefix is the top of the bucket.
+pub(super) fn below<'a>(prefix: &str, key: &'a str) -> Option<&'a str> {
+    if prefix.is_empty() {
+        return Some(key);
+    }
+    key.strip_prefix(prefix)?.strip_prefix('/')
+}
+
+/// One route for each area, or none at all when vending is off.
+pub(super) struct Routes(Vec<Route>);
+
+impl Routes {
+    pub fn new(options: &VendingOptions, storage: &Storage, no_auth: bool) -> Result<Self> {
+        if options.vending == Mode::None || (options.vending == Mode::Auto && no_auth) {
+            return Ok(Self(Vec::new()));
+        }
+        if !(Duration::from_secs(1)..=Duration::from_hours(7 * 24))
+            .contains(&options.credential_ttl)
+        {
+            return Err(Error::invalid("--credential-ttl must be from 1s to 7d"));
+        }
+        let route = |area: &Location| {
+            Ok(Route {
+                area: area.clone(),
+                bucket: bucket_of(area, storage),
+                mechanism: mechanism_for(area, options)?,
+            })
+        };
+        let routes = Self(storage.areas().map(route).collect::<Result<_>>()?);
+        if wants_sts(options) && routes.iter().all(Route::is_gateway) {
+            return Err(Error::invalid(
+                "--sts-endpoint and --sts-role-arn need an s3:// root, and --vending sts or auto; \
+                 leave them out to use the gateway",
+            ));
+        }
+        let is_taken = |name| routes.iter().any(|it| it.is_alias() && it.bucket == name);
+        if let Some(real) = routes
+            .iter()
+            .find(|it| !it.is_alias() && is_taken(&*it.bucket))
+        {
+            return Err(Error::invalid(format!(
+                "the gateway serves the root as the bucket {:?}, so --allow-location cannot name \
+                 a real bucket of that name; use another bucket, or --vending none",
+                real.bucket
+            )));
+        }
+        Ok(routes)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Route> {
+        self.0.iter()
+    }
+
+    pub fn of(&self, location: &Location) -> Option<&Route> {
+        self.iter().find(|route| route.area.contains(location))
+    }
+
+    /// The location that the gateway serves under a bucket and key.
+    pub fn locate(&self, bucket: &str, key: &str) -> Option<Location> {
+        self.iter()
+            .filter(|route| route.is_gateway() && route.bucket == bucket)
+            .find_map(|route| route.locate(key))
+    }
+
+    pub fn locate_uri(&self, uri: &str) -> Option<Location> {
+        let rest = uri
+            .strip_prefix("s3://")
+            .filter(|it| !it.contains(['?', '#']))?;
+        let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
+        self.locate(bucket, Path::from_url_path(path).ok()?.as_ref())
+    }
+}
+
+fn bucket_of(area: &Location, storage: &Storage) -> String {
+    match area.backend() {
+        Backend::S3 { bucket, .. } => bucket.clone(),
+        _ if area == storage.root() => ROOT_BUCKET.into(),
+        _ => format!(
+            "{ROOT_BUCKET}-{:.16}",
+            hex::encode(Sha256::digest(area.uri()))
+        ),
+    }
+}
+
+fn wants_sts(options: &VendingOptions) -> bool {
+    options.vending == Mode::Sts || options.sts_endpoint.is_some() || options.sts_role_arn.is_some()
+}
+
+fn mechanism_for(area: &Location, options: &VendingOptions) -> Result<Mechanism> {
+    match (options.vending, area.backend()) {
+        (Mode::Sts | Mode::Auto, Backend::S3 { bucket, settings }) if wants_sts(options) => Ok(
+            Mechanism::Sts(Box::new(Sts::new(bucket, settings, options)?)),
+        ),
+        (Mode::Sts, _) => Err(Error::invalid(format!(
+            "--vending sts works only on s3:// locations, and {area} is not one; use --vending \
+             auto or gateway"
+        ))),
+        _ => Ok(Mechanism::Gateway),
+    }
+}

@@ -1,0 +1,87 @@
+//! Gateway credentials, which no replica has to store.
+//!
+//! The access key id spells out what is allowed, and the secret is its HMAC. Anyone can write a
+//! ticket, so it counts only on a request that was signed with the matching secret.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use super::Access;
+use super::lease::epoch_millis;
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+
+/// Starts every access key id, and changes with the format.
+const MARK: &str = "PN1";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Ticket<'a> {
+    pub access: Access,
+    pub expires_at: SystemTime,
+    pub bucket: &'a str,
+    pub prefix: &'a str,
+    pub key_id: &'a str,
+}
+
+impl<'a> Ticket<'a> {
+    /// One field a line. Only the key id could hold a line break, and it comes last.
+    pub fn encode(&self) -> String {
+        let access = match self.access {
+            Access::Read => 'r',
+            Access::Write => 'w',
+        };
+        let Self {
+            bucket,
+            prefix,
+            key_id,
+            ..
+        } = self;
+        let millis = epoch_millis(self.expires_at);
+        let text = format!("{access}\n{millis}\n{bucket}\n{prefix}\n{key_id}");
+        let mut encoded = String::from(MARK);
+        URL_SAFE_NO_PAD.encode_string(text, &mut encoded);
+        encoded
+    }
+
+    /// Reads an access key id. The ticket borrows its text from `buffer`.
+    pub fn decode(access_key_id: &str, buffer: &'a mut Vec<u8>) -> Option<Self> {
+        *buffer = URL_SAFE_NO_PAD
+            .decode(access_key_id.strip_prefix(MARK)?)
+            .ok()?;
+        let mut fields = str::from_utf8(buffer).ok()?.splitn(5, '\n');
+        Some(Self {
+            access: match fields.next()? {
+                "r" => Access::Read,
+                "w" => Access::Write,
+                _ => return None,
+            },
+            expires_at: UNIX_EPOCH
+                .checked_add(Duration::from_millis(fields.next()?.parse().ok()?))?,
+            bucket: fields.next()?,
+            prefix: fields.next()?,
+            key_id: fields.next()?,
+        })
+    }
+}
+
+/// Makes the secret of an access key id.
+#[derive(Clone)]
+pub(super) struct Signer(Hmac<Sha256>);
+
+impl Signer {
+    pub fn new(signing_key: &Secret) -> Result<Self> {
+        let keyed = |key: &[u8]| Hmac::<Sha256>::new_from_slice(key).map_err(Error::internal);
+        // A key of its own, so that no secret made here is a valid signature of anything else.
+        let own = keyed(signing_key.expose().as_bytes())?.chain_update("pennon gateway secrets");
+        keyed(&own.finalize().into_bytes()).map(Self)
+    }
+
+    pub fn secret_for(&self, access_key_id: &str) -> String {
+        let mac = self.0.clone().chain_update(access_key_id);
+        URL_SAFE_NO_PAD.encode(mac.finalize().into_bytes())
+    }
+}
