@@ -1,0 +1,211 @@
+"""Grants, on every route."""
+
+import re
+
+import pytest
+
+from support import codes
+from support.api import Api, ApiError, grant, refused
+from support.data import partition_values, partitioned, rows, rows_of, unique
+
+ROLES = ["reader", "writer", "admin"]
+PUBLIC = {"/healthz", "/readyz", "/openapi.json"}
+RANGES = [{"start_version": 7, "end_version": 8}]
+
+# The least role for each operation, in a namespace that holds a table `t` and a namespace `n`.
+OPERATIONS = {
+    "describe namespace": ("reader", lambda api, ns: api.namespace(f"{ns}$n", "describe")),
+    "namespace exists": ("reader", lambda api, ns: api.namespace(f"{ns}$n", "exists")),
+    "list namespaces": ("reader", lambda api, ns: api.namespaces(ns)),
+    "list tables": ("reader", lambda api, ns: api.tables(ns)),
+    "describe": ("reader", lambda api, ns: api.table(f"{ns}$t", "describe")),
+    "exists": ("reader", lambda api, ns: api.table(f"{ns}$t", "exists")),
+    "count": ("reader", lambda api, ns: api.count(f"{ns}$t")),
+    "list versions": ("reader", lambda api, ns: api.versions(f"{ns}$t")),
+    "describe version": ("reader", lambda api, ns: api.table(f"{ns}$t", "version/describe")),
+    "declare": ("writer", lambda api, ns: api.table(f"{ns}$u", "declare")),
+    "create": ("writer", lambda api, ns: api.create(f"{ns}$u", rows([1]))),
+    "insert": ("writer", lambda api, ns: api.insert(f"{ns}$t", rows([1]))),
+    "create namespace": ("admin", lambda api, ns: api.namespace(f"{ns}$m", "create")),
+    "drop namespace": ("admin", lambda api, ns: api.namespace(f"{ns}$n", "drop")),
+    "drop": ("admin", lambda api, ns: api.table(f"{ns}$t", "drop")),
+    "deregister": ("admin", lambda api, ns: api.table(f"{ns}$t", "deregister")),
+    "rename": ("admin", lambda api, ns: api.table(f"{ns}$t", "rename", new_table_name="u")),
+}
+
+
+@pytest.fixture(scope="module")
+def routes(admin):
+    """Each method and path of the served API document, so that no new route escapes these tests."""
+    paths = admin.call("GET", "/openapi.json")["paths"]
+    found = [(method.upper(), path) for path, item in paths.items() for method in item]
+    assert len(found) > 25
+    return [(method, path) for method, path in found if path not in PUBLIC]
+
+
+@pytest.fixture(scope="module")
+def contexts(admin):
+    name = partitioned(admin, "tenant, agent")
+    admin.insert(name, rows_of(("acme", "a"), ("acme", "b"), ("globex", "a"), ("globex", "c")))
+    return name
+
+
+def send_plausible(api, method, route, id):
+    """Calls a route with a body that is valid for it, so that only access can be at fault."""
+    body = {
+        "create": rows([1]) if route.startswith("/v1/table/{id}/create") else {},
+        "insert": rows([1]),
+        "register": {"location": "somewhere"},
+        "rename": {"new_table_name": "renamed"},
+        "version/create": {"version": 2, "manifest_path": "somewhere"},
+        "version/delete": {"ranges": RANGES},
+    }.get(route.partition("{id}/")[2], {})
+    path = re.sub(r"{\w+}", "x", route.replace("{id}", id))
+    return api.send(method, path, body if method == "POST" else None)
+
+
+@pytest.mark.parametrize("key", [None, "not-a-key-of-this-server"])
+def test_every_route_needs_a_key(admin, routes, key):
+    for method, route in routes:
+        error = ApiError(send_plausible(Api(admin.url, key), method, route, "a$b"))
+        assert (error.status, error.code) == (401, codes.UNAUTHENTICATED), route
+
+
+def assert_all_refused(api, routes, *ids):
+    """Every route refuses these ids in the same words, whether or not they exist."""
+    for method, route in routes:
+        if "{id}" not in route or route.startswith("/v1/auth/"):
+            continue
+        errors = [ApiError(send_plausible(api, method, route, id)) for id in ids]
+        if {error.status for error in errors} == {406}:
+            continue
+        assert {(error.status, error.code) for error in errors} == {(403, codes.DENIED)}, route
+        texts = {error.message.replace(id, "") for error, id in zip(errors, ids, strict=True)}
+        assert len(texts) == 1, route
+
+
+def test_every_route_refuses_ids_outside_the_granted_namespace(admin, routes, ns, contexts):
+    admin.create(f"{ns}$t", rows([1]))
+    admin.namespace(f"{ns}$n", "create")
+    admin.namespace(f"{ns}$own", "create")
+    outsider = admin.with_key(grant(f"{ns}$own", "admin"), grant(ns[:-1], "admin"))
+    existing = [f"{ns}$t", f"{ns}$n", contexts, f"{contexts}$tenant=acme$agent=a"]
+    assert_all_refused(outsider, routes, *existing, f"{ns}$missing", f"{unique()}$missing")
+    assert (admin.tables(ns), admin.namespaces(ns)) == (["t"], ["n", "own"])
+
+
+def test_every_route_refuses_the_partitions_of_another_tenant(admin, routes, contexts):
+    acme = admin.with_key(grant(contexts, "admin", tenant="acme"))
+    selectors = ["tenant=globex$agent=a", "tenant=nobody$agent=a", "tenant.globex", "tenant..null"]
+    assert_all_refused(acme, routes, *[f"{contexts}${selector}" for selector in selectors])
+    with refused(codes.DENIED):
+        acme.count(contexts, selector={"tenant": "globex"})
+    assert admin.count(contexts) == 4
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_an_operation_needs_its_role(admin, ns, operation):
+    least, call = OPERATIONS[operation]
+    admin.create(f"{ns}$t", rows([0]))
+    admin.namespace(f"{ns}$n", "create")
+    for lower in ROLES[: ROLES.index(least)]:
+        with refused(codes.DENIED):
+            call(admin.with_key(grant(ns, lower)), ns)
+    assert (admin.tables(ns), admin.namespaces(ns), admin.count(f"{ns}$t")) == (["t"], ["n"], 1)
+    call(admin.with_key(grant(ns, least)), ns)
+
+
+def test_a_reader_changes_no_version(admin, ns):
+    admin.create(f"{ns}$t", rows([0]))
+    reader = admin.with_key(grant(ns, "reader"))
+    entry = {"id": [ns, "t"], "version": 2, "manifest_path": "somewhere"}
+    for call in [
+        lambda: reader.table(f"{ns}$t", "version/create", **entry),
+        lambda: reader.table(f"{ns}$t", "version/delete", ranges=RANGES),
+        lambda: reader.call("POST", "/v1/table/version/batch-create", {"entries": [entry]}),
+    ]:
+        with refused(codes.DENIED):
+            call()
+
+
+def test_roles_hold_for_partitions(admin):
+    name = partitioned(admin)
+    reader, writer, owner = (admin.with_key(grant(name, role, tenant="acme")) for role in ROLES)
+    partition = [name, "tenant=acme"]
+    for call in [lambda: reader.insert(name, rows([1])), lambda: reader.table(name, "declare")]:
+        with refused(codes.DENIED):
+            call()
+    writer.insert(name, rows([1]))
+    admin.insert(name, rows([2], "globex"))
+    with refused(codes.DENIED):
+        writer.table(partition, "drop")
+    owner.table(partition, "drop")
+    assert partition_values(admin, name) == [("globex",)]
+
+
+def test_a_tenant_s_admin_cannot_drop_or_replace_the_namespace(admin, contexts):
+    acme = admin.with_key(grant(contexts, "admin", tenant="acme"))
+    with refused(codes.DENIED):
+        acme.namespace(contexts, "drop", behavior="Cascade")
+    with refused(codes.DENIED):
+        acme.namespace(contexts, "create", mode="Overwrite")
+    assert admin.count(contexts) == 4
+
+
+def test_rename_needs_a_grant_on_the_destination_too(admin, ns):
+    admin.namespace(f"{ns}$own", "create")
+    admin.table(f"{ns}$own$t", "declare")
+    own = admin.with_key(grant(f"{ns}$own", "admin"))
+    with refused(codes.DENIED):
+        own.table(f"{ns}$own$t", "rename", new_table_name="t", new_namespace_id=[ns])
+    assert admin.tables(ns) == []
+
+
+def test_lists_show_only_the_way_to_a_grant(admin, ns):
+    for name in ["own", "other"]:
+        admin.namespace(f"{ns}${name}", "create")
+        admin.table(f"{ns}${name}$t", "declare")
+    admin.table(f"{ns}$beside", "declare")
+    reader = admin.with_key(grant(f"{ns}$own", "reader"))
+    assert (reader.namespaces(), reader.namespaces(ns)) == ([ns], ["own"])
+    assert (reader.tables(), reader.tables(ns)) == ([], [])
+    assert reader.all_tables() == [f"{ns}$own$t"]
+
+
+def test_lists_and_counts_show_nothing_of_other_tenants(admin, contexts):
+    acme = admin.with_key(grant(contexts, "reader", tenant="acme"))
+    assert partition_values(acme, contexts) == [("a", "acme"), ("b", "acme")]
+    assert acme.all_tables() == [f"{contexts}$tenant.acme$agent.{agent}" for agent in "ab"]
+    assert acme.namespaces(contexts) == ["tenant.acme"]
+    assert acme.tables([contexts, "tenant.acme"]) == ["agent.a", "agent.b"]
+    assert acme.count(contexts) == acme.count(contexts, "tenant = 'globex' OR true") == 2
+    assert acme.count([contexts, "agent=c"]) == 0
+    assert acme.partitions(contexts, filter="tenant = 'globex'") == []
+
+
+def test_a_grant_with_a_selector_covers_no_plain_table(admin, ns):
+    admin.create(f"{ns}$plain", rows([1]))
+    admin.insert(partitioned(admin, name=f"{ns}$parts"), rows_of(("acme", "a"), ("globex", "a")))
+    acme = admin.with_key(grant(ns, "writer", tenant="acme"))
+    assert acme.count(f"{ns}$parts") == 1
+    with refused(codes.DENIED):
+        acme.count(f"{ns}$plain")
+    assert acme.tables(ns) == []
+
+
+def test_a_grant_on_a_key_that_the_namespace_lacks_covers_nothing(admin, contexts):
+    with refused(codes.DENIED):
+        admin.with_key(grant(contexts, "reader", tennant="acme")).count(contexts)
+
+
+def test_each_grant_of_a_key_keeps_its_own_role(admin):
+    name = partitioned(admin)
+    admin.insert(name, rows_of(("acme", "a"), ("globex", "a"), ("initech", "a")))
+    key = admin.with_key(
+        grant(name, "writer", tenant="acme"), grant(name, "reader", tenant="globex")
+    )
+    assert key.tables(name) == ["tenant.acme", "tenant.globex"]
+    key.insert([name, "tenant=acme"], rows([3]))
+    with refused(codes.DENIED):
+        key.insert([name, "tenant=globex"], rows([4], "globex"))
+    assert [key.count([name, f"tenant={tenant}"]) for tenant in ["acme", "globex"]] == [2, 1]
