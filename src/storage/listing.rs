@@ -224,3 +224,116 @@ fn details(metadata: &Metadata) -> io::Result<FileDetails> {
         e_tag: Some(format!("\"{:x}-{micros:x}-{size:x}\"", metadata.ino())),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use object_store::ObjectStoreExt;
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::storage::{Storage, StorageOptions};
+
+    async fn root_in(dir: &tempfile::TempDir) -> Location {
+        let storage = Storage::open(
+            dir.path().to_str().unwrap(),
+            &[],
+            &StorageOptions::default(),
+        )
+        .await;
+        storage.unwrap().root().clone()
+    }
+
+    /// `-` sorts before the slash and `0` after it, which a plain walk of directories gets wrong.
+    fn name(random: &mut StdRng) -> String {
+        let segments = random.random_range(1..4);
+        let segment = |_| ["a", "a-", "a0", "b", "é"][random.random_range(0..5)];
+        (0..segments).map(segment).collect::<Vec<_>>().join("/")
+    }
+
+    #[tokio::test]
+    async fn pages_of_a_directory_are_those_of_a_sorted_set_of_keys() {
+        let (dir, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(4));
+        let root = root_in(&dir).await;
+        let keys: BTreeSet<String> = (0..60)
+            .map(|_| format!("{}.f", name(&mut random)))
+            .collect();
+        for key in keys
+            .iter()
+            .map(String::as_str)
+            .chain(["a/unfinished#1", "c/d/only#2"])
+        {
+            fs::create_dir_all(dir.path().join(key).parent().unwrap()).unwrap();
+            fs::write(dir.path().join(key), "").unwrap();
+        }
+        for _ in 0..300 {
+            let mut start_of = |most| {
+                let length = random.random_range(0..most);
+                name(&mut random).chars().take(length).collect()
+            };
+            let mut request = PageRequest {
+                prefix: start_of(4),
+                after: start_of(6),
+                by_folder: random.random(),
+                limit: random.random_range(1..9),
+            };
+            let shown = |key: &String| {
+                let slash = key
+                    .strip_prefix(&request.prefix)?
+                    .find('/')
+                    .filter(|_| request.by_folder);
+                Some(
+                    slash
+                        .map_or(&**key, |at| &key[..=request.prefix.len() + at])
+                        .to_owned(),
+                )
+            };
+            let expected: BTreeSet<String> = keys
+                .iter()
+                .filter_map(shown)
+                .filter(|it| *it > request.after)
+                .collect();
+            let mut listed = Vec::new();
+            loop {
+                let page = root.list_page(request.clone()).await.unwrap();
+                assert!(page.entries.len() <= request.limit);
+                listed.extend(page.entries.into_iter().map(|entry| entry.name));
+                if !page.more {
+                    break;
+                }
+                request.after.clone_from(listed.last().unwrap());
+            }
+            assert_eq!(listed, Vec::from_iter(expected), "{request:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_listed_file_has_the_details_that_the_store_gives() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = root_in(&dir).await;
+        let file = root.child("file");
+        root.store().put(file.path(), "text".into()).await.unwrap();
+        let stored = root.store().head(file.path()).await.unwrap();
+
+        let request = PageRequest {
+            prefix: String::new(),
+            after: String::new(),
+            by_folder: false,
+            limit: 1,
+        };
+        let listed = root
+            .list_page(request)
+            .await
+            .unwrap()
+            .entries
+            .remove(0)
+            .file
+            .unwrap();
+        assert_eq!(
+            (listed.size, listed.modified, listed.e_tag),
+            (stored.size, stored.last_modified, stored.e_tag)
+        );
+    }
+}

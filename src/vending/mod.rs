@@ -9,6 +9,8 @@ mod options;
 mod policy;
 mod routes;
 mod sts;
+#[cfg(test)]
+mod tests;
 mod ticket;
 
 use std::collections::HashMap;

@@ -103,3 +103,109 @@ fn to_ascii(json: &str) -> String {
     }
     text
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use rand::SeedableRng;
+    use rand::rngs::StdRng;
+
+    use super::*;
+    use crate::vending::tests::awkward_text;
+
+    fn policy(prefix: &str, access: Access) -> Policy<'_> {
+        Policy {
+            partition: "aws",
+            bucket: "data",
+            prefix,
+            access,
+            until: None,
+            kms: false,
+        }
+    }
+
+    fn statements(policy: &Policy<'_>) -> Value {
+        let text = policy.render().unwrap();
+        assert!(text.is_ascii(), "{text}");
+        serde_json::from_str::<Value>(&text).unwrap()["Statement"].take()
+    }
+
+    fn reading(keys: &str) -> Value {
+        json!([
+            {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": format!("arn:aws:s3:::data/{keys}")},
+            {
+                "Effect": "Allow",
+                "Action": ["s3:ListBucket"],
+                "Resource": "arn:aws:s3:::data",
+                "Condition": {"StringLike": {"s3:prefix": keys}},
+            },
+        ])
+    }
+
+    #[test]
+    fn a_reader_may_get_and_list_below_the_prefix() {
+        assert_eq!(
+            statements(&policy("root/1f_a$b", Access::Read)),
+            reading("root/1f_a$b/*")
+        );
+        assert_eq!(statements(&policy("", Access::Read)), reading("*"));
+    }
+
+    #[test]
+    fn a_writer_gains_actions_and_no_resource() {
+        let mut expected = reading("t/*");
+        expected[0]["Action"] = json!([
+            "s3:GetObject",
+            "s3:PutObject",
+            "s3:DeleteObject",
+            "s3:AbortMultipartUpload"
+        ]);
+        assert_eq!(statements(&policy("t", Access::Write)), expected);
+    }
+
+    #[test]
+    fn any_prefix_is_named_literally_or_refused() {
+        let mut random = StdRng::seed_from_u64(1);
+        let mut accepted = 0;
+        for _ in 0..5000 {
+            let prefix = format!("t{}", awkward_text(&mut random));
+            let policy = policy(&prefix, Access::Read);
+            if ["*", "?", "${", "\"", "'", "\\"]
+                .iter()
+                .any(|it| prefix.contains(it))
+            {
+                assert!(
+                    matches!(policy.render(), Err(Error::InvalidState(_))),
+                    "{prefix:?}"
+                );
+            } else {
+                assert_eq!(statements(&policy), reading(&format!("{prefix}/*")));
+                accepted += 1;
+            }
+        }
+        assert!((500..4500).contains(&accepted), "{accepted}");
+    }
+
+    #[test]
+    fn a_prefix_that_sts_would_reject_for_length_is_refused() {
+        let error = policy(&"é".repeat(200), Access::Read).render().unwrap_err();
+        assert!(error.to_string().contains("too long"), "{error}");
+    }
+
+    #[test]
+    fn an_early_end_binds_every_statement() {
+        let until = Some(UNIX_EPOCH + Duration::from_millis(1_900_000_000_999));
+        let all = statements(&Policy {
+            until,
+            kms: true,
+            ..policy("t", Access::Write)
+        });
+        let ends = all
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| &it["Condition"]["DateLessThan"]["aws:CurrentTime"]);
+        assert_eq!(ends.collect::<Vec<_>>(), ["2030-03-17T17:46:40Z"; 3]);
+    }
+}

@@ -85,3 +85,103 @@ impl Signer {
         URL_SAFE_NO_PAD.encode(mac.finalize().into_bytes())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::vending::tests::awkward_text;
+
+    fn signer(key: &str) -> Signer {
+        Signer::new(&key.to_owned().into()).unwrap()
+    }
+
+    #[test]
+    fn any_ticket_survives_a_signature_header() {
+        let mut random = StdRng::seed_from_u64(2);
+        for _ in 0..2000 {
+            let prefix = awkward_text(&mut random);
+            let key_id = format!(
+                "{}\n{}",
+                awkward_text(&mut random),
+                awkward_text(&mut random)
+            );
+            let ticket = Ticket {
+                access: if random.random() {
+                    Access::Read
+                } else {
+                    Access::Write
+                },
+                expires_at: UNIX_EPOCH + Duration::from_millis(random.random_range(0..1 << 44)),
+                bucket: "pennon",
+                prefix: &prefix,
+                key_id: &key_id,
+            };
+            let id = ticket.encode();
+            assert!(
+                id.chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)),
+                "{id}"
+            );
+            assert_eq!(Ticket::decode(&id, &mut Vec::new()), Some(ticket));
+        }
+    }
+
+    #[test]
+    fn a_secret_fits_one_ticket_under_one_signing_key() {
+        let ticket = Ticket {
+            access: Access::Read,
+            expires_at: UNIX_EPOCH,
+            bucket: "pennon",
+            prefix: "t",
+            key_id: "k",
+        };
+        let secret = signer("one").secret_for(&ticket.encode());
+        assert_eq!(signer("one").secret_for(&ticket.encode()), secret);
+        assert_ne!(signer("two").secret_for(&ticket.encode()), secret);
+        let altered = [
+            Ticket {
+                access: Access::Write,
+                ..ticket
+            },
+            Ticket {
+                expires_at: UNIX_EPOCH + Duration::from_millis(1),
+                ..ticket
+            },
+            Ticket {
+                bucket: "other",
+                ..ticket
+            },
+            Ticket {
+                prefix: "t2",
+                ..ticket
+            },
+            Ticket {
+                key_id: "j",
+                ..ticket
+            },
+        ];
+        for ticket in altered {
+            assert_ne!(
+                signer("one").secret_for(&ticket.encode()),
+                secret,
+                "{ticket:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn other_text_is_no_ticket() {
+        let marked = |text: &str| format!("{MARK}{}", URL_SAFE_NO_PAD.encode(text));
+        let texts = ["", "r\n1\nb\np", "x\n1\nb\np\nk", "r\n-1\nb\np\nk"].map(marked);
+        for id in texts
+            .iter()
+            .map(String::as_str)
+            .chain(["", "minioadmin", "PN1!"])
+        {
+            assert_eq!(Ticket::decode(id, &mut Vec::new()), None, "{id}");
+        }
+    }
+}

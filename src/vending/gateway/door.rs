@@ -238,3 +238,57 @@ fn is_plain(relative: &str) -> bool {
             .all(|name| !matches!(name, "" | "." | ".."))
         && !crate::storage::is_unfinished(relative)
 }
+
+#[cfg(test)]
+mod tests {
+    use object_store::memory::InMemory;
+    use rand::SeedableRng;
+    use rand::rngs::StdRng;
+
+    use super::*;
+    use crate::error::Result;
+    use crate::vending::tests::awkward_text;
+
+    struct Good;
+
+    #[async_trait]
+    impl Standing for Good {
+        async fn key_is_valid(&self, _: &str) -> Result<bool> {
+            Ok(true)
+        }
+
+        async fn table_is_live(&self, _: &Location) -> Result<bool> {
+            Ok(true)
+        }
+    }
+
+    #[test]
+    fn a_key_is_refused_or_names_the_same_file_below_the_table() {
+        let table = Location::in_store(Arc::new(InMemory::new())).child("t");
+        let pass = Pass {
+            store: table.store(),
+            table,
+            bucket: "pennon".into(),
+            prefix: "t".into(),
+            key_id: "k".into(),
+            standing: Arc::new(Good),
+        };
+        let mut random = StdRng::seed_from_u64(5);
+        let mut admitted = 0;
+        for start in ["", "t", "t/", "t2/"].repeat(3000) {
+            let key = format!("{start}{}", awkward_text(&mut random));
+            let stays_below = key.starts_with("t/") && !key.split('/').any(|name| name == "..");
+            if let Ok(path) = pass.file("pennon", &key) {
+                assert!(stays_below, "{key:?}");
+                assert_eq!(path.as_ref(), format!("root/{key}"));
+                admitted += 1;
+            }
+            if let Ok(relative) = pass.listing("pennon", &key) {
+                assert!(stays_below && !key.contains("//"), "{key:?}");
+                assert_eq!(pass.key(relative), key);
+            }
+            assert!(pass.file("other", &key).is_err() && pass.listing("other", &key).is_err());
+        }
+        assert!(admitted > 1000, "{admitted}");
+    }
+}
