@@ -257,7 +257,9 @@ def test_bulk_delete_reports_each_key_and_spares_a_neighbour(gateway, table):
     objects = [{"Key": key} for key in own + foreign]
     reply = table.s3.delete_objects(Bucket=table.bucket, Delete={"Objects": objects})
     assert [entry["Key"] for entry in reply["Deleted"]] == own
-    assert [(e["Key"], e["Code"]) for e in reply["Errors"]] == [(k, "AccessDenied") for k in foreign]
+    assert [(e["Key"], e["Code"]) for e in reply["Errors"]] == [
+        (k, "AccessDenied") for k in foreign
+    ]
     assert table.listed("d/") == ["d/kept"]
     assert neighbour.get("d/a") == b"theirs"
 
@@ -323,7 +325,9 @@ def test_abandoned_uploads_are_cleared_and_open_ones_are_kept(root, serve):
             bucket, prefix = s3.split(root.uri)
             record = {"Bucket": bucket, "Key": f"{prefix}/_pennon/uploads/{old}/upload.json"}
             storage = s3.client(root.storage_options)
-            storage.copy_object(Bucket=bucket, Key=record["Key"].replace(old, new), CopySource=record)
+            storage.copy_object(
+                Bucket=bucket, Key=record["Key"].replace(old, new), CopySource=record
+            )
             storage.delete_object(**record)
         return upload | {"UploadId": new}
 

@@ -9,7 +9,7 @@ use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use lance_core::utils::parse::str_is_truthy;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential, S3CopyIfNotExists};
 use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
 use object_store::{ClientConfigKey, CredentialProvider, RetryConfig};
@@ -48,7 +48,9 @@ impl FromIterator<(String, Secret)> for StorageOptions {
 
 impl StorageOptions {
     pub(super) async fn s3(&self, bucket: &str) -> Result<(AmazonS3, S3Settings)> {
-        let builder = self.apply("S3", AmazonS3Builder::from_env(), AmazonS3Builder::with_config)?;
+        // S3 has no copy-if-absent of its own. This way of getting one is also Lance's default.
+        let builder = AmazonS3Builder::from_env().with_copy_if_not_exists(S3CopyIfNotExists::Multipart);
+        let builder = self.apply("S3", builder, AmazonS3Builder::with_config)?;
         let get = |key| builder.get_config_value(&key);
         let (credentials, found_region) = match get(S3Key::AccessKeyId).zip(get(S3Key::SecretAccessKey)) {
             Some((id, secret)) => {

@@ -6,14 +6,14 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use object_store::{GetOptions, ObjectStoreExt, PutMode};
+use object_store::{CopyMode, CopyOptions, GetOptions, ObjectStoreExt, PutMode};
 use s3s::dto::{self, ETagCondition};
 use s3s::{S3, S3Error, S3ErrorCode, S3Request, S3Response, S3Result, s3_error};
 use tracing::Instrument;
 
 use super::body::Content;
 use super::door::Pass;
-use super::faults::on_read;
+use super::faults::{on_read, on_write};
 use super::list::list;
 use super::read::{Conditions, etag, open};
 use super::uploads::Uploads;
@@ -165,11 +165,23 @@ impl S3 for Operations {
             modified_since: input.copy_source_if_modified_since,
             unmodified_since: input.copy_source_if_unmodified_since,
         };
-        // A bucket copies by itself, but not under conditions. A directory would only link, which
-        // leaves a stray file when the target is already that link.
-        let is_plain = mode == PutMode::Overwrite && conditions == Conditions::default();
-        let e_tag = if is_plain && from != to && !matches!(pass.table.backend(), Backend::Local) {
-            pass.store.copy(&from, &to).await.map_err(on_read)?;
+        let in_store = match mode {
+            PutMode::Create => Some(CopyMode::Create),
+            // A directory would leave a stray file when the target already is a link to the source.
+            PutMode::Overwrite if !matches!(pass.table.backend(), Backend::Local) => {
+                Some(CopyMode::Overwrite)
+            }
+            _ => None,
+        };
+        let in_store = in_store.filter(|_| from != to && conditions == Conditions::default());
+        let e_tag = if let Some(mode) = in_store {
+            // Stores differ in how they report a missing source, or one that is a folder.
+            pass.store.head(&from).await.map_err(on_read)?;
+            let copied = pass
+                .store
+                .copy_opts(&from, &to, CopyOptions::new().with_mode(mode))
+                .await;
+            copied.map_err(on_write)?;
             pass.store.head(&to).await.map_err(on_read)?.e_tag
         } else {
             let content = open(&pass, &from, None, conditions)
