@@ -7,7 +7,7 @@ import random
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from urllib.parse import quote, urlsplit
 
@@ -374,6 +374,13 @@ def test_a_damaged_body_stores_nothing(gateway, table):
         assert table.send("PUT", "/f", **damaged).status == 400
     assert table.get("f") == b"good"
     assert files_of(gateway.root, table.location) == before
+
+
+def test_a_chunk_too_long_to_hold_is_refused(table):
+    # The server may hang up while the rest is still being sent.
+    with suppress(urllib3.exceptions.ProtocolError):
+        assert b"over 16 MiB" in table.send("PUT", "/f", **chunked(bytes(18 * MIB))).data
+    assert table.listed("f") == []
 
 
 def test_a_put_longer_than_the_buffer_is_stored_whole(table):

@@ -161,7 +161,7 @@ pub(super) struct Pass {
     pub store: Arc<dyn ObjectStore>,
     pub bucket: String,
     pub prefix: String,
-    key_id: String,
+    pub key_id: String,
     standing: Arc<dyn Standing>,
 }
 

@@ -3,7 +3,7 @@
 
 use std::io::ErrorKind;
 
-use s3s::{S3Error, s3_error};
+use s3s::{S3Error, S3ErrorCode, s3_error};
 
 use crate::error::Error;
 
@@ -48,6 +48,14 @@ pub(super) fn on_read(error: object_store::Error) -> S3Error {
         _ if is_missing(&error) => s3_error!(NoSuchKey, "the key does not exist"),
         object_store::Error::NotModified { .. } => s3_error!(NotModified),
         other => on_write(other),
+    }
+}
+
+/// For a copy, an unchanged source is a failed condition like any other.
+pub(super) fn on_copy(error: S3Error) -> S3Error {
+    match error.code() {
+        S3ErrorCode::NotModified => s3_error!(PreconditionFailed),
+        _ => error,
     }
 }
 

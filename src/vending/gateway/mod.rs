@@ -5,6 +5,8 @@
 //! so any replica can serve any of them.
 
 mod body;
+mod budget;
+mod copy;
 mod door;
 mod faults;
 mod list;

@@ -6,20 +6,20 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use object_store::{CopyMode, CopyOptions, GetOptions, ObjectStoreExt, PutMode};
+use object_store::GetOptions;
 use s3s::dto::{self, ETagCondition};
-use s3s::{S3, S3Error, S3ErrorCode, S3Request, S3Response, S3Result, s3_error};
+use s3s::{S3, S3Error, S3Request, S3Response, S3Result, s3_error};
 use tracing::Instrument;
 
 use super::body::Content;
+use super::copy::copy;
 use super::door::Pass;
-use super::faults::{on_read, on_write};
+use super::faults::{on_copy, on_read};
 use super::list::list;
 use super::read::{Conditions, etag, open};
 use super::uploads::Uploads;
 use super::write::{Writer, delete, put_mode};
 use crate::error::Error;
-use crate::storage::Backend;
 
 type Reply<T> = S3Result<S3Response<T>>;
 
@@ -38,14 +38,6 @@ fn detached<T: Send + 'static>(
     write: impl Future<Output = S3Result<T>> + Send + 'static,
 ) -> impl Future<Output = S3Result<T>> + Unpin {
     tokio::spawn(write.in_current_span()).map(|joined| joined.map_err(Error::from)?)
-}
-
-/// For a copy, an unchanged source is a failed condition like any other.
-fn on_copy(error: S3Error) -> S3Error {
-    match error.code() {
-        S3ErrorCode::NotModified => s3_error!(PreconditionFailed),
-        _ => error,
-    }
 }
 
 fn conditional_delete() -> S3Error {
@@ -165,34 +157,10 @@ impl S3 for Operations {
             modified_since: input.copy_source_if_modified_since,
             unmodified_since: input.copy_source_if_unmodified_since,
         };
-        let in_store = match mode {
-            PutMode::Create => Some(CopyMode::Create),
-            // A directory would leave a stray file when the target already is a link to the source.
-            PutMode::Overwrite if !matches!(pass.table.backend(), Backend::Local) => {
-                Some(CopyMode::Overwrite)
-            }
-            _ => None,
-        };
-        let in_store = in_store.filter(|_| from != to && conditions == Conditions::default());
-        let e_tag = if let Some(mode) = in_store {
-            // Stores differ in how they report a missing source, or one that is a folder.
-            pass.store.head(&from).await.map_err(on_read)?;
-            let copied = pass
-                .store
-                .copy_opts(&from, &to, CopyOptions::new().with_mode(mode))
-                .await;
-            copied.map_err(on_write)?;
-            pass.store.head(&to).await.map_err(on_read)?.e_tag
-        } else {
-            let content = open(&pass, &from, None, conditions)
-                .await
-                .map_err(on_copy)?
-                .into();
-            let writer = self.writer.clone();
-            detached(async move { writer.write(&pass, &pass.store, &to, content, mode).await })
-                .await?
-                .e_tag
-        };
+        let writer = self.writer.clone();
+        let e_tag =
+            detached(async move { copy(&writer, &pass, &from, &to, conditions, mode).await })
+                .await?;
         Ok(S3Response::new(dto::CopyObjectOutput {
             copy_object_result: Some(dto::CopyObjectResult {
                 e_tag: etag(e_tag.as_deref()),
@@ -253,6 +221,7 @@ impl S3 for Operations {
                 }),
             }
         }
+        pass.confirm().await?;
         delete(&pass, paths).await?;
         Ok(S3Response::new(dto::DeleteObjectsOutput {
             deleted: (input.delete.quiet != Some(true)).then_some(deleted),

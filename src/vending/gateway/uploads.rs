@@ -215,7 +215,7 @@ impl Upload {
                 .await?;
             return Ok(etag(stored.e_tag.as_deref()));
         };
-        let (payload, _space) = self.writer.whole(content).await?;
+        let (payload, _space) = self.writer.whole(pass, content).await?;
         let part = store.put_part(&self.path, id, number - 1, payload).await;
         // A store's own name for a part can be any text, and the client carries it for us.
         Ok(Some(ETag::Strong(hex::encode(
@@ -245,6 +245,7 @@ impl Upload {
                 .map(part_id)
                 .collect::<Option<_>>()
                 .ok_or_else(invalid_part)?;
+            pass.confirm().await?;
             store
                 .complete_multipart(&self.path, id, parts)
                 .await

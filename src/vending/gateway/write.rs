@@ -7,7 +7,6 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -18,27 +17,20 @@ use object_store::{
 };
 use s3s::dto::ETagCondition;
 use s3s::{S3Result, s3_error};
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::body::Content;
+use super::budget::{Budget, Space};
 use super::door::Pass;
 use super::faults::{is_missing, on_write};
 use super::read::condition_text;
 use crate::error::Error;
 use crate::storage::Backend;
 
-const BUDGET_BYTES: usize = 512 << 20;
-
 /// The limit of what must go to storage in one piece: a conditional write, or a part for a bucket.
 const MAX_WHOLE_BYTES: u64 = 128 << 20;
 
 /// Longer content is passed on in pieces of this size.
 const PIECE_BYTES: usize = 8 << 20;
-
-/// No more than a connection buffers anyway. Commits are this small, and so never wait for space.
-const FREE_BYTES: u64 = 256 << 10;
-
-const WAIT_FOR_SPACE: Duration = Duration::from_secs(10);
 
 /// What the conditional headers of a write ask for.
 pub(super) fn put_mode(
@@ -61,12 +53,12 @@ pub(super) fn put_mode(
 
 #[derive(Clone)]
 pub(super) struct Writer {
-    budget: Arc<Semaphore>,
+    budget: Arc<Budget>,
 }
 
 impl Writer {
     pub fn new() -> Self {
-        let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
+        let budget = Arc::new(Budget::new());
         Self { budget }
     }
 
@@ -80,14 +72,17 @@ impl Writer {
         mode: PutMode,
     ) -> S3Result<PutResult> {
         if content.length <= PIECE_BYTES as u64 || mode != PutMode::Overwrite {
-            let (payload, _space) = self.whole(content).await?;
+            let (payload, _space) = self.whole(pass, content).await?;
             pass.confirm().await?;
             return store
                 .put_opts(path, payload, mode.into())
                 .await
                 .map_err(on_write);
         }
-        let _space = self.reserve(PIECE_BYTES as u64).await?;
+        let _space = self
+            .budget
+            .reserve(&pass.key_id, PIECE_BYTES as u64)
+            .await?;
         let mut upload = store.put_multipart(path).await.map_err(on_write)?;
         let outcome = in_pieces(pass, &mut *upload, content).await;
         if outcome.is_err()
@@ -98,34 +93,24 @@ impl Writer {
         outcome
     }
 
-    /// Reads all of `content` into memory, which is accounted for while the permit is held.
-    pub async fn whole(&self, mut content: Content) -> S3Result<(PutPayload, SemaphorePermit<'_>)> {
+    /// Reads all of `content` into memory, which is accounted for while the space is held.
+    pub async fn whole(
+        &self,
+        pass: &Pass,
+        mut content: Content,
+    ) -> S3Result<(PutPayload, Space<'_>)> {
         if content.length > MAX_WHOLE_BYTES {
             return Err(s3_error!(
                 EntityTooLarge,
-                "the gateway takes at most 128 MiB in a conditional write or in one part"
+                "the gateway takes at most 128 MiB in a conditional put or in one part"
             ));
         }
-        let space = self.reserve(content.length).await?;
+        let space = self.budget.reserve(&pass.key_id, content.length).await?;
         let mut payload = PutPayloadMut::new();
         while let Some(chunk) = content.chunks.try_next().await? {
             append(&mut payload, chunk);
         }
         Ok((payload.freeze(), space))
-    }
-
-    async fn reserve(&self, bytes: u64) -> S3Result<SemaphorePermit<'_>> {
-        let bytes = if bytes <= FREE_BYTES { 0 } else { bytes };
-        let space = self
-            .budget
-            .acquire_many(u32::try_from(bytes).map_err(Error::internal)?);
-        match tokio::time::timeout(WAIT_FOR_SPACE, space).await {
-            Ok(Ok(space)) => Ok(space),
-            _ => Err(s3_error!(
-                SlowDown,
-                "the gateway's write buffers are full; try again shortly"
-            )),
-        }
     }
 }
 
