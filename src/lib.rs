@@ -6,6 +6,7 @@
 #![recursion_limit = "256"]
 
 mod error;
+mod manifest;
 mod secret;
 mod storage;
 mod vending;

@@ -1,0 +1,247 @@
+//! The `__manifest` folder: where its files are, and requests for them that cannot hang.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::{self, Stream, StreamExt, TryStreamExt};
+use lance_table::format::{DeletionFile, Manifest as LanceManifest};
+use lance_table::io::commit::{ManifestNamingScheme, VERSIONS_DIR};
+use lance_table::io::deletion::deletion_file_path;
+use object_store::path::Path;
+use object_store::{Error as StoreError, ObjectStore, ObjectStoreExt, PutMode};
+
+use crate::error::{Error, Result};
+use crate::storage::{Backend, Location};
+
+pub(super) const DATA_DIR: &str = "data";
+
+const READ_TIMEOUT: Duration = Duration::from_secs(6);
+/// Longer than a read's, because a busy disk can take seconds to sync.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A large file gets more time, at this rate.
+const SLOWEST_BYTES_PER_MILLI: u64 = 1000;
+
+/// What a store says to tell one write of a path from another.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Tag(Option<String>);
+
+impl Tag {
+    /// A store that gives no tags cannot contradict one.
+    pub fn matches(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => true,
+        }
+    }
+}
+
+/// The file of one version, as it was read.
+pub(super) struct VersionFile {
+    pub number: u64,
+    pub naming: ManifestNamingScheme,
+    pub bytes: Bytes,
+    pub tag: Tag,
+}
+
+#[derive(Clone)]
+pub(super) struct Folder {
+    pub location: Location,
+    store: Arc<dyn ObjectStore>,
+}
+
+impl Folder {
+    pub fn new(location: Location) -> Self {
+        let store = location.store();
+        Self { location, store }
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self.location.backend(), Backend::Local)
+    }
+
+    pub fn path(&self, name: &str) -> Path {
+        self.location.path().clone().join(name)
+    }
+
+    pub fn version_path(&self, naming: ManifestNamingScheme, number: u64) -> Path {
+        naming.manifest_path(self.location.path(), number)
+    }
+
+    pub fn data_path(&self, name: &str) -> Path {
+        name.split('/').fold(self.path(DATA_DIR), Path::join)
+    }
+
+    pub fn deletion_path(&self, fragment: u64, file: &DeletionFile) -> Path {
+        deletion_file_path(self.location.path(), fragment, file)
+    }
+
+    /// Every data and deletion file that a version needs.
+    pub fn files_of(&self, version: &LanceManifest) -> Vec<Path> {
+        let mut paths = Vec::new();
+        for fragment in version.fragments.iter() {
+            paths.extend(fragment.files.iter().map(|file| self.data_path(&file.path)));
+            let deletions = fragment.deletion_file.as_ref();
+            paths.extend(deletions.map(|file| self.deletion_path(fragment.id, file)));
+        }
+        paths
+    }
+
+    /// Logs a file that cannot be understood, and gives the error for the callers.
+    pub fn damaged(&self, path: &Path, cause: &dyn Display) -> Error {
+        tracing::error!(manifest = %self.location, %path, %cause, "a manifest is damaged");
+        let name = path.filename().unwrap_or_default();
+        Error::InvalidState(format!(
+            "the catalog's __manifest is damaged: its file {name} is missing or unreadable; \
+             nothing is written until that file is restored, and the server's log has the cause"
+        ))
+    }
+
+    pub async fn get(&self, path: &Path) -> Result<Option<(Bytes, Tag)>> {
+        let Some(found) = optional(within(READ_TIMEOUT, self.store.get(path)).await?)? else {
+            return Ok(None);
+        };
+        let tag = Tag(found.meta.e_tag.clone());
+        let limit = READ_TIMEOUT + transfer_time(found.meta.size);
+        Ok(Some((within(limit, found.bytes()).await??, tag)))
+    }
+
+    pub async fn get_version(
+        &self,
+        naming: ManifestNamingScheme,
+        number: u64,
+    ) -> Result<Option<VersionFile>> {
+        let found = self.get(&self.version_path(naming, number)).await?;
+        Ok(found.map(|(bytes, tag)| VersionFile {
+            number,
+            naming,
+            bytes,
+            tag,
+        }))
+    }
+
+    pub async fn head(&self, path: &Path) -> Result<Option<Tag>> {
+        let found = optional(within(READ_TIMEOUT, self.store.head(path)).await?)?;
+        Ok(found.map(|meta| Tag(meta.e_tag)))
+    }
+
+    /// Whether the write of `path` that got `tag` is still there.
+    pub async fn still_has(&self, path: &Path, tag: &Tag) -> Result<bool> {
+        Ok(self.head(path).await?.is_some_and(|now| now.matches(tag)))
+    }
+
+    /// Writes a file whose name is unique.
+    pub async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        let limit = WRITE_TIMEOUT + transfer_time(bytes.len() as u64);
+        within(limit, self.store.put(path, bytes.into())).await??;
+        Ok(())
+    }
+
+    /// Writes a file if it is absent. `None` means that it was not, though the store's client
+    /// retries, so that the file in the way can be this very write.
+    pub async fn create(&self, path: &Path, bytes: Bytes) -> Result<Option<Tag>> {
+        let limit = WRITE_TIMEOUT + transfer_time(bytes.len() as u64);
+        let mode = PutMode::Create.into();
+        match within(limit, self.store.put_opts(path, bytes.into(), mode)).await? {
+            Ok(written) => Ok(Some(Tag(written.e_tag))),
+            Err(StoreError::AlreadyExists { .. } | StoreError::Precondition { .. }) => Ok(None),
+            Err(StoreError::NotImplemented { .. } | StoreError::NotSupported { .. }) => {
+                Err(no_conditional_writes())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Refuses a store that would let two replicas both write one version.
+    pub async fn check_conditional_writes(&self) -> Result<()> {
+        let path = self.data_path(&format!("{}.probe", uuid::Uuid::new_v4().simple()));
+        self.create(&path, Bytes::from_static(b"first")).await?;
+        let second = self.create(&path, Bytes::from_static(b"second")).await;
+        self.discard(vec![path]).await;
+        second?.map_or(Ok(()), |_| Err(no_conditional_writes()))
+    }
+
+    /// Deletes files, whether or not they exist.
+    pub async fn delete(&self, paths: Vec<Path>) -> Result<()> {
+        let mut outcomes = self
+            .store
+            .delete_stream(stream::iter(paths).map(Ok).boxed());
+        while let Some(outcome) = within(WRITE_TIMEOUT, outcomes.next()).await? {
+            optional(outcome)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes files that do no harm if they stay.
+    pub async fn discard(&self, paths: Vec<Path>) {
+        if let Err(cause) = self.delete(paths).await {
+            tracing::debug!(manifest = %self.location, %cause, "unused files stay for now");
+        }
+    }
+
+    /// Every file below the subfolder `name`.
+    pub fn list(&self, name: &str) -> impl Stream<Item = Result<Path>> + Unpin + use<> {
+        let files = self.store.list(Some(&self.path(name)));
+        Box::pin(stream::try_unfold(files, |mut files| async {
+            let next = within(READ_TIMEOUT, files.try_next()).await??;
+            Ok(next.map(|file| (file.location, files)))
+        }))
+    }
+
+    /// The highest version that a listing shows.
+    pub async fn list_latest(&self) -> Result<Option<(ManifestNamingScheme, u64)>> {
+        let lists_in_order = match self.location.backend() {
+            Backend::Local => false,
+            // The suffix marks an S3 Express bucket.
+            Backend::S3 { bucket, .. } => !bucket.ends_with("--x-s3"),
+            _ => true,
+        };
+        let mut latest = None;
+        let mut files = self.list(VERSIONS_DIR);
+        while let Some(path) = files.try_next().await? {
+            let Some((naming, number)) = parse_version(&path) else {
+                continue;
+            };
+            if latest.is_none_or(|(_, highest)| number > highest) {
+                latest = Some((naming, number));
+            }
+            // These names count down, so the first is the latest.
+            if lists_in_order && naming == ManifestNamingScheme::V2 {
+                break;
+            }
+        }
+        Ok(latest)
+    }
+}
+
+pub(super) fn parse_version(path: &Path) -> Option<(ManifestNamingScheme, u64)> {
+    let name = path.filename()?;
+    let naming = ManifestNamingScheme::detect_scheme(name)?;
+    Some((naming, naming.parse_version(name)?))
+}
+
+fn no_conditional_writes() -> Error {
+    Error::Unsupported(
+        "the storage does not honour conditional writes (If-None-Match), so concurrent commits \
+         could overwrite each other; use a store that does, or serve it with --read-only"
+            .into(),
+    )
+}
+
+fn transfer_time(bytes: u64) -> Duration {
+    Duration::from_millis(bytes / SLOWEST_BYTES_PER_MILLI)
+}
+
+async fn within<T>(limit: Duration, request: impl Future<Output = T>) -> Result<T> {
+    let late = |_| Error::Unavailable(format!("no answer within {} s", limit.as_secs()));
+    tokio::time::timeout(limit, request).await.map_err(late)
+}
+
+fn optional<T>(outcome: object_store::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Ok(found) => Ok(Some(found)),
+        Err(StoreError::NotFound { .. }) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,89 @@
+//! Lets concurrent reads share one check for a newer version.
+//!
+//! A read joins a probe that has not begun yet, so it sees every commit acknowledged before it
+//! arrived. Nothing runs while nobody reads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+
+use super::snapshot::Snapshot;
+use super::tracker::Tracker;
+use crate::error::{Error, Result};
+
+/// How long a probe waits for the one before it. On a disk that one ends sooner. On a bucket they
+/// overlap, so that a read waits for one round trip and not for two.
+const SPACING: Duration = Duration::from_millis(3);
+const MAX_OVERLAP: usize = 32;
+
+type Answer = watch::Receiver<Option<Result<Arc<Snapshot>>>>;
+
+pub(super) struct Probes {
+    tracker: Arc<Tracker>,
+    queue: Mutex<Queue>,
+    overlap: Semaphore,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// The probe that has not begun.
+    next: Option<Answer>,
+    /// The probe that began last, until it ends.
+    running: Option<Answer>,
+}
+
+impl Probes {
+    pub fn new(tracker: Arc<Tracker>) -> Self {
+        Self {
+            tracker,
+            queue: Mutex::default(),
+            overlap: Semaphore::new(MAX_OVERLAP),
+        }
+    }
+
+    pub async fn latest(self: &Arc<Self>) -> Result<Arc<Snapshot>> {
+        let mut answer = self.join(&mut self.queue.lock());
+        let answer = answer.wait_for(Option::is_some).await.ok();
+        let answer = answer.and_then(|answer| answer.clone());
+        answer.unwrap_or_else(|| Err(Error::internal("the check for a new version stopped")))
+    }
+
+    /// Starts a probe that nobody waits for, unless one is under way.
+    pub fn refresh_ahead(self: &Arc<Self>) {
+        let mut queue = self.queue.lock();
+        if queue.running.is_none() {
+            self.join(&mut queue);
+        }
+    }
+
+    fn join(self: &Arc<Self>, queue: &mut Queue) -> Answer {
+        if let Some(next) = &queue.next {
+            return next.clone();
+        }
+        let (sender, answer) = watch::channel(None);
+        // A task of its own, because the read that asked first may be cancelled.
+        tokio::spawn(self.clone().probe(queue.running.clone(), sender));
+        queue.next.insert(answer).clone()
+    }
+
+    async fn probe(
+        self: Arc<Self>,
+        previous: Option<Answer>,
+        sender: watch::Sender<Option<Result<Arc<Snapshot>>>>,
+    ) {
+        if let Some(mut previous) = previous {
+            drop(tokio::time::timeout(SPACING, previous.wait_for(Option::is_some)).await);
+        }
+        let _permit = self.overlap.acquire().await;
+        {
+            let mut queue = self.queue.lock();
+            queue.running = queue.next.take();
+        }
+        let view = self.tracker.refresh().await;
+        let ours = sender.subscribe();
+        (self.queue.lock().running).take_if(|running| running.same_channel(&ours));
+        sender.send_replace(Some(view.map(|view| view.version.snapshot.clone())));
+    }
+}

@@ -1,0 +1,314 @@
+//! The catalog at one version, in memory.
+//!
+//! The maps are persistent: the next snapshot shares all that a commit did not touch, so neither a
+//! lookup nor a change costs more than the logarithm of the catalog's size.
+
+use std::cmp::Ordering;
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use datafusion::common::ScalarValue;
+use imbl::OrdMap;
+
+use super::entry::{DELIMITER, Entry, Kind};
+use super::header::Header;
+
+const PARTITION_COLUMN_PREFIX: &str = "partition_field_";
+
+/// An immutable view of a manifest.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub(super) version: u64,
+    pub(super) header: Arc<Header>,
+    // One map for each kind, so that listing one kind never steps over another.
+    tables: OrdMap<ById, ()>,
+    namespaces: OrdMap<ById, ()>,
+    others: OrdMap<ById, ()>,
+    locations: OrdMap<ByLocation, ()>,
+    /// Namespaces by a hash of their parent and partition values, if there are such columns.
+    partitions: OrdMap<(u64, ById), ()>,
+}
+
+impl Snapshot {
+    pub(super) fn empty(header: Arc<Header>) -> Self {
+        Self {
+            version: 0,
+            header,
+            tables: OrdMap::new(),
+            namespaces: OrdMap::new(),
+            others: OrdMap::new(),
+            locations: OrdMap::new(),
+            partitions: OrdMap::new(),
+        }
+    }
+
+    /// The Lance version of the manifest, or 0 if there is none yet.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// The manifest's table metadata, without feature flags and the format version.
+    pub fn metadata(&self) -> &HashMap<String, String> {
+        &self.header.metadata
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Entry> {
+        self.find(&ById::at(id))
+    }
+
+    /// The row that has the id of `entry`.
+    pub(super) fn get_like(&self, entry: &Entry) -> Option<&Entry> {
+        self.find(&ById(entry.clone()))
+    }
+
+    fn find(&self, key: &ById) -> Option<&Entry> {
+        let maps = [&self.namespaces, &self.tables, &self.others];
+        let (found, ()) = maps.into_iter().find_map(|map| map.get_key_value(key))?;
+        Some(&found.0)
+    }
+
+    /// The direct children of one kind, by name, after the name `after`. The root's id is empty.
+    pub fn children<'a>(
+        &'a self,
+        parent: &str,
+        kind: Kind,
+        after: Option<&str>,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let prefix = prefix_below(parent);
+        // No name holds the delimiter, so start at what precedes one and skip the few in between.
+        let after = after.map(str::to_owned);
+        let from = after.as_deref().and_then(|a| a.split(DELIMITER).next());
+        let start = ById::at(&format!("{prefix}{}", from.unwrap_or_default()));
+        rows_from(self.of_kind(kind), Bound::Included(start))
+            .take_while(move |entry| entry.key().0 == prefix)
+            .skip_while(move |entry| after.as_deref().is_some_and(|a| entry.name() <= a))
+    }
+
+    /// Every row strictly below `parent`, by parent and then by name, after the id `after`.
+    pub fn descendants<'a>(
+        &'a self,
+        parent: &str,
+        after: Option<&str>,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let prefix = prefix_below(parent);
+        let first = ById::at(&prefix);
+        let start = match after.map(ById::at) {
+            Some(after) if after >= first => Bound::Excluded(after),
+            _ => Bound::Included(first),
+        };
+        let mut kinds = [&self.namespaces, &self.tables, &self.others]
+            .map(|map| rows_from(map, start.clone()).peekable());
+        let merged = std::iter::from_fn(move || {
+            let heads = kinds
+                .iter_mut()
+                .filter_map(|rows| Some((rows.peek().copied()?, rows)));
+            let (_, least) = heads.min_by_key(|&(entry, _)| entry.key())?;
+            least.next()
+        });
+        merged.take_while(move |entry| entry.key().0.starts_with(&prefix))
+    }
+
+    /// A table whose stored location is this text, but for a trailing slash.
+    pub fn table_at(&self, location: &str) -> Option<&Entry> {
+        let location = location.trim_end_matches('/');
+        let found = self.first_located_from(location)?;
+        (found.key().0 == location).then_some(&found.0)
+    }
+
+    /// A table whose stored location starts with `location/`.
+    pub fn table_below(&self, location: &str) -> Option<&Entry> {
+        let folder = format!("{}/", location.trim_end_matches('/'));
+        // The probe's own slash would be trimmed, so it ends in the least character.
+        let found = self.first_located_from(&format!("{folder}\0"))?;
+        found.key().0.starts_with(&folder).then_some(&found.0)
+    }
+
+    fn first_located_from(&self, location: &str) -> Option<&ByLocation> {
+        let start = ByLocation(Entry::table("", location));
+        self.locations.range(start..).next().map(|(key, ())| key)
+    }
+
+    /// The child namespace of `parent` whose non-null partition columns are exactly `values`.
+    pub fn partition_child(&self, parent: &str, values: &[(&str, &ScalarValue)]) -> Option<&Entry> {
+        let prefix = prefix_below(parent);
+        let mut values: Vec<_> = values.iter().copied().filter(|v| !v.1.is_null()).collect();
+        values.sort_by_key(|(name, _)| *name);
+        let matches = |entry: &&Entry| {
+            entry.key().0 == prefix && partition_values(entry).eq(values.iter().copied())
+        };
+        let hash = partition_hash(&prefix, values.iter().copied());
+        let candidates = self.partitions.range((hash, ById::at(""))..);
+        candidates
+            .take_while(|((other, _), ())| *other == hash)
+            .map(|((_, entry), ())| &entry.0)
+            .find(matches)
+    }
+
+    fn of_kind(&self, kind: Kind) -> &OrdMap<ById, ()> {
+        match kind {
+            Kind::Namespace => &self.namespaces,
+            Kind::Table => &self.tables,
+            Kind::Other => &self.others,
+        }
+    }
+
+    fn of_kind_mut(&mut self, kind: Kind) -> &mut OrdMap<ById, ()> {
+        match kind {
+            Kind::Namespace => &mut self.namespaces,
+            Kind::Table => &mut self.tables,
+            Kind::Other => &mut self.others,
+        }
+    }
+
+    /// Adds a row whose id is not present.
+    pub(super) fn insert(&mut self, entry: &Entry) {
+        self.insert_by_id(entry);
+        if is_located(entry) {
+            self.locations.insert(ByLocation(entry.clone()), ());
+        }
+    }
+
+    /// Adds many rows whose ids are not present. Sorted keys keep the trees' paths in the cache.
+    pub(super) fn extend(&mut self, entries: &[Entry]) {
+        for entry in entries {
+            self.insert_by_id(entry);
+        }
+        let located = entries.iter().filter(|entry| is_located(entry));
+        let mut located: Vec<_> = located.map(|entry| (located_at(entry), entry)).collect();
+        located.sort_unstable_by_key(|(location, _)| *location);
+        for (_, entry) in located {
+            self.locations.insert(ByLocation(entry.clone()), ());
+        }
+    }
+
+    fn insert_by_id(&mut self, entry: &Entry) {
+        let key = ById(entry.clone());
+        if let Some(hash) = self.partition_key(entry) {
+            self.partitions.insert((hash, key.clone()), ());
+        }
+        self.of_kind_mut(entry.kind()).insert(key, ());
+    }
+
+    /// Removes a row that [`Snapshot::get`] returned.
+    pub(super) fn delete(&mut self, entry: &Entry) {
+        let key = ById(entry.clone());
+        self.of_kind_mut(entry.kind()).remove(&key);
+        if is_located(entry) {
+            self.locations.remove(&ByLocation(entry.clone()));
+        }
+        if let Some(hash) = self.partition_key(entry) {
+            self.partitions.remove(&(hash, key));
+        }
+    }
+
+    /// Swaps the header, and builds or drops the partition index if that makes a difference.
+    pub(super) fn set_header(&mut self, header: Arc<Header>) {
+        let was_partitioned = self.is_partitioned();
+        self.header = header;
+        if self.is_partitioned() != was_partitioned {
+            let keyed = |key: &ById| Some(((self.partition_key(&key.0)?, key.clone()), ()));
+            self.partitions = self.namespaces.keys().filter_map(keyed).collect();
+        }
+    }
+
+    fn is_partitioned(&self) -> bool {
+        let mut fields = self.header.arrow.fields().iter();
+        fields.any(|field| field.name().starts_with(PARTITION_COLUMN_PREFIX))
+    }
+
+    fn partition_key(&self, entry: &Entry) -> Option<u64> {
+        (entry.kind() == Kind::Namespace && self.is_partitioned())
+            .then(|| partition_hash(entry.key().0, partition_values(entry)))
+    }
+}
+
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Snapshot(version {})", self.version)
+    }
+}
+
+fn prefix_below(parent: &str) -> String {
+    if parent.is_empty() {
+        return String::new();
+    }
+    format!("{parent}{DELIMITER}")
+}
+
+fn rows_from(map: &OrdMap<ById, ()>, start: Bound<ById>) -> impl Iterator<Item = &Entry> {
+    map.range((start, Bound::Unbounded)).map(|(key, ())| &key.0)
+}
+
+fn is_located(entry: &Entry) -> bool {
+    entry.kind() == Kind::Table && entry.location().is_some()
+}
+
+fn located_at(entry: &Entry) -> &str {
+    entry.location().unwrap_or_default().trim_end_matches('/')
+}
+
+fn partition_values(entry: &Entry) -> impl Iterator<Item = (&str, &ScalarValue)> {
+    let columns = entry.columns().iter().map(|(name, value)| (&**name, value));
+    columns.filter(|(name, _)| name.starts_with(PARTITION_COLUMN_PREFIX))
+}
+
+fn partition_hash<'a>(
+    prefix: &str,
+    values: impl Iterator<Item = (&'a str, &'a ScalarValue)>,
+) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    prefix.hash(&mut hasher);
+    values.for_each(|pair| pair.hash(&mut hasher));
+    hasher.finish()
+}
+
+/// Declares a wrapper of [`Entry`] that is ordered by its `key` method.
+macro_rules! ordered_entry {
+    ($name:ident) => {
+        #[derive(Clone)]
+        struct $name(Entry);
+
+        impl Ord for $name {
+            fn cmp(&self, other: &Self) -> Ordering {
+                self.key().cmp(&other.key())
+            }
+        }
+
+        impl PartialOrd for $name {
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                self.key() == other.key()
+            }
+        }
+
+        impl Eq for $name {}
+    };
+}
+
+ordered_entry!(ById);
+ordered_entry!(ByLocation);
+
+impl ById {
+    /// A key to search with.
+    fn at(id: &str) -> Self {
+        Self(Entry::namespace(id))
+    }
+
+    fn key(&self) -> (&str, &str) {
+        self.0.key()
+    }
+}
+
+impl ByLocation {
+    /// With the id, because other writers let two tables share a location.
+    fn key(&self) -> (&str, &str) {
+        (located_at(&self.0), self.0.id())
+    }
+}

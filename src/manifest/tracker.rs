@@ -1,0 +1,267 @@
+//! Knows the latest version, and when it was last seen to be the latest.
+//!
+//! Version N is the latest if N+1 is absent, unless N+1 was pruned. No version is pruned within the
+//! retention window of its commit, so that test holds for a *lease*: most of a window from the last
+//! moment at which N was known to be the latest. After that the versions are listed again.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use futures::future::try_join;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::folder::{Folder, Tag, VersionFile};
+use super::load::load;
+use super::version::Version;
+use crate::error::{Error, Result};
+
+/// How often a probe also checks that the folder was not deleted or replaced.
+const VERIFY_EVERY: Duration = Duration::from_secs(1);
+
+/// A point in time on both clocks. The monotonic one stops while the machine is suspended, and the
+/// other can be set back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Moment(Instant, SystemTime);
+
+impl Moment {
+    pub fn now() -> Self {
+        Self(Instant::now(), SystemTime::now())
+    }
+
+    /// The age by the clock that says more.
+    pub fn age(self) -> Duration {
+        self.0.elapsed().max(self.1.elapsed().unwrap_or_default())
+    }
+
+    fn is_after(self, other: Self) -> bool {
+        self.0 > other.0
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct View {
+    pub version: Arc<Version>,
+    /// Of the version's file.
+    pub tag: Tag,
+    /// No later version existed at this moment.
+    pub confirmed: Moment,
+    /// The version's file still existed at this moment.
+    verified: Moment,
+}
+
+impl View {
+    pub fn new(version: Arc<Version>, tag: Tag, confirmed: Moment) -> Self {
+        Self {
+            version,
+            tag,
+            confirmed,
+            verified: confirmed,
+        }
+    }
+}
+
+pub(super) struct Tracker {
+    pub folder: Folder,
+    pub retention: Duration,
+    view: Mutex<Option<View>>,
+    /// The version that this process is committing, so that a probe that finds it reads no more.
+    in_flight: Mutex<Option<(Bytes, Arc<Version>)>>,
+    catching_up: tokio::sync::Mutex<Option<(Moment, Error)>>,
+}
+
+impl Tracker {
+    pub fn new(folder: Folder, retention: Duration) -> Self {
+        Self {
+            folder,
+            retention,
+            view: Mutex::default(),
+            in_flight: Mutex::default(),
+            catching_up: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub fn view(&self) -> Option<View> {
+        self.view.lock().clone()
+    }
+
+    /// Whether nothing that was written after `since` can have been pruned yet.
+    pub fn within_lease(&self, since: Moment) -> bool {
+        since.age() < self.retention / 4 * 3
+    }
+
+    pub fn set_in_flight(&self, commit: Option<(Bytes, Arc<Version>)>) {
+        *self.in_flight.lock() = commit;
+    }
+
+    /// Records what was learned, starting from `base`. Of two racing calls the later version stays.
+    /// An earlier one replaces only its own base, which is how a replaced folder takes effect.
+    pub fn publish(&self, base: Option<&Arc<Version>>, mut learned: View) -> View {
+        let mut slot = self.view.lock();
+        if let Some(current) = &*slot {
+            let confirmed = current.confirmed.max(learned.confirmed);
+            let undisturbed = base.is_some_and(|base| Arc::ptr_eq(base, &current.version));
+            if !undisturbed && learned.version.number() <= current.version.number() {
+                learned = current.clone();
+            }
+            learned.confirmed = confirmed;
+        }
+        let replaced = slot.replace(learned.clone());
+        // Freeing the old version can take a while, and readers wait for this lock.
+        drop(slot);
+        drop(replaced);
+        learned
+    }
+
+    /// A view that holds every commit made before this call.
+    pub async fn refresh(&self) -> Result<View> {
+        let began = Moment::now();
+        let Some(mut view) = self.view().filter(|view| self.can_probe(view)) else {
+            return self.catch_up(began, None).await;
+        };
+        let base = view.version.clone();
+        let next = self.folder.get_version(base.naming, base.number() + 1);
+        let (next, intact) = if view.verified.age() < VERIFY_EVERY {
+            (next.await?, true)
+        } else {
+            view.verified = began;
+            try_join(next, self.is_intact(&view)).await?
+        };
+        if !intact || !self.can_probe(&view) {
+            return self.catch_up(began, None).await;
+        }
+        if next.is_some() {
+            return self.catch_up(began, next).await;
+        }
+        view.confirmed = began;
+        Ok(self.publish(Some(&base), view))
+    }
+
+    /// As [`Tracker::refresh`], for when the version in memory may no longer be in storage.
+    pub async fn relist(&self) -> Result<View> {
+        self.catch_up(Moment::now(), None).await
+    }
+
+    /// Whether the file of this version is still the one that was read.
+    pub async fn is_intact(&self, view: &View) -> Result<bool> {
+        let version = &view.version;
+        if version.number() == 0 {
+            return Ok(true);
+        }
+        let path = self.folder.version_path(version.naming, version.number());
+        self.folder.still_has(&path, &view.tag).await
+    }
+
+    /// Without a version, it is not known how the next one will be named.
+    fn can_probe(&self, view: &View) -> bool {
+        view.version.number() > 0 && self.within_lease(view.confirmed)
+    }
+
+    /// Finds and loads the latest version: onward from `next`, or else by listing.
+    async fn catch_up(&self, asked: Moment, next: Option<VersionFile>) -> Result<View> {
+        let mut last_failure = self.catching_up.lock().await;
+        let view = self.view();
+        // Whoever held the lock may have found the answer, or that there is none for now.
+        if let Some(view) = view.as_ref().filter(|view| view.verified.is_after(asked)) {
+            return Ok(view.clone());
+        }
+        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.is_after(asked)) {
+            return Err(error.clone());
+        }
+        let outcome = self.advance(view, next).await;
+        *last_failure = outcome.as_ref().err().map(|e| (Moment::now(), e.clone()));
+        outcome
+    }
+
+    async fn advance(&self, view: Option<View>, next: Option<VersionFile>) -> Result<View> {
+        let began = Moment::now();
+        let base = view.as_ref().map(|view| &view.version);
+        let mut latest = None;
+        if let (Some(view), Some(next)) = (&view, next) {
+            let found = self.search_from(view, next).await?;
+            if self.can_probe(view) {
+                if found.is_none() {
+                    let same = View::new(view.version.clone(), view.tag.clone(), began);
+                    return Ok(self.publish(base, same));
+                }
+                latest = found;
+            }
+        }
+        if latest.is_none() {
+            latest = self.fetch_listed().await?;
+        }
+        let learned = match (latest, &view) {
+            (None, Some(view)) if view.version.number() == 0 => {
+                View::new(view.version.clone(), Tag::default(), began)
+            }
+            (None, _) => View::new(Arc::new(Version::absent()?), Tag::default(), began),
+            (Some(file), _) => View::new(self.open(base, &file, began).await?, file.tag, began),
+        };
+        Ok(self.publish(base, learned))
+    }
+
+    /// The last of the unbroken run of versions after `view`, if there is any. The steps double
+    /// and then halve, so a replica that is far behind a fast writer still gets there.
+    async fn search_from(&self, view: &View, next: VersionFile) -> Result<Option<VersionFile>> {
+        let (naming, start) = (view.version.naming, view.version.number());
+        let mut latest = Some(next).filter(|next| next.number > start);
+        let mut absent = None;
+        loop {
+            let present = latest.as_ref().map_or(start, |file| file.number);
+            let number = match absent {
+                None => present + ((present - start) / 2).max(1),
+                Some(absent) if absent == present + 1 => return Ok(latest),
+                Some(absent) => present.midpoint(absent),
+            };
+            match self.folder.get_version(naming, number).await? {
+                Some(file) => latest = Some(file),
+                None => absent = Some(number),
+            }
+        }
+    }
+
+    async fn fetch_listed(&self) -> Result<Option<VersionFile>> {
+        let began = Moment::now();
+        // A second try, in case the folder was being deleted during the first.
+        for _ in 0..2 {
+            let listed = self.folder.list_latest().await?;
+            if !self.within_lease(began) {
+                break;
+            }
+            let Some((naming, number)) = listed else {
+                return Ok(None);
+            };
+            if let Some(file) = self.folder.get_version(naming, number).await? {
+                return Ok(Some(file));
+            }
+        }
+        Err(outpaced())
+    }
+
+    async fn open(
+        &self,
+        base: Option<&Arc<Version>>,
+        file: &VersionFile,
+        began: Moment,
+    ) -> Result<Arc<Version>> {
+        let in_flight = self.in_flight.lock().clone();
+        if let Some((_, ours)) = in_flight.filter(|(bytes, _)| *bytes == file.bytes) {
+            return Ok(ours);
+        }
+        let from = match base {
+            Some(base) => base.clone(),
+            None => Arc::new(Version::absent()?),
+        };
+        match load(&self.folder, from, file).await {
+            Ok(version) => Ok(Arc::new(version)),
+            // What looks like damage may be pruning by now.
+            Err(Error::InvalidState(_)) if !self.within_lease(began) => Err(outpaced()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn outpaced() -> Error {
+    Error::Unavailable("versions of __manifest were removed faster than they could be read".into())
+}
