@@ -5,8 +5,19 @@
 // Lance's futures nest deeper than the compiler's default allows.
 #![recursion_limit = "256"]
 
+mod auth;
+mod catalog;
+mod cli;
 mod error;
+mod http;
+mod id;
+mod limits;
 mod manifest;
+mod page;
+mod partition;
 mod secret;
 mod storage;
+mod table;
 mod vending;
+
+pub use cli::run;

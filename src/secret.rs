@@ -7,6 +7,14 @@ use std::fmt;
 pub struct Secret(String);
 
 impl Secret {
+    /// The fewest characters of a key that an operator chooses.
+    pub const SHORTEST: usize = 16;
+
+    /// 256 bits from a cryptographic generator, as hex.
+    pub fn random() -> Self {
+        Self(hex::encode(rand::random::<[u8; 32]>()))
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

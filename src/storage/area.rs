@@ -36,7 +36,10 @@ impl<T: ObjectStore + MultipartStore + PaginatedListStore> Cloud for T {}
 #[derive(Debug, Clone)]
 pub enum Backend {
     Local,
-    S3 { bucket: String, settings: S3Settings },
+    S3 {
+        bucket: String,
+        settings: S3Settings,
+    },
     Gcs,
     Azure,
     /// A store that a test supplies.

@@ -7,9 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
-use object_store::ObjectStore;
+use object_store::buffered::BufWriter;
 use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::io::AsyncWriteExt;
 
 use super::area::{Area, Backend, Cloud, local_path};
 use super::confined::Confined;
@@ -138,6 +140,46 @@ impl Location {
     pub async fn has_files(&self) -> Result<bool> {
         let first = self.area.store.list(Some(&self.path)).try_next().await?;
         Ok(first.is_some())
+    }
+
+    /// Leaves an empty file directly below. A marker is a hint to other readers of the root and
+    /// not a record, so unlike every other write it is not flushed to a local disk.
+    pub async fn leave_marker(&self, name: &'static str) -> Result<()> {
+        let Some(dir) = self.local_dir() else {
+            self.area
+                .store
+                .put(self.child(name).path(), PutPayload::new())
+                .await?;
+            return Ok(());
+        };
+        let write =
+            move || std::fs::create_dir_all(&dir).and_then(|()| std::fs::write(dir.join(name), ""));
+        let written = tokio::task::spawn_blocking(write).await?;
+        written.map_err(|cause| Error::Unavailable(format!("marking {self}: {cause}")))
+    }
+
+    /// Moves every file below to the same place below `other`, which may be in another area.
+    pub async fn move_files_to(&self, other: &Self) -> Result<()> {
+        let store = &self.area.store;
+        let files: Vec<_> = store.list(Some(&self.path)).try_collect().await?;
+        for file in files {
+            let parts = file.location.prefix_match(&self.path).into_iter().flatten();
+            let target: Path = other.path.parts().chain(parts).collect();
+            if Arc::ptr_eq(&self.area, &other.area) {
+                store.rename(&file.location, &target).await?;
+                continue;
+            }
+            let mut writer = BufWriter::new(other.area.store.clone(), target);
+            let mut chunks = store.get(&file.location).await?.into_stream();
+            while let Some(chunk) = chunks.try_next().await? {
+                writer.put(chunk).await?;
+            }
+            writer
+                .shutdown()
+                .await
+                .map_err(|cause| Error::Unavailable(cause.to_string()))?;
+        }
+        self.delete_all().await
     }
 
     /// Deletes every file below.

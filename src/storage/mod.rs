@@ -34,7 +34,8 @@ pub struct Storage {
 impl Storage {
     /// Connects to each area. Nothing is written.
     pub async fn open(root: &str, allowed: &[String], options: &StorageOptions) -> Result<Self> {
-        let open = async |uri| Ok::<_, Error>(Location::of(Arc::new(Area::open(uri, options).await?)));
+        let open =
+            async |uri| Ok::<_, Error>(Location::of(Arc::new(Area::open(uri, options).await?)));
         let mut storage = Self::at(open(root).await?);
         for uri in allowed {
             storage.allowed.push(open(uri).await?);

@@ -9,7 +9,9 @@ use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use lance_core::utils::parse::str_is_truthy;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential, S3CopyIfNotExists};
+use object_store::aws::{
+    AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential, S3CopyIfNotExists,
+};
 use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
 use object_store::{ClientConfigKey, CredentialProvider, RetryConfig};
@@ -39,39 +41,52 @@ pub struct S3Settings {
     pub credentials: SharedCredentialsProvider,
 }
 
-impl FromIterator<(String, Secret)> for StorageOptions {
-    fn from_iter<I: IntoIterator<Item = (String, Secret)>>(pairs: I) -> Self {
-        let lowercase = |(key, value): (String, Secret)| (key.to_ascii_lowercase(), value);
-        Self(pairs.into_iter().map(lowercase).collect())
-    }
-}
-
 impl StorageOptions {
+    /// Reads `KEY=VALUE` pairs. The error does not quote the pair, which may be all secret.
+    pub fn parse(pairs: &[Secret]) -> Result<Self> {
+        let split = |pair: &Secret| {
+            let (key, value) = pair.expose().split_once('=')?;
+            Some((key.trim().to_ascii_lowercase(), value.to_owned().into()))
+        };
+        let options = pairs.iter().map(split).collect::<Option<_>>();
+        options
+            .map(Self)
+            .ok_or_else(|| Error::invalid("write each --storage-option as KEY=VALUE"))
+    }
+
     pub(super) async fn s3(&self, bucket: &str) -> Result<(AmazonS3, S3Settings)> {
         // S3 has no copy-if-absent of its own. This way of getting one is also Lance's default.
-        let builder = AmazonS3Builder::from_env().with_copy_if_not_exists(S3CopyIfNotExists::Multipart);
+        let builder =
+            AmazonS3Builder::from_env().with_copy_if_not_exists(S3CopyIfNotExists::Multipart);
         let builder = self.apply("S3", builder, AmazonS3Builder::with_config)?;
         let get = |key| builder.get_config_value(&key);
-        let (credentials, found_region) = match get(S3Key::AccessKeyId).zip(get(S3Key::SecretAccessKey)) {
-            Some((id, secret)) => {
-                let given = Credentials::new(id, secret, get(S3Key::Token), None, "options");
-                (Some(SharedCredentialsProvider::new(given)), None)
-            }
-            None => default_chain(get(S3Key::Region)).await,
-        };
+        let (credentials, found_region) =
+            match get(S3Key::AccessKeyId).zip(get(S3Key::SecretAccessKey)) {
+                Some((id, secret)) => {
+                    let given = Credentials::new(id, secret, get(S3Key::Token), None, "options");
+                    (Some(SharedCredentialsProvider::new(given)), None)
+                }
+                None => default_chain(get(S3Key::Region)).await,
+            };
         let settings = S3Settings {
             endpoint: get(S3Key::S3Endpoint).or_else(|| get(S3Key::Endpoint)),
-            virtual_hosted: get(S3Key::VirtualHostedStyleRequest).is_some_and(|it| str_is_truthy(&it)),
+            virtual_hosted: get(S3Key::VirtualHostedStyleRequest)
+                .is_some_and(|it| str_is_truthy(&it)),
             region: get(S3Key::Region)
                 .or(found_region)
                 .unwrap_or_else(|| "us-east-1".into()),
             credentials: credentials.ok_or_else(|| {
-                Error::invalid("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+                Error::invalid(
+                    "no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+                )
             })?,
         };
         let plain_http = matches!(&settings.endpoint, Some(url) if url.starts_with("http://"));
         let store = builder
-            .with_config(S3Key::Client(ClientConfigKey::AllowHttp), plain_http.to_string())
+            .with_config(
+                S3Key::Client(ClientConfigKey::AllowHttp),
+                plain_http.to_string(),
+            )
             .with_bucket_name(bucket)
             .with_region(&settings.region)
             .with_credentials(Arc::new(CachedCredentials {
@@ -107,7 +122,8 @@ impl StorageOptions {
         let given = self.0.iter().map(|(key, value)| (&**key, value.expose()));
         for (name, value) in CLIENT_DEFAULTS.into_iter().chain(given) {
             let prefixes = [("S3", "aws_"), ("GCS", "google_"), ("Azure", "azure_")];
-            let foreign = |(owner, prefix): &(&str, &str)| *owner != cloud && name.starts_with(prefix);
+            let foreign =
+                |(owner, prefix): &(&str, &str)| *owner != cloud && name.starts_with(prefix);
             match name.parse() {
                 Ok(key) => builder = set(builder, key, value.to_owned()),
                 Err(_) if prefixes.iter().any(foreign) => {}

@@ -32,3 +32,10 @@ pub struct VendingOptions {
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
     pub credential_ttl: Duration,
 }
+
+impl VendingOptions {
+    /// Whether clients get locations and no credentials.
+    pub fn is_off(&self, no_auth: bool) -> bool {
+        self.vending == Mode::None || (self.vending == Mode::Auto && no_auth)
+    }
+}

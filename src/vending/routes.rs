@@ -92,7 +92,7 @@ pub(super) struct Routes(Vec<Route>);
 
 impl Routes {
     pub fn new(options: &VendingOptions, storage: &Storage, no_auth: bool) -> Result<Self> {
-        if options.vending == Mode::None || (options.vending == Mode::Auto && no_auth) {
+        if options.is_off(no_auth) {
             return Ok(Self(Vec::new()));
         }
         if !(Duration::from_secs(1)..=Duration::from_hours(7 * 24))

@@ -46,11 +46,15 @@ async fn open(root: &str, allowed: &[&str], endpoint: &str) -> Storage {
         ("aws_access_key_id", "server-id"),
         ("aws_secret_access_key", "server-secret"),
     ];
-    let options = options.map(|(name, value)| (name.to_owned(), value.to_owned().into()));
+    let options = options.map(|(name, value)| format!("{name}={value}").into());
     let allowed: Vec<String> = allowed.iter().map(ToString::to_string).collect();
-    Storage::open(root, &allowed, &options.into_iter().collect())
-        .await
-        .unwrap()
+    Storage::open(
+        root,
+        &allowed,
+        &crate::storage::StorageOptions::parse(&options).unwrap(),
+    )
+    .await
+    .unwrap()
 }
 
 fn vendor(storage: &Storage, flags: &str) -> Result<Vendor> {

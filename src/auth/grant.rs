@@ -1,0 +1,110 @@
+//! Grants: a role over everything below a namespace, perhaps narrowed to some partitions.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::id::SelectorText;
+
+/// Each role includes the ones before it.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// Reads rows and lists.
+    Reader,
+    /// Also changes rows, and creates tables and partitions.
+    Writer,
+    /// Also drops, renames, creates namespaces and makes keys.
+    Admin,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Reader => "reader",
+            Self::Writer => "writer",
+            Self::Admin => "admin",
+        })
+    }
+}
+
+// A misspelt `selector` must not be read as a grant without one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    /// The names of the namespace; none for the root.
+    pub namespace: Vec<String>,
+    /// Narrows the grant to matching rows of partitioned namespaces, and to no plain table.
+    #[serde(default)]
+    pub selector: SelectorText,
+    pub role: Role,
+}
+
+impl Grant {
+    pub(super) fn unrestricted() -> Self {
+        Self {
+            namespace: Vec::new(),
+            selector: SelectorText::default(),
+            role: Role::Admin,
+        }
+    }
+
+    /// Whether everything that `other` allows is allowed by this grant.
+    pub(super) fn includes(&self, other: &Self) -> bool {
+        let kept = |(key, value)| other.selector.0.get(key) == Some(value);
+        self.role >= other.role
+            && other.namespace.starts_with(&self.namespace)
+            && self.selector.0.iter().all(kept)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn grant(namespace: &[&str], selector: &Value, role: &str) -> Grant {
+        from_value(json!({"namespace": namespace, "selector": selector, "role": role})).unwrap()
+    }
+
+    #[test]
+    fn a_grant_includes_only_narrower_ones() {
+        let acme = json!({"tenant": "acme"});
+        let own = grant(&["a"], &acme, "writer");
+        assert!(own.includes(&own));
+        assert!(own.includes(&grant(
+            &["a", "b"],
+            &json!({"tenant": "acme", "n": 1}),
+            "reader"
+        )));
+        for wider in [
+            grant(&["a"], &acme, "admin"),
+            grant(&[], &acme, "reader"),
+            grant(&["ab"], &acme, "reader"),
+            grant(&["a"], &json!({}), "reader"),
+            grant(&["a"], &json!({"tenant": null}), "reader"),
+        ] {
+            assert!(!own.includes(&wider), "{wider:?}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_selector_is_refused() {
+        let given = json!({"namespace": [], "selectors": {"tenant": "acme"}, "role": "reader"});
+        assert!(from_value::<Grant>(given).is_err());
+    }
+}

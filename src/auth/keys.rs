@@ -1,0 +1,289 @@
+//! API keys: making, listing, revoking and recognising them.
+//!
+//! A key is `pk_<id>_<secret>`. Its record is a row of a manifest under `_pennon/`, which holds
+//! the SHA-256 of the key and never changes; revoking removes the row.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use utoipa::ToSchema;
+
+use super::grant::Grant;
+use super::scope::Scope;
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use crate::manifest::{Entry, Kind, Manifest, ManifestOptions, Snapshot};
+use crate::secret::Secret;
+use crate::storage::Storage;
+
+/// How long a replica may go on accepting a key that another replica revoked.
+const REVOCATION_LAG: Duration = Duration::from_millis(1500);
+const MOST_GRANTS: usize = 256;
+const RECOGNISED_KEYS: u64 = 10_000;
+/// The id of the administrator's key when it is given to the server instead of stored.
+const GIVEN_ADMIN: &str = "admin";
+
+type Hash = [u8; 32];
+
+/// All that is known of a key but its secret.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct KeyInfo {
+    pub id: String,
+    pub name: String,
+    pub grants: Vec<Grant>,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: DateTime<Utc>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    pub name: String,
+    pub grants: Vec<Grant>,
+    /// Without it the key lasts as long as the caller's own.
+    #[schema(minimum = 1)]
+    pub ttl_seconds: Option<u32>,
+}
+
+pub struct Authenticator {
+    stored: Manifest,
+    /// Saves parsing a record on every request. A hit counts only while the row is there.
+    recognised: moka::sync::Cache<Hash, Scope>,
+    admin: Scope,
+    admin_hash: Option<Hash>,
+    open_to_all: bool,
+}
+
+impl NewKey {
+    pub fn check(&self, caller: &Scope, limits: &Limits) -> Result<()> {
+        self.require_within(caller)?;
+        if !(1..=MOST_GRANTS).contains(&self.grants.len()) {
+            return Err(Error::invalid(format!(
+                "a key takes 1 to {MOST_GRANTS} grants"
+            )));
+        }
+        if self.ttl_seconds == Some(0) {
+            return Err(Error::invalid(
+                "ttl_seconds must be at least 1, or left out",
+            ));
+        }
+        limits.check_name(&self.name)
+    }
+
+    fn require_within(&self, caller: &Scope) -> Result<()> {
+        let within = caller.is_admin_anywhere() && caller.administers(&self.grants);
+        within.then_some(()).ok_or_else(beyond_own_grant)
+    }
+}
+
+impl KeyInfo {
+    fn new(id: String, name: String, grants: Vec<Grant>) -> Self {
+        Self {
+            id,
+            name,
+            grants,
+            created_at: Utc::now().trunc_subsecs(3),
+            expires_at: None,
+        }
+    }
+
+    fn administrator(id: String) -> Self {
+        Self::new(id, "administrator".into(), vec![Grant::unrestricted()])
+    }
+
+    fn has_expired(&self) -> bool {
+        self.expires_at.is_some_and(|end| end <= Utc::now())
+    }
+
+    fn from_row(row: &Entry) -> Result<Self> {
+        serde_json::from_str(&row.property("key").unwrap_or_default())
+            .map_err(|cause| Error::internal(format!("key {} is damaged: {cause}", row.id())))
+    }
+
+    /// Draws a secret for this key, and gives the row that recognises it.
+    fn mint(&self) -> Result<(Secret, Entry)> {
+        let key = Secret::from(format!("pk_{}_{}", self.id, Secret::random().expose()));
+        let record = HashMap::from([
+            (
+                "key".into(),
+                serde_json::to_string(self).map_err(Error::internal)?,
+            ),
+            ("sha256".into(), hex::encode(hash(key.expose()))),
+        ]);
+        Ok((key, Entry::namespace(&self.id).with_properties(&record)))
+    }
+}
+
+impl Authenticator {
+    /// With `open_to_all`, every caller is the administrator.
+    pub fn new(
+        storage: &Storage,
+        options: &ManifestOptions,
+        admin_key: Option<&Secret>,
+        open_to_all: bool,
+    ) -> Result<Self> {
+        let options = ManifestOptions {
+            max_staleness: REVOCATION_LAG,
+            ..options.clone()
+        };
+        Ok(Self {
+            stored: Manifest::new(storage.state("keys"), options)?,
+            recognised: moka::sync::Cache::new(RECOGNISED_KEYS),
+            admin: Scope(Arc::new(KeyInfo::administrator(GIVEN_ADMIN.into()))),
+            admin_hash: admin_key.map(|key| hash(key.expose())),
+            open_to_all,
+        })
+    }
+
+    /// Makes the administrator's key if the root has no key at all, and returns it this once.
+    /// Where the root cannot be written, the key lasts as long as this process.
+    pub async fn make_first_key(&mut self) -> Result<Option<Secret>> {
+        let has_keys = |keys: &Snapshot| keys.descendants("", None).next().is_some();
+        if self.open_to_all || self.admin_hash.is_some() || has_keys(&*self.stored.latest().await?)
+        {
+            return Ok(None);
+        }
+        let (key, row) = KeyInfo::administrator(random_id()).mint()?;
+        let stored = self.stored.commit(move |keys| {
+            if has_keys(keys) {
+                return Ok(false);
+            }
+            keys.put(row.clone()).map(|()| true)
+        });
+        match stored.await {
+            Ok(first) => Ok(first.then_some(key)),
+            Err(cause) => {
+                tracing::warn!(%cause, "the administrator's key was not stored and ends with this process; set PENNON_ADMIN_KEY");
+                self.admin_hash = Some(hash(key.expose()));
+                Ok(Some(key))
+            }
+        }
+    }
+
+    pub async fn authenticate(&self, presented: Option<&str>) -> Result<Scope> {
+        if self.open_to_all {
+            return Ok(self.admin.clone());
+        }
+        let refuse = |message: &str| Error::Unauthenticated(message.into());
+        let key = presented.ok_or_else(|| {
+            refuse("this request has no key; send one as x-api-key or Authorization: Bearer")
+        })?;
+        let digest = hash(key);
+        if self
+            .admin_hash
+            .is_some_and(|admin| admin.ct_eq(&digest).into())
+        {
+            return Ok(self.admin.clone());
+        }
+        let unknown = || refuse("this key is unknown or revoked; ask an administrator for one");
+        let (id, _) = key
+            .strip_prefix("pk_")
+            .and_then(|rest| rest.split_once('_'))
+            .ok_or_else(unknown)?;
+        let row = self.row(id).await?.ok_or_else(unknown)?;
+        let scope = if let Some(scope) = self.recognised.get(&digest) {
+            scope
+        } else {
+            let stored = row.property("sha256").unwrap_or_default();
+            if !bool::from(stored.as_bytes().ct_eq(hex::encode(digest).as_bytes())) {
+                return Err(unknown());
+            }
+            let scope = Scope(Arc::new(KeyInfo::from_row(&row)?));
+            self.recognised.insert(digest, scope.clone());
+            scope
+        };
+        if scope.key().has_expired() {
+            return Err(refuse(
+                "this key has expired; ask an administrator for another",
+            ));
+        }
+        Ok(scope)
+    }
+
+    /// Whether the key with this id would be accepted now.
+    pub async fn is_valid(&self, id: &str) -> Result<bool> {
+        if id == GIVEN_ADMIN {
+            return Ok(self.open_to_all || self.admin_hash.is_some());
+        }
+        match self.row(id).await? {
+            Some(row) => Ok(!KeyInfo::from_row(&row)?.has_expired()),
+            None => Ok(false),
+        }
+    }
+
+    async fn row(&self, id: &str) -> Result<Option<Entry>> {
+        if let Some(row) = self.stored.snapshot().await?.get(id) {
+            return Ok(Some(row.clone()));
+        }
+        // Another replica may have made it a moment ago.
+        Ok(self.stored.latest().await?.get(id).cloned())
+    }
+
+    pub async fn create(&self, caller: &Scope, new: NewKey) -> Result<(String, Secret)> {
+        new.require_within(caller)?;
+        let mut info = KeyInfo::new(random_id(), new.name, new.grants);
+        let asked = new
+            .ttl_seconds
+            .map(|ttl| info.created_at + TimeDelta::seconds(ttl.into()));
+        info.expires_at = asked.into_iter().chain(caller.key().expires_at).min();
+        let (key, row) = info.mint()?;
+        self.stored
+            .commit(move |keys| keys.put(row.clone()))
+            .await?;
+        Ok((info.id, key))
+    }
+
+    /// The keys that the caller could have made, oldest first.
+    pub async fn list(&self, caller: &Scope) -> Result<Vec<KeyInfo>> {
+        if !caller.is_admin_anywhere() {
+            return Err(beyond_own_grant());
+        }
+        let stored = self.stored.latest().await?;
+        let rows = stored.children("", Kind::Namespace, None);
+        let mut keys = rows.map(KeyInfo::from_row).collect::<Result<Vec<_>>>()?;
+        keys.retain(|key| caller.administers(&key.grants));
+        keys.sort_by_key(|key| key.created_at);
+        Ok(keys)
+    }
+
+    pub async fn revoke(&self, caller: &Scope, id: &str) -> Result<KeyInfo> {
+        let (caller, id) = (caller.clone(), id.to_owned());
+        let revoke = self.stored.commit(move |keys| {
+            match keys
+                .remove(&id)
+                .as_ref()
+                .map(KeyInfo::from_row)
+                .transpose()?
+            {
+                Some(key) if caller.administers(&key.grants) => Ok(key),
+                None if caller.is_unrestricted() => Err(Error::KeyNotFound(id.clone())),
+                _ => Err(beyond_own_grant()),
+            }
+        });
+        revoke.await
+    }
+}
+
+fn beyond_own_grant() -> Error {
+    Error::Denied(
+        "managing a key takes an admin grant that includes each of its grants; \
+         GET /v1/auth/whoami shows yours"
+            .into(),
+    )
+}
+
+fn hash(key: &str) -> Hash {
+    Sha256::digest(key).into()
+}
+
+fn random_id() -> String {
+    hex::encode(rand::random::<[u8; 8]>())
+}

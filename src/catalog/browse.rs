@@ -1,0 +1,128 @@
+//! Looking into a partitioned namespace: its values level by level, and its partitions.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Map, Value};
+
+use super::Catalog;
+use super::place::{Mounted, Place};
+use super::target::{FAN_OUT, Part};
+use crate::auth::{Role, Scope};
+use crate::error::{Error, Result};
+use crate::id::{DELIMITER, Id};
+use crate::manifest::Kind;
+use crate::page::{Page, Paging};
+use crate::partition::value;
+use crate::table::Revision;
+
+pub struct PartitionInfo {
+    pub table_id: Vec<String>,
+    pub spec_id: u32,
+    pub values: Map<String, Value>,
+    pub part: Part,
+    /// Asked for, and not given for a partition that is wider than the grant or only declared.
+    pub version: Option<u64>,
+    /// Asked for; counts the selected rows alone.
+    pub num_rows: Option<u64>,
+}
+
+impl Catalog {
+    /// The values of the first field that the id leaves open, as selector segments. They are
+    /// tables if no other field is open, and namespaces otherwise.
+    pub(super) fn browse(
+        &self,
+        scope: &Scope,
+        id: &Id,
+        mounted: &Mounted,
+        kind: Kind,
+        paging: &Paging,
+    ) -> Result<Page<(String, Part)>> {
+        let selection = self.select(scope, id, mounted, Role::Reader, Error::NamespaceNotFound)?;
+        let view = &mounted.view;
+        let mut named = Vec::new();
+        for partition in selection.partitions(&view.layout, &view.snapshot)? {
+            let open = selection.asked().open_levels(partition.spec);
+            let is_of_kind = (open.len() == 1) == (kind == Kind::Table);
+            let Some(&level) = open.first().filter(|_| is_of_kind) else {
+                continue;
+            };
+            named.push((partition.segment(level)?, partition));
+        }
+        let page = paging.sort_and_cut(named);
+        let items = page.items.into_iter().map(|(name, partition)| {
+            Ok((name, self.partition_part(view, &selection, &partition)?))
+        });
+        Ok(Page {
+            items: items.collect::<Result<_>>()?,
+            token: page.token,
+        })
+    }
+
+    pub async fn list_partitions(
+        self: &Arc<Self>,
+        scope: &Scope,
+        id: &Id,
+        paging: &Paging,
+        detailed: bool,
+    ) -> Result<Page<PartitionInfo>> {
+        let mounted = match self.place(scope, id, Role::Reader).await? {
+            Place::Partitioned(mounted) => mounted,
+            Place::Plain(root) => {
+                scope.require(Role::Reader, id.segments(), id)?;
+                super::place::require_namespace(&root, id.segments())?;
+                return Err(Error::invalid(format!(
+                    "{:?} is not a partitioned namespace; list its tables instead",
+                    id.to_string()
+                )));
+            }
+        };
+        let selection = self.select(scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
+        let (view, (namespace, _)) = (&mounted.view, mounted.split(id));
+        let found = selection
+            .partitions(&view.layout, &view.snapshot)?
+            .into_iter();
+        let named = found
+            .map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
+        let page = paging.sort_and_cut(named.collect::<Result<_>>()?);
+
+        let mut items = Vec::new();
+        for (_, partition) in page.items {
+            let values = partition.spec.fields.iter().zip(&partition.values);
+            items.push(PartitionInfo {
+                table_id: [namespace, &partition.segments(&view.layout)?].concat(),
+                spec_id: partition.spec.id,
+                values: values
+                    .map(|(field, value)| Ok((field.name.clone(), value::to_json(value)?)))
+                    .collect::<Result<_>>()?,
+                part: self.partition_part(view, &selection, &partition)?,
+                version: None,
+                num_rows: None,
+            });
+        }
+        if detailed {
+            let loads: Vec<_> = items.iter_mut().map(PartitionInfo::load_details).collect();
+            stream::iter(loads)
+                .buffer_unordered(FAN_OUT)
+                .try_collect::<()>()
+                .await?;
+        }
+        Ok(Page {
+            items,
+            token: page.token,
+        })
+    }
+}
+
+impl PartitionInfo {
+    async fn load_details(&mut self) -> Result<()> {
+        let dataset = self.part.open(&Revision::default()).await?;
+        self.version = self
+            .part
+            .role
+            .and(dataset.as_ref())
+            .map(|dataset| dataset.version_id());
+        self.num_rows = Some(self.part.count_in(dataset.as_deref(), None).await?);
+        Ok(())
+    }
+}

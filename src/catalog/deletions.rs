@@ -1,0 +1,187 @@
+//! The record of folders that await deletion, kept in a manifest under `_pennon/`.
+//!
+//! A folder is recorded before its table's row is removed, so a crash in between leaves a record to
+//! discard or to finish, and never files that nothing knows of. The record outlasts the credentials
+//! vended for the folder: until then the name is not used again, and then it is swept once more.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use sha2::{Digest, Sha256};
+
+use super::folders::v1_name;
+use crate::error::Result;
+use crate::manifest::{Entry, Manifest, ManifestOptions, Snapshot};
+use crate::storage::Storage;
+
+/// The time that a drop, or a write that was under way during it, is given to finish.
+pub(super) const GRACE: Duration = Duration::from_secs(20);
+
+/// How long a client can go on using what DescribeTable gave it.
+#[derive(Debug, Clone, Copy)]
+pub enum CredentialLife {
+    /// Nothing is vended.
+    None,
+    /// Until this long after, but never on a folder that holds no table.
+    WhileTableLives(Duration),
+    /// Until this long after, come what may.
+    Fixed(Duration),
+}
+
+pub(super) struct Deletions {
+    records: Manifest,
+    credentials: CredentialLife,
+}
+
+/// One folder, by its location as the root manifest would store it.
+#[derive(Debug, Clone)]
+pub(super) struct Deletion {
+    pub location: String,
+    /// Whether the files have been deleted once already.
+    pub emptied: bool,
+}
+
+fn record_id(location: &str) -> String {
+    hex::encode(
+        Sha256::digest(location)
+            .iter()
+            .take(16)
+            .copied()
+            .collect::<Vec<_>>(),
+    )
+}
+
+fn record(location: &str, emptied: bool, due_in: Duration) -> Entry {
+    let due = Utc::now()
+        .timestamp()
+        .saturating_add_unsigned(due_in.as_secs());
+    let properties = [("due", due.to_string()), ("emptied", emptied.to_string())];
+    let properties = HashMap::from(properties.map(|(key, value)| (key.to_owned(), value)));
+    Entry::table(&record_id(location), location).with_properties(&properties)
+}
+
+fn is_emptied(record: &Entry) -> bool {
+    record
+        .property("emptied")
+        .is_some_and(|emptied| emptied == "true")
+}
+
+impl Deletions {
+    pub fn new(
+        storage: &Storage,
+        options: &ManifestOptions,
+        credentials: CredentialLife,
+    ) -> Result<Self> {
+        let records = Manifest::new(storage.state("deletions"), options.clone())?;
+        Ok(Self {
+            records,
+            credentials,
+        })
+    }
+
+    /// The records, as table rows at the locations that they hold back.
+    pub async fn pending(&self) -> Result<Arc<Snapshot>> {
+        self.records.latest().await
+    }
+
+    pub async fn is_being_emptied(&self, location: &str) -> Result<bool> {
+        let pending = self.records.snapshot().await?;
+        Ok(pending
+            .table_at(location)
+            .is_some_and(|record| !is_emptied(record)))
+    }
+
+    pub async fn add(&self, locations: Vec<String>) -> Result<()> {
+        if locations.is_empty() {
+            return Ok(());
+        }
+        let records: Vec<_> = locations
+            .iter()
+            .map(|location| record(location, false, GRACE))
+            .collect();
+        self.records
+            .commit(move |edit| {
+                records
+                    .iter()
+                    .try_for_each(|record| edit.put(record.clone()))
+            })
+            .await
+    }
+
+    /// Notes that folders are empty, and keeps their records for as long as that may change.
+    pub async fn mark_emptied(&self, locations: Vec<String>) -> Result<()> {
+        let hold = |location: &str| match self.credentials {
+            CredentialLife::None => None,
+            // Only a folder that is named after its table can come to hold a table again.
+            CredentialLife::WhileTableLives(_) if is_drawn_at_random(location) => Some(GRACE),
+            CredentialLife::WhileTableLives(life) | CredentialLife::Fixed(life) => {
+                Some(life + GRACE)
+            }
+        };
+        let next = |location: &String| {
+            (
+                record_id(location),
+                hold(location).map(|hold| record(location, true, hold)),
+            )
+        };
+        self.apply(locations.iter().map(next).collect()).await
+    }
+
+    pub async fn discard(&self, locations: Vec<String>) -> Result<()> {
+        self.apply(
+            locations
+                .iter()
+                .map(|location| (record_id(location), None))
+                .collect(),
+        )
+        .await
+    }
+
+    async fn apply(&self, changes: Vec<(String, Option<Entry>)>) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let commit = self.records.commit(move |edit| {
+            for (id, record) in &changes {
+                edit.remove(id);
+                record.clone().map(|record| edit.put(record)).transpose()?;
+            }
+            Ok(())
+        });
+        commit.await
+    }
+
+    pub async fn due(&self) -> Result<Vec<Deletion>> {
+        let (pending, now) = (self.pending().await?, Utc::now().timestamp());
+        let due = move || {
+            let is_due = |record: &&Entry| {
+                record
+                    .property("due")
+                    .and_then(|due| due.parse::<i64>().ok())
+                    .is_none_or(|due| due <= now)
+            };
+            let deletion = |record: &Entry| {
+                let location = record.location()?.to_owned();
+                Some(Deletion {
+                    location,
+                    emptied: is_emptied(record),
+                })
+            };
+            pending
+                .descendants("", None)
+                .filter(is_due)
+                .filter_map(deletion)
+                .collect()
+        };
+        Ok(tokio::task::spawn_blocking(due).await?)
+    }
+}
+
+fn is_drawn_at_random(location: &str) -> bool {
+    let prefix = location.split_once('_').map_or("", |(prefix, _)| prefix);
+    prefix.len() == 8
+        && prefix.chars().all(|ch| ch.is_ascii_hexdigit())
+        && v1_name(location).is_none()
+}

@@ -1,0 +1,49 @@
+//! What DescribeTable learns by opening a target.
+
+use std::collections::HashMap;
+
+use lance_namespace::models::JsonArrowSchema;
+
+use super::target::Target;
+use crate::error::Result;
+use crate::table::{Revision, schema};
+
+pub struct Details {
+    pub version: u64,
+    pub schema: JsonArrowSchema,
+    pub metadata: HashMap<String, String>,
+    /// The numbers of fragments and of deleted rows, which a virtual table does not give.
+    pub stats: Option<(usize, usize)>,
+}
+
+impl Target {
+    /// `None` for a table that is only declared.
+    pub async fn details(&self, revision: &Revision) -> Result<Option<Details>> {
+        if let Some(partitioned) = self
+            .partitioned
+            .as_ref()
+            .filter(|_| self.is_virtual() && revision.is_latest())
+        {
+            let layout = &partitioned.view.layout;
+            return Ok(Some(Details {
+                // The manifest's version would show how busy other tenants are.
+                version: layout.newest.id.into(),
+                schema: schema::to_json(&layout.schema)?,
+                metadata: HashMap::new(),
+                stats: None,
+            }));
+        }
+        let Some(dataset) = self.whole()?.open(revision).await? else {
+            return Ok(None);
+        };
+        Ok(Some(Details {
+            version: dataset.version_id(),
+            schema: schema::to_json(dataset.schema())?,
+            metadata: dataset.metadata().clone(),
+            stats: Some((
+                dataset.count_fragments(),
+                dataset.count_deleted_rows().await?,
+            )),
+        }))
+    }
+}

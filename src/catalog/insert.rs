@@ -1,0 +1,197 @@
+//! CreateTable and InsertIntoTable.
+//!
+//! Rows are written before any row of a manifest is, so an upload that fails or is cut off leaves
+//! the catalog as it was.
+
+use std::sync::Arc;
+
+use super::locations::fresh_folder;
+use super::place::Place;
+use super::tables::require_unchanged;
+use super::target::{Part, Target};
+use super::{Catalog, CreateMode, Properties, check_properties, routed};
+use crate::auth::{Role, Scope};
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::manifest::{Entry, Manifest};
+use crate::table::{Draft, Revision, Rows, WriteMode};
+
+pub struct Inserted {
+    pub rows: usize,
+    /// The new version, if the target is one dataset.
+    pub version: Option<u64>,
+}
+
+impl Catalog {
+    /// Gives the table and its version. A table that is only declared counts as absent.
+    pub async fn create_table(
+        self: &Arc<Self>,
+        scope: &Scope,
+        id: Id,
+        mode: CreateMode,
+        properties: Properties,
+        rows: Rows,
+    ) -> Result<(Part, u64)> {
+        check_properties(&properties)?;
+        let write_mode = if mode == CreateMode::Overwrite {
+            WriteMode::Overwrite
+        } else {
+            WriteMode::Create
+        };
+        let (manifest, outcome) = match self.place(scope, &id, Role::Writer).await? {
+            Place::Plain(root) => {
+                let role = scope.require(Role::Writer, id.parent(), &id)?;
+                self.limits.check_name(id.name())?;
+                let outcome = match self.find_table(&root, &id).await? {
+                    Some(row) => self.plain_part(row, role)?.fill(write_mode, rows).await,
+                    None => {
+                        self.create_plain(&id, role, write_mode, &properties, rows)
+                            .await
+                    }
+                };
+                (self.manifest().clone(), outcome)
+            }
+            Place::Partitioned(mounted) => {
+                let manifest = mounted.view.manifest.clone();
+                let target = self.partitioned_target(scope, id.clone(), mounted, Role::Writer)?;
+                (
+                    manifest,
+                    target.create_partition(write_mode, &properties, rows).await,
+                )
+            }
+        };
+        match outcome {
+            Ok((part, version)) => {
+                Ok((set_properties(&manifest, part, properties).await?, version))
+            }
+            Err(Error::Conflict(_)) if mode == CreateMode::Create => {
+                Err(Error::TableExists(id.to_string()))
+            }
+            Err(conflict @ Error::Conflict(_)) if mode == CreateMode::ExistOk => {
+                let part = self.target(scope, id, Role::Writer).await?.whole()?.clone();
+                let dataset = part.open(&Revision::default()).await?.ok_or(conflict)?;
+                Ok((part, dataset.version_id()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn create_plain(
+        &self,
+        id: &Id,
+        role: Role,
+        mode: WriteMode,
+        properties: &Properties,
+        rows: Rows,
+    ) -> Result<(Part, u64)> {
+        let row = Entry::table(&id.to_string(), &fresh_folder(&id.to_string()))
+            .with_properties(properties);
+        let scratch = self.plain_part(row.clone(), role)?;
+        let mut draft = Draft::new(scratch.table()?, None, mode);
+        let placed = async {
+            draft.write(rows).await?;
+            let row = match self.add_table(id, row).await {
+                Err(Error::TableExists(_)) if mode == WriteMode::Create => return Err(taken()),
+                Err(Error::TableExists(_)) => {
+                    self.require_table(&*self.manifest().latest().await?, id)
+                        .await?
+                }
+                added => added?,
+            };
+            let part = self.plain_part(row, role)?;
+            draft.move_to(part.table()?).await.map(|()| part)
+        };
+        match placed.await {
+            Ok(part) => Ok((part, draft.commit().await?)),
+            Err(error) => {
+                scratch.location.delete_all().await?;
+                Err(error)
+            }
+        }
+    }
+}
+
+pub(super) fn taken() -> Error {
+    Error::Conflict("another request is creating this table; try again".into())
+}
+
+/// Gives a table that already had a row the properties of the request that wrote it.
+async fn set_properties(
+    manifest: &Manifest,
+    mut part: Part,
+    properties: Properties,
+) -> Result<Part> {
+    if properties.is_empty() || part.properties() == properties {
+        return Ok(part);
+    }
+    let known = part.entry.clone();
+    let update = manifest.commit(move |edit| {
+        let row = match require_unchanged(edit, &known) {
+            Err(Error::TableNotFound(_)) if is_v1(&known) => known.clone(),
+            row => row?.clone(),
+        };
+        let row = row.with_properties(&properties);
+        edit.put(row.clone()).map(|()| row)
+    });
+    part.entry = update.await?;
+    Ok(part)
+}
+
+fn is_v1(entry: &Entry) -> bool {
+    entry.location().and_then(super::folders::v1_name) == Some(entry.id())
+}
+
+impl Part {
+    /// Begins a write on top of the latest version of a branch.
+    pub(super) async fn draft(&self, branch: &Revision, mode: WriteMode) -> Result<Draft> {
+        if !self.pinned().is_latest() {
+            return Err(Error::InvalidState(
+                "this table is pinned to a version and takes no writes".into(),
+            ));
+        }
+        let base = self.open(branch).await?;
+        if base.is_some() && mode == WriteMode::Create {
+            return Err(taken());
+        }
+        Ok(Draft::new(self.table()?, base, mode))
+    }
+
+    async fn fill(self, mode: WriteMode, rows: Rows) -> Result<(Self, u64)> {
+        let mut draft = self.draft(&Revision::default(), mode).await?;
+        draft.write(rows).await?;
+        Ok((self, draft.commit().await?))
+    }
+}
+
+impl Target {
+    pub async fn insert(&self, branch: &Revision, mode: WriteMode, rows: Rows) -> Result<Inserted> {
+        if self.partitioned.is_some() {
+            let written = routed::write(self, branch, mode, &Properties::new(), rows).await?;
+            let only = written.first().filter(|_| !self.is_virtual());
+            return Ok(Inserted {
+                rows: written.iter().map(|part| part.rows).sum(),
+                version: only.map(|part| part.version),
+            });
+        }
+        let mut draft = self.whole()?.draft(branch, mode).await?;
+        draft.write(rows).await?;
+        Ok(Inserted {
+            rows: draft.num_rows(),
+            version: Some(draft.commit().await?),
+        })
+    }
+
+    async fn create_partition(
+        &self,
+        mode: WriteMode,
+        properties: &Properties,
+        rows: Rows,
+    ) -> Result<(Part, u64)> {
+        let written = routed::write(self, &Revision::default(), mode, properties, rows)
+            .await?
+            .pop();
+        let written =
+            written.ok_or_else(|| Error::internal("a full selector wrote no partition"))?;
+        Ok((written.part, written.version))
+    }
+}

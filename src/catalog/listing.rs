@@ -1,0 +1,311 @@
+//! Lists of namespaces and tables. Each shows only what the caller may open or must pass through.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::Catalog;
+use super::mount::{MOUNT, View};
+use super::place::{Place, require_namespace};
+use super::target::FAN_OUT;
+use crate::auth::{Role, Scope, denied};
+use crate::error::Result;
+use crate::id::{DELIMITER, Id, segments_of};
+use crate::manifest::{Entry, Kind, Snapshot};
+use crate::page::{Page, Paging, bad_token};
+use crate::partition::{Layout, Selection, Selector};
+use crate::storage::Location;
+
+/// A table in a list. Its location is worked out only if the list must look at its files.
+struct Listed {
+    name: String,
+    row: Entry,
+    base: Location,
+}
+
+/// A table's place in the order of ListAllTables: the granted namespace that it was reached from
+/// (none for V1 folders), its row of the root manifest, and its selector if it is a partition.
+type Position = (Option<String>, String, String);
+
+impl Catalog {
+    pub async fn list_namespaces(
+        &self,
+        scope: &Scope,
+        id: &Id,
+        paging: &Paging,
+    ) -> Result<Page<String>> {
+        let root = match self.place(scope, id, Role::Reader).await? {
+            Place::Plain(root) => root,
+            Place::Partitioned(mounted) => {
+                return Ok(self
+                    .browse(scope, id, &mounted, Kind::Namespace, paging)?
+                    .map(|(name, _)| name));
+            }
+        };
+        let object_id = open_for_listing(scope, id, &root)?;
+        let path = id.segments();
+        let sees_all = scope.role_in(path).is_some();
+        let sees_mounts = scope.grants_over(path).next().is_some();
+        let visible = |row: &&Entry| {
+            sees_all
+                || scope.leads_through(&segments_of(row.id()))
+                || (sees_mounts && row.property(MOUNT).is_some())
+        };
+        let rows = root
+            .children(&object_id, Kind::Namespace, paging.after())
+            .filter(visible);
+        Ok(paging.cut(rows.map(|row| row.name().to_owned()), String::clone))
+    }
+
+    pub async fn list_tables(
+        &self,
+        scope: &Scope,
+        id: &Id,
+        paging: &Paging,
+        include_declared: bool,
+    ) -> Result<Page<String>> {
+        let root = match self.place(scope, id, Role::Reader).await? {
+            Place::Plain(root) => root,
+            Place::Partitioned(mounted) => {
+                let page = self.browse(scope, id, &mounted, Kind::Table, paging)?;
+                let base = mounted.view.manifest.root();
+                let page = page.map(|(name, part)| Listed {
+                    name,
+                    row: part.entry,
+                    base: base.clone(),
+                });
+                return self.names(page, include_declared).await;
+            }
+        };
+        let object_id = open_for_listing(scope, id, &root)?;
+        let mut rows: Vec<Entry> = Vec::new();
+        if scope.role_in(id.segments()).is_some() {
+            rows.extend(
+                root.children(&object_id, Kind::Table, paging.after())
+                    .take(paging.wanted())
+                    .cloned(),
+            );
+            if id.is_root() {
+                rows.extend(
+                    self.folders_after(&root, paging.after(), paging.wanted())
+                        .await?,
+                );
+                rows.sort_by(|a, b| a.id().cmp(b.id()));
+            }
+        }
+        let page = paging.cut(rows, |row| row.name().to_owned());
+        if include_declared {
+            return Ok(page.map(|row| row.name().to_owned()));
+        }
+        self.names(page.map(|row| self.listed(row.name(), &row)), false)
+            .await
+    }
+
+    /// Every table and partition that the caller may read, by full id.
+    pub async fn list_all_tables(
+        &self,
+        scope: &Scope,
+        paging: &Paging,
+        include_declared: bool,
+    ) -> Result<Page<Vec<String>>> {
+        let after: Option<Position> = paging
+            .after()
+            .map(serde_json::from_str)
+            .transpose()
+            .map_err(|_| bad_token())?;
+        let root = self.manifest().snapshot().await?;
+        let mut walk = Walk {
+            catalog: self,
+            scope,
+            after,
+            wanted: paging.wanted(),
+            found: Vec::new(),
+        };
+        if Layout::is_recorded_in(root.metadata()) {
+            walk.partitions(None, "", &self.root.view(root)?)?;
+        } else {
+            walk.folders(&root).await?;
+            for start in widest_namespaces(scope) {
+                walk.below(&root, start).await?;
+            }
+        }
+        let page = paging.cut(walk.found, |(position, _)| {
+            serde_json::json!(position).to_string()
+        });
+        let names = self
+            .names(page.map(|(_, table)| table), include_declared)
+            .await?;
+        Ok(names.map(|id| segments_of(&id)))
+    }
+
+    fn listed(&self, name: &str, row: &Entry) -> Listed {
+        Listed {
+            name: name.to_owned(),
+            row: row.clone(),
+            base: self.storage.root().clone(),
+        }
+    }
+
+    async fn folders_after(
+        &self,
+        root: &Snapshot,
+        after: Option<&str>,
+        count: usize,
+    ) -> Result<Vec<Entry>> {
+        let names = self.folder_tables(root).await?;
+        let later = names
+            .iter()
+            .skip(names.partition_point(|name| Some(name.as_str()) <= after));
+        let rows = later
+            .filter(|name| root.get(name).is_none())
+            .map(|name| Entry::table(name, &format!("{name}.lance")));
+        Ok(rows.take(count).collect())
+    }
+
+    /// The names on a page, which comes out short if tables that are only declared are left out.
+    async fn names(&self, page: Page<Listed>, include_declared: bool) -> Result<Page<String>> {
+        if include_declared {
+            return Ok(page.map(|table| table.name));
+        }
+        let checks: Vec<_> = page
+            .items
+            .into_iter()
+            .map(|table| self.name_if_written(table))
+            .collect();
+        let written: Vec<_> = stream::iter(checks).buffered(FAN_OUT).try_collect().await?;
+        Ok(Page {
+            items: written.into_iter().flatten().collect(),
+            token: page.token,
+        })
+    }
+
+    async fn name_if_written(&self, table: Listed) -> Result<Option<String>> {
+        let written = match self.location_of(&table.base, &table.row) {
+            Ok(location) => self.tables.at(&location)?.is_written().await?,
+            // It was registered, not declared, if it lies where this server may not look.
+            Err(_) => true,
+        };
+        Ok(written.then_some(table.name))
+    }
+}
+
+/// Checks that a plain namespace exists and that the caller may see something of it.
+fn open_for_listing(scope: &Scope, id: &Id, root: &Arc<Snapshot>) -> Result<String> {
+    if scope.role_in(id.segments()).is_none() && !scope.leads_through(id.segments()) {
+        return Err(denied(Role::Reader, id));
+    }
+    let object_id = id.object_id()?;
+    require_namespace(root, id.segments()).map(|()| object_id)
+}
+
+/// The granted namespaces that lie in no other granted one.
+fn widest_namespaces(scope: &Scope) -> BTreeSet<String> {
+    let namespaces = scope.key().grants.iter().map(|grant| &grant.namespace);
+    let widest = namespaces.filter(|path| {
+        scope
+            .grants_over(path)
+            .all(|over| over.namespace.len() == path.len())
+    });
+    widest.map(|path| path.join(DELIMITER)).collect()
+}
+
+/// Collects one page of ListAllTables.
+struct Walk<'a> {
+    catalog: &'a Catalog,
+    scope: &'a Scope,
+    after: Option<Position>,
+    wanted: usize,
+    found: Vec<(Position, Listed)>,
+}
+
+impl Walk<'_> {
+    async fn folders(&mut self, root: &Snapshot) -> Result<()> {
+        let after = match &self.after {
+            Some((Some(_), ..)) => return Ok(()),
+            after => after.as_ref().map(|(_, name, _)| name.as_str()),
+        };
+        if self.scope.role_in(&[]).is_some() {
+            for row in self.catalog.folders_after(root, after, self.wanted).await? {
+                self.found.push((
+                    (None, row.id().into(), String::new()),
+                    self.catalog.listed(row.id(), &row),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn below(&mut self, root: &Snapshot, start: String) -> Result<()> {
+        let resume = match &self.after {
+            Some((Some(reached), ..)) if *reached > start => return Ok(()),
+            Some((Some(reached), row, _)) if *reached == start => row.clone(),
+            _ => start.clone(),
+        };
+        // The row to resume at comes again if it is a mount, which may have more partitions.
+        let again = root
+            .get(&resume)
+            .filter(|row| row.kind() == Kind::Namespace);
+        let rest = root.descendants(&start, Some(resume.as_str()).filter(|row| *row != start));
+        for row in again.into_iter().chain(rest) {
+            if self.found.len() >= self.wanted {
+                break;
+            }
+            let parent = row
+                .id()
+                .rsplit_once(DELIMITER)
+                .map_or("", |(parent, _)| parent);
+            if row.kind() == Kind::Table && self.scope.role_in(&segments_of(parent)).is_some() {
+                let position = (Some(start.clone()), row.id().into(), String::new());
+                self.found
+                    .push((position, self.catalog.listed(row.id(), row)));
+            } else if let Some(folder) = row
+                .property(MOUNT)
+                .filter(|_| row.kind() == Kind::Namespace)
+            {
+                self.partitions(
+                    Some(&start),
+                    row.id(),
+                    &self.catalog.view_of(&folder).await?,
+                )?;
+            }
+            tokio::task::consume_budget().await;
+        }
+        Ok(())
+    }
+
+    fn partitions(&mut self, start: Option<&String>, namespace: &str, view: &View) -> Result<()> {
+        let path = segments_of(namespace);
+        let grants = self
+            .catalog
+            .granted(self.scope, &path, &view.layout, Role::Reader);
+        let Some(selection) = Selection::new(Selector::default(), grants) else {
+            return Ok(());
+        };
+        let after = self
+            .after
+            .as_ref()
+            .filter(|(_, row, _)| row == namespace)
+            .map(|(.., name)| name);
+        let mut found = Vec::new();
+        for partition in selection.partitions(&view.layout, &view.snapshot)? {
+            let name = [path.clone(), partition.segments(&view.layout)?]
+                .concat()
+                .join(DELIMITER);
+            if Some(&name) > after {
+                let position = (start.cloned(), namespace.to_owned(), name.clone());
+                found.push((
+                    position,
+                    Listed {
+                        name,
+                        row: partition.entry.clone(),
+                        base: view.manifest.root().clone(),
+                    },
+                ));
+            }
+        }
+        found.sort_by(|a, b| a.0.cmp(&b.0));
+        self.found.extend(found.into_iter().take(self.wanted));
+        Ok(())
+    }
+}

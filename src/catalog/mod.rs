@@ -1,0 +1,96 @@
+//! Turning a caller and an id into an authorized target; the life of namespaces and tables.
+//!
+//! Every public method takes a [`Scope`](crate::auth::Scope) and checks it before it reveals or
+//! changes anything. A dataset is reached only through a [`Target`].
+
+mod browse;
+mod deletions;
+mod describe;
+mod folders;
+mod insert;
+mod listing;
+mod locations;
+mod mount;
+mod namespaces;
+mod partitions;
+mod place;
+mod removal;
+mod routed;
+mod tables;
+mod target;
+mod versions;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use browse::PartitionInfo;
+pub use deletions::CredentialLife;
+pub use describe::Details;
+pub use namespaces::DropBehavior;
+pub use target::{Part, Target};
+
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use crate::manifest::{Manifest, ManifestOptions};
+use crate::storage::Storage;
+use crate::table::Tables;
+
+pub type Properties = HashMap<String, String>;
+
+/// What to do when the thing to be created exists.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CreateMode {
+    Create,
+    ExistOk,
+    Overwrite,
+}
+
+pub struct Catalog {
+    storage: Storage,
+    root: Arc<mount::Mount>,
+    mounts: mount::Mounts,
+    folders: folders::Folders,
+    deletions: deletions::Deletions,
+    tables: Tables,
+    limits: Limits,
+    read_only: bool,
+}
+
+impl Catalog {
+    pub fn new(
+        storage: Storage,
+        options: &ManifestOptions,
+        credentials: CredentialLife,
+        limits: Limits,
+    ) -> Result<Self> {
+        Ok(Self {
+            root: Arc::new(mount::Mount::new(storage.root().clone(), options.clone())?),
+            mounts: mount::Mounts::new(storage.root().clone(), options.clone()),
+            folders: folders::Folders::default(),
+            deletions: deletions::Deletions::new(&storage, options, credentials)?,
+            tables: Tables::default(),
+            storage,
+            limits,
+            read_only: options.read_only,
+        })
+    }
+
+    fn manifest(&self) -> &Manifest {
+        &self.root.manifest
+    }
+
+    /// Succeeds if the root can be read right now.
+    pub async fn check_ready(&self) -> Result<()> {
+        self.manifest().latest().await.map(drop)
+    }
+}
+
+/// Refuses the properties through which Pennon itself marks rows.
+fn check_properties(properties: &Properties) -> Result<()> {
+    match properties.keys().find(|key| key.starts_with("pennon.")) {
+        Some(key) => Err(Error::invalid(format!(
+            "properties that start with `pennon.` are reserved; rename {key:?}"
+        ))),
+        None => Ok(()),
+    }
+}

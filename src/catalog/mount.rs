@@ -1,0 +1,118 @@
+//! The manifests of partitioned namespaces, each a directory catalog of its own.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+
+use super::Properties;
+use crate::error::{Error, Result};
+use crate::manifest::{Manifest, ManifestOptions, Snapshot};
+use crate::partition::Layout;
+use crate::storage::Location;
+
+/// On a namespace row of the root: the folder of the partitioned namespace that it stands for.
+pub(super) const MOUNT: &str = "pennon.mount";
+/// In the metadata of a mounted manifest: the id of the row that mounts it.
+pub(super) const MOUNTED_AT: &str = "pennon.mounted_at";
+/// A child row that keeps a stock client from dropping the namespace as empty.
+pub(super) const GUARD: &str = "_pennon_guard";
+
+const OPEN_MOUNTS: u64 = 1024;
+
+pub(super) struct Mount {
+    pub manifest: Manifest,
+    parsed: ArcSwapOption<Parsed>,
+}
+
+struct Parsed {
+    version: u64,
+    metadata: Properties,
+    layout: Arc<Layout>,
+}
+
+/// A partitioned namespace at one moment.
+#[derive(Clone)]
+pub(super) struct View {
+    pub manifest: Manifest,
+    pub snapshot: Arc<Snapshot>,
+    pub layout: Arc<Layout>,
+}
+
+impl Mount {
+    pub fn new(folder: Location, options: ManifestOptions) -> Result<Self> {
+        Ok(Self {
+            manifest: Manifest::new(folder, options)?,
+            parsed: ArcSwapOption::empty(),
+        })
+    }
+
+    pub fn view(&self, snapshot: Arc<Snapshot>) -> Result<View> {
+        let layout = match self.parsed.load().as_deref() {
+            Some(parsed) if parsed.version == snapshot.version() => parsed.layout.clone(),
+            known => {
+                let unchanged = known.filter(|parsed| parsed.metadata == *snapshot.metadata());
+                let layout = match unchanged {
+                    Some(parsed) => parsed.layout.clone(),
+                    None => Arc::new(Layout::read(snapshot.metadata()).map_err(damaged)?),
+                };
+                self.parsed.store(Some(Arc::new(Parsed {
+                    version: snapshot.version(),
+                    metadata: snapshot.metadata().clone(),
+                    layout: layout.clone(),
+                })));
+                layout
+            }
+        };
+        Ok(View {
+            manifest: self.manifest.clone(),
+            snapshot,
+            layout,
+        })
+    }
+}
+
+/// Whether the root mounts the manifest `inner`, which lies in `folder`.
+pub(super) fn is_mounted(root: &Snapshot, folder: &str, inner: &Snapshot) -> bool {
+    let row = inner.metadata().get(MOUNTED_AT).and_then(|id| root.get(id));
+    row.and_then(|row| row.property(MOUNT))
+        .is_some_and(|mount| mount == folder)
+}
+
+/// What would be bad input in a request is bad state when it comes from a manifest.
+fn damaged(error: Error) -> Error {
+    match error {
+        Error::InvalidInput(fault) => Error::InvalidState(format!(
+            "the manifest of this partitioned namespace is unusable: {fault}"
+        )),
+        other => other,
+    }
+}
+
+pub(super) struct Mounts {
+    root: Location,
+    options: ManifestOptions,
+    open: moka::sync::Cache<String, Arc<Mount>>,
+}
+
+impl Mounts {
+    pub fn new(root: Location, options: ManifestOptions) -> Self {
+        let open = moka::sync::Cache::new(OPEN_MOUNTS);
+        Self {
+            root,
+            options,
+            open,
+        }
+    }
+
+    /// The mount in a folder of the root. This reads nothing.
+    pub fn at(&self, folder: &str) -> Result<Arc<Mount>> {
+        let open = || Mount::new(self.root.join(folder)?, self.options.clone()).map(Arc::new);
+        self.open
+            .try_get_with_by_ref(folder, open)
+            .map_err(Arc::unwrap_or_clone)
+    }
+
+    pub fn forget(&self, folder: &str) {
+        self.open.invalidate(folder);
+    }
+}

@@ -1,0 +1,177 @@
+//! The life of a partition: created exactly once under any race, and dropped with its files.
+
+use datafusion::scalar::ScalarValue;
+
+use super::locations::fresh_folder;
+use super::mount::View;
+use super::tables::Removed;
+use super::target::{Part, Partitioned, Target};
+use super::{Catalog, Properties};
+use crate::error::{Error, Result};
+use crate::limits::within;
+use crate::manifest::{Entry, Snapshot};
+use crate::partition::{Partition, tree};
+
+/// In the metadata of a mounted manifest: a drop found the namespace empty, and it must stay so.
+const CLOSED: &str = "pennon.closed";
+
+/// The values of a partition of the newest spec, and the row that it gets if it is new.
+pub(super) type Proposal = (Vec<ScalarValue>, Entry);
+
+impl Catalog {
+    /// A row for a partition that the view lacks, at a folder that nothing else uses.
+    pub(super) fn propose(&self, view: &View, values: &[ScalarValue]) -> Result<Entry> {
+        for value in values {
+            self.limits
+                .check_value(&crate::partition::value::text(value)?.unwrap_or_default())?;
+        }
+        let leaf = tree::plan(&view.snapshot, &view.layout.newest, values, None).pop();
+        let leaf = leaf.ok_or_else(|| Error::internal("a plan without a leaf"))?;
+        let folder = fresh_folder(leaf.id());
+        Ok(leaf.with_location(&folder))
+    }
+
+    /// Creates partitions in one commit. Gives the row of each: the proposed one, or that of a
+    /// request that came first.
+    pub(super) async fn create_partitions(
+        &self,
+        view: &View,
+        proposals: Vec<Proposal>,
+    ) -> Result<Vec<Entry>> {
+        let (layout, limit) = (view.layout.clone(), self.limits.max_partitions);
+        let create = view.manifest.commit(move |edit| {
+            if edit.metadata().contains_key(CLOSED) || edit.metadata().is_empty() {
+                return Err(Error::Conflict(
+                    "this namespace is being dropped; drop it again and create it anew".into(),
+                ));
+            }
+            let mut rows = Vec::new();
+            for (values, proposed) in &proposals {
+                rows.push(match tree::get(edit, &layout.newest, values)? {
+                    Some(row) => row.clone(),
+                    None => tree::insert(edit, &layout.newest, values, proposed)?,
+                });
+            }
+            within(
+                "partitions in a namespace",
+                tree::count(edit),
+                limit,
+                "--max-partitions",
+            )?;
+            Ok(rows)
+        });
+        create.await
+    }
+
+    /// Stops partitions from being created, unless there are some. This is what makes a drop with
+    /// `Restrict` safe, since the namespace's row and its partitions are in different manifests.
+    pub(super) async fn close_if_empty(&self, folder: &str, object_id: &str) -> Result<()> {
+        let (mount, object_id) = (self.mounts.at(folder)?, object_id.to_owned());
+        let close = mount.manifest.commit(move |edit| {
+            if tree::count(edit) > 0 {
+                return Err(Error::NamespaceNotEmpty(object_id.clone()));
+            }
+            edit.set_metadata(CLOSED, "true");
+            Ok(())
+        });
+        close.await
+    }
+}
+
+impl Target {
+    /// The partitioned side of a target that is about to be written.
+    pub(super) fn for_writing(&self) -> Result<&Partitioned> {
+        let partitioned = self
+            .partitioned
+            .as_ref()
+            .ok_or_else(|| Error::internal("not a partitioned target"))?;
+        let layout = &partitioned.view.layout;
+        if partitioned.selection.spec(layout)?.id != layout.newest.id {
+            return Err(Error::invalid(format!(
+                "new rows go to spec v{}; leave the older spec out of the id",
+                layout.newest.id
+            )));
+        }
+        Ok(partitioned)
+    }
+
+    /// The part for a row of the newest spec.
+    pub(super) fn part_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<Part> {
+        let Partitioned { view, selection } = self.for_writing()?;
+        let spec = &view.layout.newest;
+        self.catalog.partition_part(
+            view,
+            selection,
+            &Partition {
+                spec,
+                values,
+                entry,
+            },
+        )
+    }
+
+    pub(super) async fn declare_partition(&self, properties: &Properties) -> Result<Part> {
+        let partitioned = self.for_writing()?;
+        let values = partitioned.full(&self.id, self.role)?;
+        let proposed = self
+            .catalog
+            .propose(&partitioned.view, &values)?
+            .with_properties(properties);
+        let rows = self
+            .catalog
+            .create_partitions(&partitioned.view, vec![(values.clone(), proposed.clone())])
+            .await?;
+        match rows
+            .first()
+            .filter(|row| row.location() == proposed.location())
+        {
+            Some(row) => self.part_for(values, row),
+            None => Err(Error::TableExists(self.id.to_string())),
+        }
+    }
+
+    pub(super) async fn drop_partitions(self) -> Result<Removed> {
+        let Some(Partitioned { view, selection }) = self.partitioned else {
+            return Err(Error::internal("not a partitioned target"));
+        };
+        if selection.takes_everything() {
+            return Err(Error::invalid(
+                "the selector is empty; name the partitions to drop, or drop the namespace with behavior Cascade",
+            ));
+        }
+        let (layout, id) = (view.layout.clone(), self.id.to_string());
+        let choose = move |snapshot: &Snapshot| {
+            let found = selection.partitions(&layout, snapshot)?;
+            if found
+                .iter()
+                .any(|partition| selection.filter_in(partition).is_some())
+            {
+                return Err(Error::Unsupported(format!(
+                    "{id:?} selects only some rows of a partition, and DropTable removes whole ones; name the partition"
+                )));
+            }
+            if found.is_empty() {
+                return Err(Error::TableNotFound(id.clone()));
+            }
+            Ok(found
+                .iter()
+                .map(|partition| partition.entry.clone())
+                .collect())
+        };
+        let prune = |edit: &mut crate::manifest::Edit, rows: &[Entry]| {
+            for row in rows {
+                tree::prune(edit, row.id());
+            }
+            edit.exclude_stock_writers();
+            Ok(())
+        };
+        let rows = self.catalog.remove(&view.manifest, choose, prune).await?;
+        Ok(match rows.as_slice() {
+            [row] => Removed {
+                location: self.catalog.location_of(view.manifest.root(), row).ok(),
+                properties: row.properties(),
+            },
+            _ => Removed::default(),
+        })
+    }
+}

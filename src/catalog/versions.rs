@@ -1,0 +1,87 @@
+//! A dataset's versions, as far as the catalog lets a client see and add them.
+
+use std::ops::Range;
+
+use super::target::Part;
+use crate::error::{Error, Result};
+use crate::page::{Page, Paging, bad_token};
+use crate::table::{Revision, StagedVersion, Version};
+
+impl Part {
+    /// The last version that readers may see on a branch, if the manifest pins one.
+    async fn last_visible(&self, branch: &Revision) -> Result<Option<u64>> {
+        if branch.branch.is_some() || self.pinned().is_latest() {
+            return Ok(None);
+        }
+        Ok(self.open(branch).await?.map(|dataset| dataset.version_id()))
+    }
+
+    pub async fn list_versions(
+        &self,
+        branch: &Revision,
+        descending: bool,
+        paging: &Paging,
+    ) -> Result<Page<Version>> {
+        let after: Option<u64> = paging
+            .after()
+            .map(str::parse)
+            .transpose()
+            .map_err(|_| bad_token())?;
+        let (table, last) = (self.table()?, self.last_visible(branch).await?);
+        let key = |version: &Version| version.number.to_string();
+        // Every open asks for the newest version alone, which needs no listing of the history.
+        if descending && after.is_none() && paging.wanted() == 2 {
+            let newest = table
+                .version(&Revision {
+                    version: last,
+                    ..branch.clone()
+                })
+                .await?;
+            let older = newest.clone().filter(|newest| newest.number > 1);
+            return Ok(paging.cut(newest.into_iter().chain(older), key));
+        }
+        let mut versions = table.versions(branch.branch.as_deref()).await?;
+        versions.retain(|version| last.is_none_or(|last| version.number <= last));
+        if descending {
+            versions.reverse();
+        }
+        let later = |version: &Version| {
+            after.is_none_or(|after| {
+                if descending {
+                    version.number < after
+                } else {
+                    version.number > after
+                }
+            })
+        };
+        Ok(paging.cut(versions.into_iter().filter(later), key))
+    }
+
+    pub async fn describe_version(&self, revision: &Revision) -> Result<Version> {
+        let version = match revision.version {
+            None => self.last_visible(revision).await?,
+            given => given,
+        };
+        self.table()?
+            .require_version(&Revision {
+                version,
+                ..revision.clone()
+            })
+            .await
+    }
+
+    pub async fn create_version(&self, staged: &StagedVersion) -> Result<Version> {
+        self.table()?.publish(staged, self.required_schema()).await
+    }
+
+    pub async fn delete_versions(&self, branch: &Revision, ranges: &[Range<u64>]) -> Result<usize> {
+        if !self.pinned().is_latest() {
+            return Err(Error::InvalidState(
+                "this table is pinned to a version, so its history is kept".into(),
+            ));
+        }
+        self.table()?
+            .delete_versions(branch.branch.as_deref(), ranges)
+            .await
+    }
+}

@@ -1,0 +1,208 @@
+//! `pennon serve`: puts the layers together and serves until it is told to stop.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::ServiceExt;
+use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use url::Url;
+
+use super::logging::Logging;
+use super::say;
+use crate::auth::{Authenticator, signing_key};
+use crate::catalog::{Catalog, CredentialLife};
+use crate::error::{Error, Result};
+use crate::http::{self, App};
+use crate::limits::Limits;
+use crate::manifest::ManifestOptions;
+use crate::secret::Secret;
+use crate::storage::{Storage, StorageOptions};
+use crate::vending::{VendingOptions, Vendor};
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// Directory or bucket (s3://, gs://, az://) that holds the catalog and its tables
+    #[arg(long, value_name = "URI", default_value = "./pennon-data")]
+    root: String,
+    /// Address to listen on
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:2333")]
+    listen: String,
+    /// How clients reach this server, when that is not http:// and the Host they ask for
+    #[arg(long, value_name = "URL")]
+    public_url: Option<Url>,
+    /// TOML file whose keys are these flags
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Setting of the server's own storage client; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    storage_option: Vec<Secret>,
+    /// Prefix outside the root where tables may be registered; may be repeated
+    #[arg(long, value_name = "URI")]
+    allow_location: Vec<String>,
+    /// Refuse every change, and vend only read-only credentials
+    #[arg(long)]
+    read_only: bool,
+    /// Treat every caller as the administrator; loopback addresses only
+    #[arg(long)]
+    no_auth: bool,
+    /// The administrator's key; without one, the first start makes it and shows it once
+    #[arg(long, value_name = "KEY")]
+    admin_key: Option<Secret>,
+    /// Key that signs gateway credentials; by default derived from the administrator's
+    #[arg(long, value_name = "KEY")]
+    signing_key: Option<Secret>,
+    /// How old a view of the catalog may be when it answers a read
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+    max_staleness: Duration,
+    /// How long requests in progress may take to finish at shutdown
+    #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = humantime::parse_duration)]
+    shutdown_timeout: Duration,
+    #[command(flatten)]
+    vending: VendingOptions,
+    #[command(flatten)]
+    logging: Logging,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+impl Serve {
+    pub async fn run(self) -> Result<()> {
+        self.logging.start()?;
+        self.check()?;
+        let cannot_listen = |cause| {
+            Error::invalid(format!(
+                "cannot listen on {}: {cause}; choose another --listen",
+                self.listen
+            ))
+        };
+        let listener = TcpListener::bind(&self.listen)
+            .await
+            .map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        if self.no_auth && !address.ip().to_canonical().is_loopback() {
+            return Err(Error::invalid(format!(
+                "--no-auth would open the catalog to anyone who reaches {address}; listen on a loopback address, or use keys"
+            )));
+        }
+        let stop = stop_signal()?;
+        let app = self.assemble(address).await?;
+        if !self.read_only {
+            tokio::spawn(app.catalog.clone().sweep_forever());
+        }
+        let service = http::service(app);
+        say(&format!("listening on http://{address}"));
+
+        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        let serving = axum::serve(listener, service.into_make_service())
+            .with_graceful_shutdown(stop.clone().cancelled_owned());
+        let out_of_time = async {
+            stop.cancelled().await;
+            tracing::info!("stopping once the requests in progress are done");
+            tokio::time::sleep(self.shutdown_timeout).await;
+        };
+        tokio::select! {
+            served = serving => served.map_err(Error::internal)?,
+            () = out_of_time => tracing::warn!("requests were cut off at --shutdown-timeout"),
+        }
+        Ok(())
+    }
+
+    /// The checks that clap would make too, but for quoting the secret in its message.
+    fn check(&self) -> Result<()> {
+        for (name, key) in [
+            ("PENNON_ADMIN_KEY", &self.admin_key),
+            ("PENNON_SIGNING_KEY", &self.signing_key),
+        ] {
+            let usable = |key: &str| {
+                key.len() >= Secret::SHORTEST && key.bytes().all(|byte| byte.is_ascii_graphic())
+            };
+            if key.as_ref().is_some_and(|key| !usable(key.expose())) {
+                return Err(Error::invalid(format!(
+                    "{name} needs at least {} characters, all printable ASCII and no spaces; `openssl rand -hex 32` makes one",
+                    Secret::SHORTEST
+                )));
+            }
+        }
+        if self
+            .public_url
+            .as_ref()
+            .is_some_and(|url| !matches!(url.scheme(), "http" | "https"))
+        {
+            return Err(Error::invalid(
+                "--public-url must start with http:// or https://",
+            ));
+        }
+        Ok(())
+    }
+
+    async fn assemble(&self, address: SocketAddr) -> Result<App> {
+        let storage = Storage::open(
+            &self.root,
+            &self.allow_location,
+            &StorageOptions::parse(&self.storage_option)?,
+        )
+        .await?;
+        let options = ManifestOptions {
+            read_only: self.read_only,
+            max_staleness: self.max_staleness,
+            ..ManifestOptions::default()
+        };
+        let signing_key = if self.vending.is_off(self.no_auth) {
+            Secret::random()
+        } else {
+            signing_key(
+                self.signing_key.as_ref(),
+                self.admin_key.as_ref(),
+                &storage,
+                self.read_only,
+            )
+            .await?
+        };
+        let vendor = Vendor::new(&self.vending, &storage, &signing_key, self.no_auth)?;
+        let credentials = match self.vending.credential_ttl {
+            _ if self.vending.is_off(self.no_auth) => CredentialLife::None,
+            life if vendor.outlives_drop() => CredentialLife::Fixed(life),
+            life => CredentialLife::WhileTableLives(life),
+        };
+
+        let mut auth =
+            Authenticator::new(&storage, &options, self.admin_key.as_ref(), self.no_auth)?;
+        let root = storage.root().to_string();
+        let catalog = Arc::new(Catalog::new(storage, &options, credentials, self.limits)?);
+        catalog
+            .check_ready()
+            .await
+            .map_err(|cause| Error::invalid(format!("cannot open the root {root}: {cause}")))?;
+        if let Some(key) = auth.make_first_key().await? {
+            say(&format!("administrator key: {}", key.expose()));
+        }
+        tracing::info!(root, %address, "serving");
+        Ok(App {
+            catalog,
+            auth,
+            vendor,
+            limits: self.limits,
+            read_only: self.read_only,
+            public_url: self.public_url.as_ref().map(Url::to_string),
+            local_url: format!("http://{address}"),
+        })
+    }
+}
+
+/// A token that SIGINT or SIGTERM cancels.
+fn stop_signal() -> Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let (mut signals, stop) = (signal(kind).map_err(Error::internal)?, stop.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            stop.cancel();
+        });
+    }
+    Ok(stop)
+}

@@ -1,0 +1,112 @@
+//! Makes every flag of a command also a variable `PENNON_<FLAG>` and a key of the TOML file.
+//!
+//! The file's values become the flags' defaults, so a flag beats a variable, which beats the file,
+//! and all three are checked by the same parser.
+
+use std::path::{Path, PathBuf};
+
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, Command};
+use toml::{Table, Value};
+
+use crate::error::{Error, Result};
+
+const CONFIG: &str = "config";
+
+pub fn layered(command: Command, subcommand: &str) -> Result<Command> {
+    let command = command.mut_subcommand(subcommand, |flags| flags.mut_args(with_variable));
+    let first_look = command
+        .clone()
+        .ignore_errors(true)
+        .try_get_matches()
+        .unwrap_or_default();
+    let file = first_look
+        .subcommand()
+        .filter(|(name, _)| *name == subcommand);
+    let Some(file) = file.and_then(|(_, flags)| flags.get_one::<PathBuf>(CONFIG)) else {
+        return Ok(command);
+    };
+    let refuse = |fault: String| Error::invalid(format!("{}: {fault}", file.display()));
+    let flags = command
+        .find_subcommand(subcommand)
+        .cloned()
+        .unwrap_or_default();
+    let flags = with_defaults(flags, read(file).map_err(refuse)?).map_err(refuse)?;
+    Ok(command.mut_subcommand(subcommand, |_| flags))
+}
+
+fn with_variable(flag: Arg) -> Arg {
+    let name = flag
+        .get_long()
+        .unwrap_or_default()
+        .replace('-', "_")
+        .to_ascii_uppercase();
+    let variable = format!("PENNON_{name}");
+    let flag = flag.env(&variable).hide_env_values(true);
+    match flag.get_action() {
+        ArgAction::SetTrue => flag.value_parser(BoolishValueParser::new()),
+        // A variable cannot be repeated, so it holds a list.
+        ArgAction::Append if std::env::var_os(variable).is_some() => flag.value_delimiter(','),
+        _ => flag,
+    }
+}
+
+fn read(file: &Path) -> Result<Table, String> {
+    let bytes = std::fs::read(file).map_err(|cause| cause.to_string())?;
+    let text = String::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'));
+    let text = text.ok_or("the file is not UTF-8; save it in that encoding")?;
+    // The parser's own message would quote the line, which may hold a secret.
+    text.parse().map_err(|cause: toml::de::Error| {
+        let before = cause
+            .span()
+            .and_then(|span| text.get(..span.start))
+            .unwrap_or_default();
+        format!("line {}: {}", before.split('\n').count(), cause.message())
+    })
+}
+
+fn with_defaults(mut flags: Command, file: Table) -> Result<Command, String> {
+    let mut seen = Vec::new();
+    for (key, value) in file {
+        let long = key.replace('_', "-");
+        let settable = || flags.get_arguments().filter(|flag| flag.get_id() != CONFIG);
+        let Some(flag) = settable().find(|flag| flag.get_long() == Some(&long)) else {
+            let known: Vec<_> = settable().filter_map(Arg::get_long).collect();
+            return Err(format!(
+                "{key:?} is not a setting; the settings are {}",
+                known.join(", ")
+            ));
+        };
+        if seen.contains(&long) {
+            return Err(format!("{key:?} is set twice; keep one"));
+        }
+        let values = texts(value, matches!(flag.get_action(), ArgAction::Append))
+            .ok_or_else(|| format!("{key:?} takes one string, number or boolean"))?;
+        let id = flag.get_id().clone();
+        flags = flags.mut_arg(id, |flag| {
+            flag.default_values(values).hide_default_value(true)
+        });
+        seen.push(long);
+    }
+    Ok(flags)
+}
+
+/// A value as a command line would give it. A table stands for `KEY=VALUE` pairs.
+fn texts(value: Value, repeatable: bool) -> Option<Vec<String>> {
+    let text = |value| match value {
+        Value::String(text) => Some(text),
+        Value::Integer(number) => Some(number.to_string()),
+        Value::Boolean(truth) => Some(truth.to_string()),
+        _ => None,
+    };
+    match value {
+        Value::Array(values) if repeatable => values.into_iter().map(text).collect(),
+        Value::Table(pairs) if repeatable => pairs
+            .into_iter()
+            .map(|(key, value)| Some(format!("{key}={}", text(value)?)))
+            .collect(),
+        other => Some(vec![text(other)?]),
+    }
+}

@@ -1,0 +1,321 @@
+//! Extractors: who is calling, which id they name, and what they ask.
+//!
+//! Clients put a request's fields in the query string, in the body or in both, so the two are
+//! merged before the request is read. The caller is known before any of its body is.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, Uri};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use percent_encoding::percent_decode_str;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::App;
+use super::upload::Upload;
+use crate::auth::{Role, Scope};
+use crate::catalog::Target;
+use crate::error::{Error, Result};
+use crate::id::{DELIMITER, Id, SelectorText};
+use crate::limits::{Limits, within};
+
+type Fields = Map<String, Value>;
+
+/// Query parameters whose values are booleans, numbers or JSON. All others are text.
+const JSON_PARAMETERS: [&str; 12] = [
+    "check_declared",
+    "descending",
+    "include_declared",
+    "limit",
+    "load_detailed_metadata",
+    "properties",
+    "selector",
+    "storage_options",
+    "ttl_seconds",
+    "vend_credentials",
+    "version",
+    "with_table_uri",
+];
+
+/// An authenticated caller.
+pub struct Caller {
+    pub app: Arc<App>,
+    pub scope: Scope,
+    pub(super) host: Option<HeaderValue>,
+}
+
+/// A request that names no id.
+pub struct Ask<T> {
+    pub caller: Caller,
+    pub body: T,
+    pub delimiter: String,
+}
+
+/// A request about the id in its path.
+pub struct Call<T> {
+    pub caller: Caller,
+    pub id: Id,
+    pub body: T,
+}
+
+/// A call whose fields are in the query string and whose body is an Arrow stream.
+pub struct ArrowCall<T>(pub Call<T>, pub Upload);
+
+impl<T> Call<T> {
+    pub async fn target(&self, role: Role) -> Result<Target> {
+        let Caller { app, scope, .. } = &self.caller;
+        app.catalog.target(scope, self.id.clone(), role).await
+    }
+}
+
+impl FromRequestParts<Arc<App>> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        Ok(Self {
+            scope: app.auth.authenticate(presented_key(&parts.headers)).await?,
+            app: app.clone(),
+            host: parts.headers.get(HOST).cloned(),
+        })
+    }
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Ask<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let caller = Caller::from_request_parts(&mut parts, app).await?;
+        let mut fields = read_json(&parts, body, &app.limits).await?;
+        let delimiter = merge_query(&parts.uri, &mut fields)?.into_owned();
+        Ok(Self {
+            caller,
+            body: read_as("the request", Value::Object(fields))?,
+            delimiter,
+        })
+    }
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Call<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let caller = Caller::from_request_parts(&mut parts, app).await?;
+        let fields = read_json(&parts, body, &app.limits).await?;
+        Self::new(caller, &parts.uri, fields)
+    }
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for ArrowCall<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let upload = Upload::new(body, app.limits.max_batch_bytes);
+        let caller = Caller::from_request_parts(&mut parts, app).await?;
+        Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, upload))
+    }
+}
+
+impl<T: DeserializeOwned> Call<T> {
+    fn new(caller: Caller, uri: &Uri, mut fields: Fields) -> Result<Self> {
+        let delimiter = merge_query(uri, &mut fields)?;
+        let in_body = fields
+            .remove("id")
+            .map(|id| read_as("id", id))
+            .transpose()?
+            .flatten();
+        let selector = fields
+            .remove("selector")
+            .map(|selector| read_as::<SelectorText>("selector", selector));
+        // Every route with an id is `/v1/<kind>/{id}/…`.
+        let in_path = uri.path().split('/').nth(3).unwrap_or_default();
+        let segments = id_segments(in_path, in_body, &delimiter)?;
+        Ok(Self {
+            id: Id::new(
+                segments,
+                selector.transpose()?.unwrap_or_default(),
+                &caller.app.limits,
+            )?,
+            body: read_as("the request", Value::Object(fields))?,
+            caller,
+        })
+    }
+}
+
+fn presented_key(headers: &HeaderMap) -> Option<&str> {
+    let bearer = || {
+        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then_some(token)
+    };
+    headers
+        .get("x-api-key")
+        .and_then(|key| key.to_str().ok())
+        .or_else(bearer)
+        .map(str::trim)
+}
+
+/// Reads the id. The body's segments are trusted when they join to the path's text, since a
+/// delimiter inside a segment cannot be told from one between segments.
+fn id_segments(
+    in_path: &str,
+    in_body: Option<Vec<String>>,
+    delimiter: &str,
+) -> Result<Vec<String>> {
+    let decode = |text: &str| {
+        let decoded = percent_decode_str(text).decode_utf8();
+        decoded
+            .map(Cow::into_owned)
+            .map_err(|_| Error::invalid("the id in the path is not UTF-8 once decoded"))
+    };
+    // Stock clients form-encode the path, so `+` is a space.
+    let path = decode(&in_path.replace('+', " "))?;
+    let Some(segments) = in_body else {
+        let is_root = path == delimiter;
+        return Ok(path
+            .split(delimiter)
+            .filter(|_| !is_root)
+            .map(str::to_owned)
+            .collect());
+    };
+    let joined = if segments.is_empty() {
+        delimiter.to_owned()
+    } else {
+        segments.join(delimiter)
+    };
+    if joined != path && joined != decode(in_path)? {
+        return Err(Error::invalid(format!(
+            "the id in the path, {path:?}, and the id in the body, {segments:?}, differ; send one id"
+        )));
+    }
+    Ok(segments)
+}
+
+async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields> {
+    let check_size = |bytes| {
+        within(
+            "bytes in a JSON body",
+            bytes,
+            limits.max_json_bytes,
+            "--max-json-bytes",
+        )
+    };
+    let declared = parts
+        .headers
+        .get(CONTENT_LENGTH)
+        .and_then(|length| length.to_str().ok()?.parse().ok());
+    if let Err(refusal) = check_size(declared.unwrap_or(0)) {
+        super::upload::discard(body.into_data_stream());
+        return Err(refusal);
+    }
+    let bytes = match Limited::new(body, limits.max_json_bytes).collect().await {
+        Ok(collected) => collected.to_bytes(),
+        Err(cause) if cause.is::<LengthLimitError>() => {
+            return check_size(usize::MAX).map(|()| Fields::new());
+        }
+        Err(cause) => {
+            return Err(Error::invalid(format!(
+                "the body did not arrive whole: {cause}"
+            )));
+        }
+    };
+    let text = bytes
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&bytes)
+        .trim_ascii();
+    if text.is_empty() {
+        return Ok(Fields::new());
+    }
+    let fields: serde_json::Result<Option<Fields>> = serde_json::from_slice(text);
+    fields
+        .map(Option::unwrap_or_default)
+        .map_err(|cause| Error::invalid(format!("the body is not a JSON object in UTF-8: {cause}")))
+}
+
+/// Adds the query's parameters to the fields that the body left out, and gives the delimiter.
+fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
+    let mut delimiter = Cow::Borrowed(DELIMITER);
+    for (name, text) in form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()) {
+        if text.is_empty() {
+            continue;
+        }
+        if name == "delimiter" {
+            delimiter = text;
+            continue;
+        }
+        let value = match text.as_ref() {
+            _ if !JSON_PARAMETERS.contains(&name.as_ref()) => Value::String(text.into_owned()),
+            "True" | "False" => Value::Bool(text == "True"),
+            json => serde_json::from_str(json).map_err(|cause| {
+                Error::invalid(format!(
+                    "the query parameter {name} must be a boolean, a number or JSON: {cause}"
+                ))
+            })?,
+        };
+        // Generated clients send a flag's default in one place and the caller's choice in the other.
+        let field = fields.entry(name).or_insert(Value::Null);
+        if field.is_null() || (*field == false && value.is_boolean()) {
+            *field = value;
+        }
+    }
+    Ok(delimiter)
+}
+
+fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
+    serde_path_to_error::deserialize(value)
+        .map_err(|cause| Error::invalid(format!("{what} is malformed: {cause}")))
+}
+
+/// Reads one of the spec's named choices, in any case and with or without underscores. The first
+/// is the default.
+pub fn choice<T: Copy>(field: &str, given: Option<&str>, choices: &[(&str, T)]) -> Result<T> {
+    let wanted = given.map(|text| text.replace('_', ""));
+    let found = choices.iter().find(|(name, _)| {
+        wanted
+            .as_ref()
+            .is_none_or(|wanted| name.eq_ignore_ascii_case(wanted))
+    });
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        Error::invalid(format!(
+            "{field} cannot be {:?}; use one of {}",
+            given.unwrap_or_default(),
+            names.join(", ")
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn segments(path: &str, body: Option<&[&str]>) -> Result<Vec<String>> {
+        id_segments(
+            path,
+            body.map(|body| body.iter().map(ToString::to_string).collect()),
+            "$",
+        )
+    }
+
+    #[test]
+    fn paths_are_form_decoded() {
+        assert_eq!(segments("a+b%24c%2Bd", None).unwrap(), ["a b", "c+d"]);
+        assert!(segments("%24", None).unwrap().is_empty());
+    }
+
+    #[test]
+    fn the_body_says_where_a_delimiter_is_text() {
+        assert_eq!(
+            segments("n%24k=a%24b", Some(&["n", "k=a$b"])).unwrap(),
+            ["n", "k=a$b"]
+        );
+        assert!(segments("n%24k=a", Some(&["n", "k=b"])).is_err());
+        assert!(segments("n", Some(&[])).is_err());
+    }
+}

@@ -1,0 +1,70 @@
+//! Routes, extractors and middleware.
+//!
+//! A handler parses, calls one function of a lower layer and shapes the reply.
+
+mod call;
+mod edge;
+mod handout;
+mod openapi;
+mod reply;
+mod routes;
+mod upload;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use axum::Router;
+use axum::extract::Request;
+
+pub use openapi::document;
+pub use routes::keys::{CreatedKey, KeyList};
+
+use crate::auth::Authenticator;
+use crate::catalog::Catalog;
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use crate::storage::Location;
+use crate::vending::{Standing, Vendor};
+
+/// Everything that handlers share.
+pub struct App {
+    pub catalog: Arc<Catalog>,
+    pub auth: Authenticator,
+    pub vendor: Vendor,
+    pub limits: Limits,
+    pub read_only: bool,
+    /// How clients reach this server, if the operator has said.
+    pub public_url: Option<String>,
+    /// The address that it listens on, for a request that names no host.
+    pub local_url: String,
+}
+
+/// The API and the S3 gateway as one service.
+pub fn service(app: App) -> edge::Edge {
+    let app = Arc::new(app);
+    let (api, _) = routes::all().split_for_parts();
+    let api: Router = api
+        .fallback(async |request: Request| {
+            Error::NoRoute(format!("{} {:?}", request.method(), request.uri().path()))
+        })
+        .method_not_allowed_fallback(async |request: Request| {
+            Error::WrongMethod(format!(
+                "this route does not take {}; the Allow header has its methods",
+                request.method()
+            ))
+        })
+        .with_state(app.clone());
+    let gateway = app.vendor.gateway(app.clone(), app.read_only);
+    edge::Edge::new(api, gateway, app.limits.max_requests)
+}
+
+#[async_trait]
+impl Standing for App {
+    async fn key_is_valid(&self, key_id: &str) -> Result<bool> {
+        self.auth.is_valid(key_id).await
+    }
+
+    async fn table_is_live(&self, location: &Location) -> Result<bool> {
+        self.catalog.is_live(location).await
+    }
+}

@@ -1,0 +1,138 @@
+//! The OpenAPI document: what the routes declare, plus what all of them share.
+
+pub mod doc;
+mod reflect;
+
+use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
+use utoipa::openapi::security::{
+    ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityRequirement, SecurityScheme,
+};
+use utoipa::openapi::{
+    Components, ContentBuilder, InfoBuilder, License, OpenApi, Ref, RefOr, Required,
+    ResponseBuilder, Schema,
+};
+use utoipa::{IntoParams, PartialSchema, ToSchema};
+
+use crate::id::SelectorText;
+
+pub fn document() -> OpenApi {
+    let mut document = super::routes::all().into_openapi();
+    document.info = InfoBuilder::new()
+        .title("Pennon")
+        .version(env!("CARGO_PKG_VERSION"))
+        .description(Some(env!("CARGO_PKG_DESCRIPTION")))
+        .license(Some(License::new(env!("CARGO_PKG_LICENSE"))))
+        .build();
+    let schemes = ["ApiKey", "Bearer"];
+    document.security = Some(
+        schemes
+            .map(|name| SecurityRequirement::new(name, [""; 0]))
+            .into(),
+    );
+
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme(
+        "ApiKey",
+        SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("x-api-key"))),
+    );
+    components.add_security_scheme(
+        "Bearer",
+        SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+    );
+    components.schemas.insert(
+        doc::ErrorResponse::name().into(),
+        doc::ErrorResponse::schema(),
+    );
+    components
+        .schemas
+        .insert(SelectorText::name().into(), SelectorText::schema());
+
+    for (path, item) in &mut document.paths.paths {
+        for operation in [&mut item.get, &mut item.post, &mut item.delete]
+            .into_iter()
+            .flatten()
+        {
+            add_errors(operation);
+            if path.contains("{id}") {
+                add_id(operation, components);
+            }
+        }
+    }
+    document
+}
+
+fn add_errors(operation: &mut Operation) {
+    let body =
+        ContentBuilder::new().schema(Some(Ref::from_schema_name(doc::ErrorResponse::name())));
+    let error = ResponseBuilder::new()
+        .description("An error, with the spec's numeric code")
+        .content("application/json", body.build());
+    operation
+        .responses
+        .responses
+        .insert("default".into(), error.build().into());
+}
+
+/// Documents the three parts of an id: the path, its delimiter, and the body's selector.
+fn add_id(operation: &mut Operation, components: &mut Components) {
+    let id = ParameterBuilder::new()
+        .name("id")
+        .parameter_in(ParameterIn::Path)
+        .required(Required::True)
+        .description(Some("Names and selector segments, joined by the delimiter. The root is the delimiter alone."))
+        .schema(Some(String::schema()));
+    let mut parameters = vec![id.build().into()];
+    parameters.extend(
+        doc::Delimiter::into_params(|| None)
+            .into_iter()
+            .map(Into::into),
+    );
+    operation
+        .parameters
+        .get_or_insert_default()
+        .splice(..0, parameters);
+
+    let body = serde_json::json!(operation.request_body);
+    let model = body
+        .pointer("/content/application~1json/schema/$ref")
+        .and_then(|path| path.as_str()?.rsplit('/').next());
+    if let Some(RefOr::T(Schema::Object(model))) =
+        model.and_then(|name| components.schemas.get_mut(name))
+    {
+        model.properties.insert(
+            "selector".into(),
+            Ref::from_schema_name(SelectorText::name()).into(),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_committed_document_is_current() {
+        let committed: serde_json::Value =
+            serde_json::from_str(include_str!("../../../openapi/pennon.json")).unwrap();
+        assert!(
+            committed == serde_json::json!(super::document()),
+            "openapi/pennon.json is stale; run `make openapi`"
+        );
+    }
+
+    #[test]
+    fn every_reference_has_a_schema() {
+        let document = serde_json::json!(super::document());
+        let text = document.to_string();
+        let names: Vec<_> = text
+            .split("\"#/components/schemas/")
+            .skip(1)
+            .filter_map(|rest| rest.split('"').next())
+            .collect();
+        assert!(names.contains(&"JsonArrowField"));
+        for name in names {
+            assert!(
+                document["components"]["schemas"][name].is_object(),
+                "{name}"
+            );
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Errors as the spec's JSON, and work that must not stop halfway.
+
+use axum::Json;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use lance_namespace::models::ErrorResponse;
+
+use crate::error::{Error, Result};
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let (code, status) = self.code_and_status();
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let body = ErrorResponse {
+            error: Some(self.public_message()),
+            ..ErrorResponse::new(code)
+        };
+        let mut response = (status, Json(body)).into_response();
+        let advice = match self {
+            Self::Throttled(_) | Self::Unavailable(_) => Some((RETRY_AFTER, "1")),
+            Self::Unauthenticated(_) => Some((WWW_AUTHENTICATE, "Bearer")),
+            _ => None,
+        };
+        if let Some((name, value)) = advice {
+            response
+                .headers_mut()
+                .insert(name, HeaderValue::from_static(value));
+        }
+        // The edge logs the cause along with the request's id.
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+/// Runs a change of several steps to its end, or through its clean-up, even if the caller hangs up.
+pub async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await?
+}
+
+/// A count or version as the spec's signed integers carry it.
+pub fn signed(number: impl TryInto<i64>) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,93 @@
+//! Rows: writing them through the server, and counting them.
+
+use axum::Json;
+use lance_namespace::models::{
+    CountTableRowsRequest, CreateTableRequest, CreateTableResponse, InsertIntoTableRequest,
+    InsertIntoTableResponse,
+};
+use utoipa_axum::routes;
+
+use super::{CREATE_MODES, Routes};
+use crate::auth::Role;
+use crate::error::{Error, Result};
+use crate::http::call::{ArrowCall, Call, choice};
+use crate::http::openapi::doc;
+use crate::http::reply::{signed, to_the_end};
+use crate::table::{Filter, Revision, WriteMode};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create))
+        .routes(routes!(insert))
+        .routes(routes!(count_rows))
+}
+
+/// Creates a table or partition from an Arrow stream.
+#[utoipa::path(post, path = "/v1/table/{id}/create", operation_id = "CreateTable", tag = "Data", params(doc::CreateParameters),
+    request_body(content = doc::ArrowStream, content_type = "application/vnd.apache.arrow.stream"),
+    responses((status = OK, body = doc::CreateTableResponse)))]
+async fn create(
+    ArrowCall(call, upload): ArrowCall<CreateTableRequest>,
+) -> Result<Json<CreateTableResponse>> {
+    let Call { caller, id, body } = call;
+    let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
+    if body
+        .storage_options
+        .is_some_and(|options| !options.is_empty())
+    {
+        return Err(Error::invalid(
+            "a request cannot configure the server's storage client; leave storage_options out",
+        ));
+    }
+    to_the_end(async move {
+        let (properties, rows) = (body.properties.unwrap_or_default(), upload.rows().await?);
+        let (part, version) = caller
+            .app
+            .catalog
+            .create_table(&caller.scope, id, mode, properties, rows)
+            .await?;
+        Ok(Json(CreateTableResponse {
+            location: Some(caller.uri_of(part.location())),
+            version: Some(signed(version)),
+            properties: Some(part.properties()),
+            ..Default::default()
+        }))
+    })
+    .await
+}
+
+/// Adds the rows of an Arrow stream. In a partitioned namespace each goes to its own partition.
+#[utoipa::path(post, path = "/v1/table/{id}/insert", operation_id = "InsertIntoTable", tag = "Data", params(doc::InsertParameters),
+    request_body(content = doc::ArrowStream, content_type = "application/vnd.apache.arrow.stream"),
+    responses((status = OK, body = doc::InsertIntoTableResponse)))]
+async fn insert(
+    ArrowCall(call, upload): ArrowCall<InsertIntoTableRequest>,
+) -> Result<Json<InsertIntoTableResponse>> {
+    let mode = choice(
+        "mode",
+        call.body.mode.as_deref(),
+        &[
+            ("Append", WriteMode::Append),
+            ("Overwrite", WriteMode::Overwrite),
+        ],
+    )?;
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let target = call.target(Role::Writer).await?;
+    let inserted =
+        to_the_end(async move { target.insert(&branch, mode, upload.rows().await?).await }).await?;
+    Ok(Json(InsertIntoTableResponse {
+        num_inserted_rows: Some(signed(inserted.rows)),
+        version: inserted.version.map(signed),
+        ..Default::default()
+    }))
+}
+
+/// Counts the rows that match a predicate.
+#[utoipa::path(post, path = "/v1/table/{id}/count_rows", operation_id = "CountTableRows", tag = "Data",
+    request_body = doc::CountTableRowsRequest, responses((status = OK, body = u64, content_type = "application/json")))]
+async fn count_rows(call: Call<CountTableRowsRequest>) -> Result<Json<u64>> {
+    let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
+    let filter = Filter::parse(call.body.predicate.as_deref(), &call.caller.app.limits)?;
+    let target = call.target(Role::Reader).await?;
+    Ok(Json(target.count(&revision, filter.as_ref()).await?))
+}

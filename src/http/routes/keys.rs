@@ -1,0 +1,70 @@
+//! API keys.
+
+use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::{KeyInfo, NewKey};
+use crate::error::{Error, Result};
+use crate::http::call::{Ask, Caller};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create, list))
+        .routes(routes!(revoke))
+        .routes(routes!(whoami))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct CreatedKey {
+    pub id: String,
+    /// Shown this once: the server keeps only its hash.
+    pub key: String,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct KeyList {
+    pub keys: Vec<KeyInfo>,
+}
+
+/// Makes a key with grants that lie within the caller's admin grants.
+#[utoipa::path(post, path = "/v1/auth/keys", operation_id = "CreateKey", tag = "Keys",
+    request_body = NewKey, responses((status = OK, body = CreatedKey)))]
+async fn create(ask: Ask<NewKey>) -> Result<Json<CreatedKey>> {
+    let Caller { app, scope, .. } = &ask.caller;
+    ask.body.check(scope, &app.limits)?;
+    for grant in &ask.body.grants {
+        app.catalog.check_grant(scope, grant).await?;
+    }
+    let (id, key) = app.auth.create(scope, ask.body).await?;
+    Ok(Json(CreatedKey {
+        id,
+        key: key.expose().into(),
+    }))
+}
+
+/// Lists the keys that the caller could have made.
+#[utoipa::path(get, path = "/v1/auth/keys", operation_id = "ListKeys", tag = "Keys", responses((status = OK, body = KeyList)))]
+async fn list(caller: Caller) -> Result<Json<KeyList>> {
+    Ok(Json(KeyList {
+        keys: caller.app.auth.list(&caller.scope).await?,
+    }))
+}
+
+/// Revokes a key, and the gateway credentials vended to it, on every replica within two seconds.
+#[utoipa::path(delete, path = "/v1/auth/keys/{key_id}", operation_id = "RevokeKey", tag = "Keys",
+    params(("key_id" = String, Path)), responses((status = OK, body = KeyInfo)))]
+async fn revoke(caller: Caller, id: Result<Path<String>, PathRejection>) -> Result<Json<KeyInfo>> {
+    let Path(id) = id.map_err(Error::invalid)?;
+    Ok(Json(caller.app.auth.revoke(&caller.scope, &id).await?))
+}
+
+/// Shows the caller's key and its grants.
+#[utoipa::path(get, path = "/v1/auth/whoami", operation_id = "WhoAmI", tag = "Keys", responses((status = OK, body = KeyInfo)))]
+async fn whoami(caller: Caller) -> Json<KeyInfo> {
+    Json(caller.scope.key().clone())
+}

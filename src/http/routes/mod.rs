@@ -1,0 +1,35 @@
+//! Every route, grouped by what it works on. A route and its documentation are declared together.
+
+mod data;
+mod health;
+pub mod keys;
+mod namespaces;
+mod partitions;
+mod tables;
+mod versions;
+
+use std::sync::Arc;
+
+use utoipa_axum::router::OpenApiRouter;
+
+use super::App;
+use crate::catalog::CreateMode;
+
+type Routes = OpenApiRouter<Arc<App>>;
+
+const CREATE_MODES: [(&str, CreateMode); 3] = [
+    ("Create", CreateMode::Create),
+    ("ExistOk", CreateMode::ExistOk),
+    ("Overwrite", CreateMode::Overwrite),
+];
+
+pub fn all() -> Routes {
+    Routes::new()
+        .merge(namespaces::routes())
+        .merge(tables::routes())
+        .merge(data::routes())
+        .merge(versions::routes())
+        .merge(partitions::routes())
+        .merge(keys::routes())
+        .merge(health::routes())
+}

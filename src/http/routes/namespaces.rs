@@ -1,0 +1,158 @@
+//! Namespaces, and the lists of what they hold.
+
+use axum::Json;
+use lance_namespace::models::{
+    CreateNamespaceRequest, CreateNamespaceResponse, DescribeNamespaceRequest,
+    DescribeNamespaceResponse, DropNamespaceRequest, DropNamespaceResponse, ListNamespacesRequest,
+    ListNamespacesResponse, ListTablesRequest, ListTablesResponse, NamespaceExistsRequest,
+};
+use utoipa_axum::routes;
+
+use super::{CREATE_MODES, Routes};
+use crate::catalog::DropBehavior;
+use crate::error::{Error, Result};
+use crate::http::call::{Ask, Call, Caller, choice};
+use crate::http::openapi::doc;
+use crate::http::reply::to_the_end;
+use crate::page::{Page, Paging};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create))
+        .routes(routes!(describe))
+        .routes(routes!(exists))
+        .routes(routes!(drop))
+        .routes(routes!(list))
+        .routes(routes!(list_tables))
+        .routes(routes!(list_all_tables))
+}
+
+/// Creates a namespace, which is partitioned if its properties hold a schema and a spec.
+#[utoipa::path(post, path = "/v1/namespace/{id}/create", operation_id = "CreateNamespace", tag = "Namespaces",
+    request_body = doc::CreateNamespaceRequest, responses((status = OK, body = doc::CreateNamespaceResponse)))]
+async fn create(call: Call<CreateNamespaceRequest>) -> Result<Json<CreateNamespaceResponse>> {
+    let Call {
+        caller: Caller { app, scope, .. },
+        id,
+        body,
+    } = call;
+    let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
+    let properties = body.properties.unwrap_or_default();
+    let properties = to_the_end(async move {
+        app.catalog
+            .create_namespace(&scope, &id, mode, properties)
+            .await
+    })
+    .await?;
+    Ok(Json(CreateNamespaceResponse {
+        properties: Some(properties),
+        ..Default::default()
+    }))
+}
+
+/// Gives a namespace's properties.
+#[utoipa::path(post, path = "/v1/namespace/{id}/describe", operation_id = "DescribeNamespace", tag = "Namespaces",
+    request_body = doc::DescribeNamespaceRequest, responses((status = OK, body = doc::DescribeNamespaceResponse)))]
+async fn describe(call: Call<DescribeNamespaceRequest>) -> Result<Json<DescribeNamespaceResponse>> {
+    let Caller { app, scope, .. } = &call.caller;
+    let properties = app.catalog.describe_namespace(scope, &call.id).await?;
+    Ok(Json(DescribeNamespaceResponse {
+        properties: Some(properties),
+        ..Default::default()
+    }))
+}
+
+/// Succeeds if the namespace exists.
+#[utoipa::path(post, path = "/v1/namespace/{id}/exists", operation_id = "NamespaceExists", tag = "Namespaces",
+    request_body = doc::NamespaceExistsRequest, responses((status = OK)))]
+async fn exists(call: Call<NamespaceExistsRequest>) -> Result<()> {
+    let Caller { app, scope, .. } = &call.caller;
+    app.catalog
+        .describe_namespace(scope, &call.id)
+        .await
+        .map(|_| ())
+}
+
+/// Drops a namespace, and with `Cascade` all that it holds, files included.
+#[utoipa::path(post, path = "/v1/namespace/{id}/drop", operation_id = "DropNamespace", tag = "Namespaces",
+    request_body = doc::DropNamespaceRequest, responses((status = OK, body = doc::DropNamespaceResponse)))]
+async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResponse>> {
+    let Call {
+        caller: Caller { app, scope, .. },
+        id,
+        body,
+    } = call;
+    let skip_missing = choice(
+        "mode",
+        body.mode.as_deref(),
+        &[("Fail", false), ("Skip", true)],
+    )?;
+    let behaviors = [
+        ("Restrict", DropBehavior::Restrict),
+        ("Cascade", DropBehavior::Cascade),
+    ];
+    let behavior = choice("behavior", body.behavior.as_deref(), &behaviors)?;
+    let properties =
+        match to_the_end(async move { app.catalog.drop_namespace(&scope, &id, behavior).await })
+            .await
+        {
+            // The spec says 204 here, but stock clients fail on a reply without JSON.
+            Err(Error::NamespaceNotFound(_)) if skip_missing => None,
+            dropped => Some(dropped?),
+        };
+    Ok(Json(DropNamespaceResponse {
+        properties,
+        ..Default::default()
+    }))
+}
+
+/// Lists child namespaces. In a partitioned namespace these are the values of the next field.
+#[utoipa::path(get, path = "/v1/namespace/{id}/list", operation_id = "ListNamespaces", tag = "Namespaces",
+    params(doc::Paging), responses((status = OK, body = doc::ListNamespacesResponse)))]
+async fn list(call: Call<ListNamespacesRequest>) -> Result<Json<ListNamespacesResponse>> {
+    let Caller { app, scope, .. } = &call.caller;
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let page = app
+        .catalog
+        .list_namespaces(scope, &call.id, &paging)
+        .await?;
+    Ok(Json(ListNamespacesResponse {
+        page_token: page.token,
+        ..ListNamespacesResponse::new(page.items)
+    }))
+}
+
+/// Lists a namespace's tables. In a partitioned namespace these are the values of the last field.
+#[utoipa::path(get, path = "/v1/namespace/{id}/table/list", operation_id = "ListTables", tag = "Namespaces",
+    params(doc::Paging, doc::TableListing), responses((status = OK, body = doc::ListTablesResponse)))]
+async fn list_tables(call: Call<ListTablesRequest>) -> Result<Json<ListTablesResponse>> {
+    let Caller { app, scope, .. } = &call.caller;
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let include_declared = call.body.include_declared.unwrap_or(true);
+    Ok(table_list(
+        app.catalog
+            .list_tables(scope, &call.id, &paging, include_declared)
+            .await?,
+    ))
+}
+
+/// Lists every table and partition that the caller may read, by full id.
+#[utoipa::path(get, path = "/v1/table", operation_id = "ListAllTables", tag = "Namespaces",
+    params(doc::Delimiter, doc::Paging, doc::TableListing), responses((status = OK, body = doc::ListTablesResponse)))]
+async fn list_all_tables(ask: Ask<ListTablesRequest>) -> Result<Json<ListTablesResponse>> {
+    let Caller { app, scope, .. } = &ask.caller;
+    let paging = Paging::new(ask.body.page_token.as_deref(), ask.body.limit)?;
+    let include_declared = ask.body.include_declared.unwrap_or(true);
+    let page = app
+        .catalog
+        .list_all_tables(scope, &paging, include_declared)
+        .await?;
+    Ok(table_list(page.map(|id| id.join(&ask.delimiter))))
+}
+
+fn table_list(page: Page<String>) -> Json<ListTablesResponse> {
+    Json(ListTablesResponse {
+        page_token: page.token,
+        ..ListTablesResponse::new(page.items)
+    })
+}

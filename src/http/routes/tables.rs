@@ -1,0 +1,209 @@
+//! The life of a table, and finding where it is.
+
+use axum::Json;
+use lance_namespace::models::{
+    DeclareTableRequest, DeclareTableResponse, DeregisterTableRequest, DeregisterTableResponse,
+    DescribeTableRequest, DescribeTableResponse, DropTableRequest, DropTableResponse,
+    RegisterTableRequest, RegisterTableResponse, RenameTableRequest, RenameTableResponse,
+    TableBasicStats, TableExistsRequest,
+};
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::catalog::{CreateMode, Details};
+use crate::error::Result;
+use crate::http::call::{Call, Caller, choice};
+use crate::http::openapi::doc;
+use crate::http::reply::{signed, to_the_end};
+use crate::id::{Id, SelectorText};
+use crate::table::Revision;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(describe))
+        .routes(routes!(exists))
+        .routes(routes!(declare))
+        .routes(routes!(register))
+        .routes(routes!(rename))
+        .routes(routes!(deregister))
+        .routes(routes!(drop))
+}
+
+/// Gives the location of a table or partition, and credentials that reach it alone.
+///
+/// A selector that names no single partition has no location, and is described only with
+/// `load_detailed_metadata`.
+#[utoipa::path(post, path = "/v1/table/{id}/describe", operation_id = "DescribeTable", tag = "Tables",
+    params(doc::DescribeFlags), request_body = doc::DescribeTableRequest, responses((status = OK, body = doc::DescribeTableResponse)))]
+async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTableResponse>> {
+    let asked = &call.body;
+    let revision = Revision::new(asked.branch.as_deref(), asked.version, asked.tag.as_deref())?;
+    let detailed = asked.load_detailed_metadata == Some(true);
+    let target = call.target(Role::Reader).await?;
+
+    let mut reply = DescribeTableResponse::default();
+    if !(detailed && target.is_virtual()) {
+        let part = target.whole()?;
+        reply.location = Some(call.caller.uri_of(part.location()));
+        reply.table_uri = reply
+            .location
+            .clone()
+            .filter(|_| asked.with_table_uri == Some(true));
+        reply.storage_options = call
+            .caller
+            .credentials(part, asked.vend_credentials != Some(false))
+            .await?;
+        reply.properties = Some(part.properties());
+        reply.managed_versioning = Some(part.required_schema().is_some());
+    }
+    if detailed || asked.check_declared == Some(true) || !revision.is_latest() {
+        let details = Box::pin(target.details(&revision)).await?;
+        reply.is_only_declared = Some(details.is_none());
+        reply.version = details
+            .as_ref()
+            .filter(|_| !revision.is_latest())
+            .map(|details| signed(details.version));
+        if detailed {
+            add_details(&mut reply, &call.id, details);
+        }
+    }
+    Ok(Json(reply))
+}
+
+fn add_details(reply: &mut DescribeTableResponse, id: &Id, details: Option<Details>) {
+    reply.table = Some(id.name().into());
+    reply.namespace = Some(id.parent().into());
+    let Some(details) = details else { return };
+    let small = |count: usize| i32::try_from(count).unwrap_or(i32::MAX);
+    reply.version = Some(signed(details.version));
+    reply.schema = Some(Box::new(details.schema));
+    reply.metadata = Some(details.metadata);
+    reply.stats = details.stats.map(|(fragments, deleted)| {
+        Box::new(TableBasicStats::new(small(deleted), small(fragments)))
+    });
+}
+
+/// Succeeds if the table exists, at `version` if that is given.
+#[utoipa::path(post, path = "/v1/table/{id}/exists", operation_id = "TableExists", tag = "Tables",
+    request_body = doc::TableExistsRequest, responses((status = OK)))]
+async fn exists(call: Call<TableExistsRequest>) -> Result<()> {
+    let revision = Revision::new(None, call.body.version, None)?;
+    call.target(Role::Reader)
+        .await?
+        .require_exists(&revision)
+        .await
+}
+
+/// Reserves a table or partition for the client to write.
+#[utoipa::path(post, path = "/v1/table/{id}/declare", operation_id = "DeclareTable", tag = "Tables",
+    request_body = doc::DeclareTableRequest, responses((status = OK, body = doc::DeclareTableResponse)))]
+async fn declare(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableResponse>> {
+    let Call { caller, id, body } = call;
+    let location = body
+        .location
+        .as_deref()
+        .map(|given| caller.real_location(given));
+    let properties = body.properties.unwrap_or_default();
+    let part = caller
+        .app
+        .catalog
+        .declare_table(&caller.scope, id, location.as_deref(), properties)
+        .await?;
+    Ok(Json(DeclareTableResponse {
+        location: Some(caller.uri_of(part.location())),
+        storage_options: caller
+            .credentials(&part, body.vend_credentials != Some(false))
+            .await?,
+        properties: Some(part.properties()),
+        managed_versioning: Some(part.required_schema().is_some()),
+        ..Default::default()
+    }))
+}
+
+/// Gives a name to a dataset that is already in the root or in an allowed location.
+#[utoipa::path(post, path = "/v1/table/{id}/register", operation_id = "RegisterTable", tag = "Tables",
+    request_body = doc::RegisterTableRequest, responses((status = OK, body = doc::RegisterTableResponse)))]
+async fn register(call: Call<RegisterTableRequest>) -> Result<Json<RegisterTableResponse>> {
+    let Call { caller, id, body } = call;
+    let mode = choice(
+        "mode",
+        body.mode.as_deref(),
+        &[
+            ("Create", CreateMode::Create),
+            ("Overwrite", CreateMode::Overwrite),
+        ],
+    )?;
+    to_the_end(async move {
+        let (location, properties) = (
+            caller.real_location(&body.location),
+            body.properties.unwrap_or_default(),
+        );
+        let part = caller
+            .app
+            .catalog
+            .register_table(&caller.scope, id, &location, mode, properties)
+            .await?;
+        Ok(Json(RegisterTableResponse {
+            location: Some(caller.uri_of(part.location())),
+            properties: Some(part.properties()),
+            ..Default::default()
+        }))
+    })
+    .await
+}
+
+/// Changes a table's name or namespace. Its files stay where they are.
+#[utoipa::path(post, path = "/v1/table/{id}/rename", operation_id = "RenameTable", tag = "Tables",
+    request_body = doc::RenameTableRequest, responses((status = OK, body = doc::RenameTableResponse)))]
+async fn rename(call: Call<RenameTableRequest>) -> Result<Json<RenameTableResponse>> {
+    let Call {
+        caller: Caller { app, scope, .. },
+        id,
+        body,
+    } = call;
+    let mut segments = body.new_namespace_id.unwrap_or_else(|| id.parent().into());
+    segments.push(body.new_table_name);
+    let new_id = Id::new(segments, SelectorText::default(), &app.limits)?;
+    to_the_end(async move { app.catalog.rename_table(&scope, &id, new_id).await }).await?;
+    Ok(Json(RenameTableResponse::default()))
+}
+
+/// Forgets a table and keeps its files.
+#[utoipa::path(post, path = "/v1/table/{id}/deregister", operation_id = "DeregisterTable", tag = "Tables",
+    request_body = doc::DeregisterTableRequest, responses((status = OK, body = doc::DeregisterTableResponse)))]
+async fn deregister(call: Call<DeregisterTableRequest>) -> Result<Json<DeregisterTableResponse>> {
+    let Call { caller, id, .. } = call;
+    let removed = caller
+        .app
+        .catalog
+        .deregister_table(&caller.scope, &id)
+        .await?;
+    Ok(Json(DeregisterTableResponse {
+        id: Some(id.segments().into()),
+        location: removed.location.map(|location| caller.uri_of(&location)),
+        properties: Some(removed.properties),
+        ..Default::default()
+    }))
+}
+
+/// Deletes a table, or the partitions that a selector names, with all their files.
+#[utoipa::path(post, path = "/v1/table/{id}/drop", operation_id = "DropTable", tag = "Tables",
+    responses((status = OK, body = doc::DropTableResponse)))]
+async fn drop(call: Call<DropTableRequest>) -> Result<Json<DropTableResponse>> {
+    let Call { caller, id, .. } = call;
+    to_the_end(async move {
+        let removed = caller
+            .app
+            .catalog
+            .drop_table(&caller.scope, id.clone())
+            .await?;
+        Ok(Json(DropTableResponse {
+            id: Some(id.segments().into()),
+            location: removed.location.map(|location| caller.uri_of(&location)),
+            properties: Some(removed.properties),
+            ..Default::default()
+        }))
+    })
+    .await
+}

@@ -1,0 +1,169 @@
+//! The operations of managed versioning.
+//!
+//! Clients name a manifest by its path from the top of the bucket that they were given.
+
+use axum::Json;
+use lance_namespace::models::{
+    BatchDeleteTableVersionsRequest, BatchDeleteTableVersionsResponse, CreateTableVersionRequest,
+    CreateTableVersionResponse, DescribeTableVersionRequest, DescribeTableVersionResponse,
+    ListTableVersionsRequest, ListTableVersionsResponse, TableVersion, VersionRange,
+};
+use lance_table::io::commit::ManifestNamingScheme;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::catalog::Part;
+use crate::error::{Error, Result};
+use crate::http::call::{Call, Caller, choice};
+use crate::http::openapi::doc;
+use crate::http::reply::signed;
+use crate::page::Paging;
+use crate::table::{Revision, StagedVersion, Version};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list))
+        .routes(routes!(describe))
+        .routes(routes!(create))
+        .routes(routes!(delete))
+}
+
+/// Lists the versions of a table or of one of its branches.
+#[utoipa::path(post, path = "/v1/table/{id}/version/list", operation_id = "ListTableVersions", tag = "Versions",
+    params(doc::Paging, doc::VersionListing), responses((status = OK, body = doc::ListTableVersionsResponse)))]
+async fn list(call: Call<ListTableVersionsRequest>) -> Result<Json<ListTableVersionsResponse>> {
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let target = call.target(Role::Reader).await?;
+    let part = target.whole()?;
+    let page = part
+        .list_versions(&branch, call.body.descending == Some(true), &paging)
+        .await?;
+    let folder = folder_of(&call.caller, part);
+    let page = page.map(|version| shown(&folder, version));
+    Ok(Json(ListTableVersionsResponse {
+        page_token: page.token,
+        ..ListTableVersionsResponse::new(page.items)
+    }))
+}
+
+/// Gives the manifest of one version, or of the latest.
+#[utoipa::path(post, path = "/v1/table/{id}/version/describe", operation_id = "DescribeTableVersion", tag = "Versions",
+    request_body = doc::DescribeTableVersionRequest, responses((status = OK, body = doc::DescribeTableVersionResponse)))]
+async fn describe(
+    call: Call<DescribeTableVersionRequest>,
+) -> Result<Json<DescribeTableVersionResponse>> {
+    let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
+    let target = call.target(Role::Reader).await?;
+    let part = target.whole()?;
+    let version = part.describe_version(&revision).await?;
+    Ok(Json(DescribeTableVersionResponse::new(shown(
+        &folder_of(&call.caller, part),
+        version,
+    ))))
+}
+
+/// Publishes a manifest that the client has staged inside the table, as the next version.
+#[utoipa::path(post, path = "/v1/table/{id}/version/create", operation_id = "CreateTableVersion", tag = "Versions",
+    request_body = doc::CreateTableVersionRequest, responses((status = OK, body = doc::CreateTableVersionResponse)))]
+async fn create(call: Call<CreateTableVersionRequest>) -> Result<Json<CreateTableVersionResponse>> {
+    let target = call.target(Role::Writer).await?;
+    let part = target.whole()?;
+    let folder = folder_of(&call.caller, part);
+    let version = part.create_version(&staged(&folder, &call.body)?).await?;
+    Ok(Json(CreateTableVersionResponse {
+        version: Some(Box::new(shown(&folder, version))),
+        ..Default::default()
+    }))
+}
+
+/// Deletes the manifests of versions. Their data files stay.
+#[utoipa::path(post, path = "/v1/table/{id}/version/delete", operation_id = "BatchDeleteTableVersions", tag = "Versions",
+    request_body = doc::BatchDeleteTableVersionsRequest, responses((status = OK, body = doc::BatchDeleteTableVersionsResponse)))]
+async fn delete(
+    call: Call<BatchDeleteTableVersionsRequest>,
+) -> Result<Json<BatchDeleteTableVersionsResponse>> {
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let ranges = call
+        .body
+        .ranges
+        .iter()
+        .map(range)
+        .collect::<Result<Vec<_>>>()?;
+    let deleted = call
+        .target(Role::Admin)
+        .await?
+        .whole()?
+        .delete_versions(&branch, &ranges)
+        .await?;
+    Ok(Json(BatchDeleteTableVersionsResponse {
+        deleted_count: Some(signed(deleted)),
+        ..Default::default()
+    }))
+}
+
+/// What every manifest path of this table starts with.
+fn folder_of(caller: &Caller, part: &Part) -> String {
+    let path = caller.app.vendor.address(part.location()).path;
+    path.parts()
+        .map(|part| [part.as_ref(), "/"].concat())
+        .collect()
+}
+
+fn shown(folder: &str, version: Version) -> TableVersion {
+    TableVersion {
+        version: signed(version.number),
+        manifest_path: [folder, &version.path].concat(),
+        manifest_size: Some(signed(version.size)),
+        e_tag: version.e_tag,
+        timestamp_millis: Some(version.timestamp_millis),
+        metadata: None,
+    }
+}
+
+fn staged(folder: &str, request: &CreateTableVersionRequest) -> Result<StagedVersion> {
+    if request
+        .metadata
+        .as_ref()
+        .is_some_and(|metadata| !metadata.is_empty())
+    {
+        return Err(Error::Unsupported(
+            "a version keeps no metadata here; put it in the transaction's properties".into(),
+        ));
+    }
+    let revision = Revision::new(request.branch.as_deref(), Some(request.version), None)?;
+    let path = request
+        .manifest_path
+        .trim_start_matches('/')
+        .strip_prefix(folder);
+    let path = path.ok_or_else(|| {
+        Error::invalid(format!(
+            "manifest_path must lie in the table, below {folder:?}"
+        ))
+    })?;
+    let schemes = [
+        ("V2", ManifestNamingScheme::V2),
+        ("V1", ManifestNamingScheme::V1),
+    ];
+    Ok(StagedVersion {
+        branch: revision.branch,
+        number: revision.version.unwrap_or_default(),
+        path: path.into(),
+        naming: choice("naming_scheme", request.naming_scheme.as_deref(), &schemes)?,
+    })
+}
+
+fn range(given: &VersionRange) -> Result<std::ops::Range<u64>> {
+    let end = if given.end_version == -1 {
+        Ok(u64::MAX)
+    } else {
+        given.end_version.try_into()
+    };
+    match (given.start_version.try_into(), end) {
+        (Ok(start), Ok(end)) if start <= end => Ok(start..end),
+        _ => Err(Error::invalid(
+            "a range runs from start_version, 0 or more, up to end_version, or -1 for all",
+        )),
+    }
+}

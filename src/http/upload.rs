@@ -1,0 +1,273 @@
+//! An Arrow IPC stream in a request's body, decoded one batch at a time.
+//!
+//! Each message is measured before it is buffered or decompressed, so no upload can make the
+//! server allocate more than the limit for one batch.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::buffer::{Buffer, MutableBuffer};
+use arrow::datatypes::SchemaRef;
+use arrow::ipc::convert::fb_to_schema;
+use arrow::ipc::reader::{read_dictionary, read_record_batch};
+use arrow::ipc::{Message, root_as_message};
+use axum::body::{Body, BodyDataStream};
+use bytes::{Buf, Bytes};
+use futures::{StreamExt, stream};
+
+use crate::error::{Error, Result};
+use crate::limits::within;
+use crate::table::Rows;
+
+const CONTINUATION: [u8; 4] = [0xff; 4];
+const LARGEST_HEADER_BYTES: usize = 16 << 20;
+/// How long the rest of a refused body is read, so that its sender gets to read the refusal.
+const DISCARD_FOR: Duration = Duration::from_secs(5);
+
+pub struct Upload {
+    body: Option<BodyDataStream>,
+    chunk: Bytes,
+    decoder: Decoder,
+    max_batch_bytes: usize,
+    /// Dictionaries stay in the decoder, so they count against every later batch.
+    delta_dictionary_bytes: usize,
+}
+
+struct Frame {
+    header: Buffer,
+    body: Buffer,
+}
+
+#[derive(Default)]
+struct Decoder {
+    schema: Option<SchemaRef>,
+    dictionaries: HashMap<i64, ArrayRef>,
+}
+
+impl Decoder {
+    fn decode(&mut self, frame: Frame) -> Result<Option<RecordBatch>> {
+        let Frame { header, body } = frame;
+        let message = parse(&header)?;
+        let Some(schema) = &self.schema else {
+            let schema = message
+                .header_as_schema()
+                .ok_or_else(|| malformed("it has no schema"))?;
+            self.schema = Some(Arc::new(fb_to_schema(schema)));
+            return Ok(None);
+        };
+        if let Some(batch) = message.header_as_dictionary_batch() {
+            read_dictionary(
+                &body,
+                batch,
+                schema,
+                &mut self.dictionaries,
+                &message.version(),
+            )
+            .map_err(malformed)?;
+            return Ok(None);
+        }
+        let batch = message
+            .header_as_record_batch()
+            .ok_or_else(|| malformed("a message is no batch"))?;
+        read_record_batch(
+            &body,
+            batch,
+            schema.clone(),
+            &self.dictionaries,
+            None,
+            &message.version(),
+        )
+        .map(Some)
+        .map_err(malformed)
+    }
+}
+
+impl Upload {
+    pub(super) fn new(body: Body, max_batch_bytes: usize) -> Self {
+        Self {
+            body: Some(body.into_data_stream()),
+            chunk: Bytes::new(),
+            decoder: Decoder::default(),
+            max_batch_bytes,
+            delta_dictionary_bytes: 0,
+        }
+    }
+
+    /// Reads the schema, and leaves the batches to be read as they are wanted.
+    pub async fn rows(mut self) -> Result<Rows> {
+        if let Some(message) = self.next_message().await? {
+            self.decode(message).await?;
+        }
+        let schema = self
+            .decoder
+            .schema
+            .clone()
+            .ok_or_else(|| malformed("it has no schema"))?;
+        let batches = stream::try_unfold(self, async |mut upload| {
+            while let Some(message) = upload.next_message().await? {
+                if let Some(batch) = upload.decode(message).await? {
+                    return Ok(Some((batch, upload)));
+                }
+            }
+            Ok(None)
+        });
+        Ok(Rows {
+            schema,
+            batches: batches.boxed(),
+        })
+    }
+
+    async fn decode(&mut self, frame: Frame) -> Result<Option<RecordBatch>> {
+        let mut decoder = std::mem::take(&mut self.decoder);
+        // Arrow panics on some invalid messages, which here is an error of the task.
+        let decode = tokio::task::spawn_blocking(move || {
+            decoder.decode(frame).map(|batch| (decoder, batch))
+        });
+        let (decoder, batch) = decode
+            .await
+            .map_err(|_| malformed("a message is invalid"))??;
+        self.decoder = decoder;
+        Ok(batch)
+    }
+
+    /// The next whole message, or `None` at the end of the stream.
+    async fn next_message(&mut self) -> Result<Option<Frame>> {
+        if !self.fill().await? {
+            return Ok(None);
+        }
+        let mut length = self.word().await?;
+        if length == CONTINUATION {
+            length = self.word().await?;
+        }
+        match &length {
+            b"ARRO" => return Err(malformed("it is an Arrow file; send the stream format")),
+            [0, 0, 0, 0] if self.fill().await? => return Err(malformed("bytes follow its end")),
+            [0, 0, 0, 0] => return Ok(None),
+            _ => {}
+        }
+        let length = u32::from_le_bytes(length) as usize;
+        if length > LARGEST_HEADER_BYTES {
+            return Err(malformed("a message has no usable length"));
+        }
+        let header = self.read(length).await?;
+        let message = parse(&header)?;
+        let length =
+            usize::try_from(message.bodyLength()).map_err(|_| malformed("a length is negative"))?;
+        self.check_size(length)?;
+        let body = self.read(length).await?;
+
+        let decoded = decoded_size(&message, &body);
+        self.check_size(decoded)?;
+        if message
+            .header_as_dictionary_batch()
+            .is_some_and(|batch| batch.isDelta())
+        {
+            self.delta_dictionary_bytes += decoded;
+        }
+        Ok(Some(Frame { header, body }))
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<()> {
+        let bytes = bytes.saturating_add(self.delta_dictionary_bytes);
+        within(
+            "bytes in one Arrow batch",
+            bytes,
+            self.max_batch_bytes,
+            "--max-batch-bytes",
+        )
+    }
+
+    /// Whether any byte is left.
+    async fn fill(&mut self) -> Result<bool> {
+        while self.chunk.is_empty() {
+            let Some(body) = &mut self.body else {
+                return Ok(false);
+            };
+            match body.next().await {
+                Some(chunk) => self.chunk = chunk.map_err(malformed)?,
+                None => self.body = None,
+            }
+        }
+        Ok(true)
+    }
+
+    async fn read(&mut self, mut wanted: usize) -> Result<Buffer> {
+        let mut into = MutableBuffer::new(wanted);
+        while wanted > 0 {
+            if !self.fill().await? {
+                return Err(malformed("it ends in the middle of a message"));
+            }
+            let taken = self.chunk.split_to(wanted.min(self.chunk.len()));
+            into.extend_from_slice(&taken);
+            wanted -= taken.len();
+        }
+        Ok(into.into())
+    }
+
+    async fn word(&mut self) -> Result<[u8; 4]> {
+        Ok(self
+            .read(4)
+            .await?
+            .last_chunk()
+            .copied()
+            .unwrap_or_default())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if let Some(body) = self.body.take() {
+            discard(body);
+        }
+    }
+}
+
+/// Reads on in a body that was refused. Most clients send all of it before they look for a reply.
+pub(super) fn discard(mut body: BodyDataStream) {
+    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        let drain = async move { while let Some(Ok(_)) = body.next().await {} };
+        runtime.spawn(async { tokio::time::timeout(DISCARD_FOR, drain).await });
+    }
+}
+
+fn parse(header: &[u8]) -> Result<Message<'_>> {
+    root_as_message(header).map_err(|_| malformed("a message is invalid"))
+}
+
+/// The bytes of a message once its buffers are decompressed.
+fn decoded_size(message: &Message, body: &[u8]) -> usize {
+    let batch = message
+        .header_as_record_batch()
+        .or_else(|| message.header_as_dictionary_batch()?.data());
+    let Some(batch) = batch else {
+        return body.len();
+    };
+    // A compressed buffer starts with its full length, or with -1 if it was left as it is.
+    let size = |buffer: &arrow::ipc::Buffer| {
+        let stored = usize::try_from(buffer.length()).ok()?;
+        let full = batch.compression().filter(|_| stored > 0).and_then(|_| {
+            let mut start = body.get(usize::try_from(buffer.offset()).ok()?..)?;
+            usize::try_from(start.try_get_i64_le().ok()?).ok()
+        });
+        Some(full.unwrap_or(stored))
+    };
+    let buffers = batch
+        .buffers()
+        .into_iter()
+        .flatten()
+        .filter_map(size)
+        .fold(0, usize::saturating_add);
+    // A column of nulls has no buffer at all, yet each of its rows takes a bit or more later on.
+    let rows = batch
+        .nodes()
+        .into_iter()
+        .flatten()
+        .filter_map(|node| usize::try_from(node.length() / 8).ok());
+    rows.fold(buffers, usize::max)
+}
+
+fn malformed(cause: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the body is not a whole Arrow IPC stream: {cause}"))
+}

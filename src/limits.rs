@@ -1,0 +1,87 @@
+//! The bounds on what one request may ask. Each is a flag, and a refusal names that flag.
+
+use crate::error::{Error, Result};
+
+const MIB: usize = 1 << 20;
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Limits")]
+#[expect(clippy::struct_field_names, reason = "the fields name the flags")]
+pub struct Limits {
+    /// Largest JSON body
+    #[arg(long, value_name = "BYTES", default_value_t = 16 * MIB)]
+    pub max_json_bytes: usize,
+    /// Largest Arrow batch in an upload, decoded
+    #[arg(long, value_name = "BYTES", default_value_t = 256 * MIB)]
+    pub max_batch_bytes: usize,
+    /// Longest name of a namespace, table or key
+    #[arg(long, value_name = "BYTES", default_value_t = 255)]
+    pub max_name_bytes: usize,
+    /// Most segments in an id
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    pub max_id_segments: usize,
+    /// Longest partition value
+    #[arg(long, value_name = "BYTES", default_value_t = 1024)]
+    pub max_selector_bytes: usize,
+    /// Longest filter
+    #[arg(long, value_name = "BYTES", default_value_t = 64 * 1024)]
+    pub max_filter_bytes: usize,
+    /// Deepest nesting of a filter
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    pub max_filter_depth: usize,
+    /// Most partitions in one namespace
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    pub max_partitions: usize,
+    /// Most partitions that one request may create
+    #[arg(long, value_name = "N", default_value_t = 1_000)]
+    pub max_new_partitions: usize,
+    /// Most requests in progress; further ones get 429
+    #[arg(long, value_name = "N", default_value_t = 4_096)]
+    pub max_requests: usize,
+}
+
+/// Refuses an `amount` of `what` that is over the `limit` set by `flag`.
+pub fn within(what: &str, amount: usize, limit: usize, flag: &str) -> Result<()> {
+    if amount <= limit {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "too many {what}: the limit is {limit}, set by {flag}"
+    )))
+}
+
+impl Limits {
+    /// Checks the name of something new.
+    pub fn check_name(&self, name: &str) -> Result<()> {
+        within(
+            "bytes in a name",
+            name.len(),
+            self.max_name_bytes,
+            "--max-name-bytes",
+        )?;
+        if name.is_empty() || name.contains(char::is_control) {
+            return Err(Error::invalid(format!(
+                "the name {name:?} is empty or holds a control character; choose another"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn check_value(&self, text: &str) -> Result<()> {
+        let limit = self.max_selector_bytes;
+        within(
+            "bytes in a partition value",
+            text.len(),
+            limit,
+            "--max-selector-bytes",
+        )
+    }
+
+    /// The limits that a server has when no flag is given.
+    #[cfg(test)]
+    pub fn standard() -> Self {
+        use clap::{Args, FromArgMatches};
+        let command = Self::augment_args(clap::Command::new("test"));
+        Self::from_arg_matches(&command.get_matches_from(["test"])).unwrap()
+    }
+}

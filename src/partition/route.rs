@@ -1,0 +1,98 @@
+//! Sending each row of a batch to its partition.
+
+use std::collections::HashMap;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::{cast, is_null, take_record_batch};
+use arrow::datatypes::Field;
+use arrow::row::{RowConverter, SortField};
+use datafusion::scalar::ScalarValue;
+
+use super::layout::Layout;
+use super::selection::Selection;
+use super::spec::{Key, Spec};
+use crate::auth::Role;
+use crate::error::{Error, Result};
+use crate::table::{RowMask, conform};
+
+/// Splits a batch by the partition values of the newest spec. Fails if a row is not selected.
+pub fn route(
+    layout: &Layout,
+    selection: &Selection,
+    batch: &RecordBatch,
+) -> Result<Vec<(Vec<ScalarValue>, RecordBatch)>> {
+    let batch = conform(batch, &layout.arrow_schema, |field, column| {
+        fill(layout, selection, field, column)
+    })?;
+    if selection.asked().matches(&batch)?.has_false() {
+        return Err(Error::invalid(
+            "a row does not belong to the selector, so nothing was written; correct its key \
+             columns, or insert into the namespace itself to route rows by their values",
+        ));
+    }
+    if selection.rows().evaluate(&batch)?.has_false() {
+        return Err(Error::Denied(format!(
+            "a row lies outside this key's {} grants, so nothing was written; correct its key columns",
+            Role::Writer
+        )));
+    }
+    split(&layout.newest, &batch)
+}
+
+/// Gives the null cells of a key column the value that the selection fixes for it.
+fn fill(
+    layout: &Layout,
+    selection: &Selection,
+    field: &Field,
+    column: ArrayRef,
+) -> Result<ArrayRef> {
+    let source = layout
+        .schema
+        .fields
+        .iter()
+        .find(|source| source.name == *field.name());
+    let key = source
+        .filter(|_| column.logical_null_count() > 0)
+        .map(Key::of_column);
+    let Some(value) = key.and_then(|key| selection.value_of(&key)) else {
+        return Ok(column);
+    };
+    let plain = cast(&column, &value.data_type())?;
+    let filled = zip(&is_null(&plain)?, &value.to_scalar()?, &plain)?;
+    Ok(cast(&filled, field.data_type())?)
+}
+
+fn split(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>, RecordBatch)>> {
+    if spec.fields.is_empty() {
+        return Ok(vec![(Vec::new(), batch.clone())]);
+    }
+    let keys = spec
+        .fields
+        .iter()
+        .map(|field| field.key.evaluate(batch))
+        .collect::<Result<Vec<_>>>()?;
+    let converter = RowConverter::new(
+        keys.iter()
+            .map(|key| SortField::new(key.data_type().clone()))
+            .collect(),
+    )?;
+    let encoded = converter.convert_columns(&keys)?;
+    let mut groups = HashMap::new();
+    for (position, key) in encoded.iter().enumerate() {
+        let (_, members) = groups.entry(key).or_insert_with(|| (position, Vec::new()));
+        members.push(position as u64);
+    }
+    let part = |(first, members): (usize, Vec<u64>)| {
+        let values = keys
+            .iter()
+            .map(|key| ScalarValue::try_from_array(key, first));
+        let rows = if members.len() == batch.num_rows() {
+            batch.clone()
+        } else {
+            take_record_batch(batch, &UInt64Array::from(members))?
+        };
+        Ok((values.collect::<Result<_, _>>()?, rows))
+    };
+    groups.into_values().map(part).collect()
+}

@@ -1,0 +1,175 @@
+//! A selector joined with the caller's grants: the rows that one request may touch.
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::or;
+use datafusion::logical_expr::Expr;
+use datafusion::scalar::ScalarValue;
+
+use super::layout::Layout;
+use super::selector::Selector;
+use super::spec::{Key, Spec};
+use super::tree::{self, Partition};
+use crate::auth::Role;
+use crate::error::Result;
+use crate::manifest::Snapshot;
+use crate::table::RowMask;
+
+#[derive(Debug, Clone)]
+pub struct Selection {
+    asked: Selector,
+    /// The grants that reach some of what was asked. There is at least one.
+    grants: Vec<(Selector, Role)>,
+    /// What was asked within each grant. A selected row matches any of these.
+    selected: RowFilter,
+}
+
+/// The rows that match any of some selectors.
+#[derive(Debug, Clone)]
+pub struct RowFilter(Vec<Selector>);
+
+impl Selection {
+    /// `None` if no grant reaches anything that was asked.
+    pub fn new(asked: Selector, mut grants: Vec<(Selector, Role)>) -> Option<Self> {
+        let mut selected: Vec<Selector> = Vec::new();
+        grants.retain(|(granted, _)| {
+            let Some(both) = asked.and(granted) else {
+                return false;
+            };
+            if !selected.iter().any(|wider| both.implies(wider)) {
+                selected.retain(|narrower| !narrower.implies(&both));
+                selected.push(both);
+            }
+            true
+        });
+        let selected = RowFilter(selected);
+        (!grants.is_empty()).then_some(Self {
+            asked,
+            grants,
+            selected,
+        })
+    }
+
+    /// The selector as the request gave it, before grants filled it in.
+    pub fn asked(&self) -> &Selector {
+        &self.asked
+    }
+
+    /// The spec that was named, else the newest.
+    pub fn spec<'a>(&self, layout: &'a Layout) -> Result<&'a Spec> {
+        self.asked
+            .spec
+            .map_or(Ok(&layout.newest), |id| layout.spec(id))
+    }
+
+    pub fn takes_everything(&self) -> bool {
+        self.selected.0.iter().any(Selector::is_empty)
+    }
+
+    /// The value that a key has in every selected row, if there is just one.
+    pub(super) fn value_of(&self, key: &Key) -> Option<ScalarValue> {
+        let mut values = self
+            .selected
+            .0
+            .iter()
+            .map(|selector| selector.value_of(key));
+        let first = values.next()??;
+        values
+            .all(|value| value.as_ref() == Some(&first))
+            .then_some(first)
+    }
+
+    /// The values of the one partition of `spec` that is selected, or the fields left open.
+    pub fn only_partition<'a>(&self, spec: &'a Spec) -> Result<Vec<ScalarValue>, Vec<&'a str>> {
+        let (mut values, mut open) = (Vec::new(), Vec::new());
+        for field in &spec.fields {
+            match self.value_of(&field.key) {
+                Some(value) => values.push(value),
+                None => open.push(field.name.as_str()),
+            }
+        }
+        if open.is_empty() {
+            Ok(values)
+        } else {
+            Err(open)
+        }
+    }
+
+    /// The partitions that can hold selected rows.
+    pub fn partitions<'a>(
+        &self,
+        layout: &'a Layout,
+        snapshot: &'a Snapshot,
+    ) -> Result<Vec<Partition<'a>>> {
+        let mut found = Vec::new();
+        for spec in layout
+            .specs()
+            .filter(|spec| self.asked.spec.is_none_or(|id| id == spec.id))
+        {
+            let fixed: Vec<_> = spec
+                .fields
+                .iter()
+                .map(|field| self.value_of(&field.key))
+                .collect();
+            found.extend(tree::find(snapshot, spec, &fixed)?);
+        }
+        found.retain(|partition| {
+            self.selected
+                .0
+                .iter()
+                .any(|selector| selector.within(partition).is_some())
+        });
+        Ok(found)
+    }
+
+    /// What rows of a partition must pass, or `None` if all of them are selected.
+    pub fn filter_in(&self, partition: &Partition) -> Option<RowFilter> {
+        let rest: Vec<_> = self
+            .selected
+            .0
+            .iter()
+            .filter_map(|selector| selector.within(partition))
+            .collect();
+        (!rest.iter().any(Selector::is_empty)).then_some(RowFilter(rest))
+    }
+
+    /// The caller's role over the whole of a partition; `None` if it is wider than every grant.
+    pub fn role_in(&self, spec: &Spec, values: &[ScalarValue]) -> Option<Role> {
+        let partition = Selector::of_values(spec, values);
+        let covering = self
+            .grants
+            .iter()
+            .filter(|(granted, _)| partition.implies(granted));
+        covering.map(|(_, role)| *role).max()
+    }
+
+    /// Whether every row that a partition could hold is selected.
+    pub fn takes_all_of(&self, spec: &Spec, values: &[ScalarValue]) -> bool {
+        let partition = Selector::of_values(spec, values);
+        self.selected
+            .0
+            .iter()
+            .any(|selector| partition.implies(selector))
+    }
+
+    pub(super) fn rows(&self) -> &RowFilter {
+        &self.selected
+    }
+}
+
+impl RowMask for RowFilter {
+    fn columns(&self) -> Vec<&str> {
+        self.0.iter().flat_map(Selector::columns).collect()
+    }
+
+    fn pushdown(&self) -> Option<Expr> {
+        let tests: Option<Vec<Expr>> = self.0.iter().map(Selector::to_expr).collect();
+        tests?.into_iter().reduce(Expr::or)
+    }
+
+    fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray> {
+        let no_row = BooleanArray::from(vec![false; batch.num_rows()]);
+        self.0.iter().try_fold(no_row, |so_far, selector| {
+            Ok(or(&so_far, &selector.matches(batch)?)?)
+        })
+    }
+}

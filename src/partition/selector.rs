@@ -1,0 +1,224 @@
+//! A selector: the rows whose keys have given values, perhaps in one spec version only.
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::and;
+use arrow::compute::kernels::cmp::not_distinct;
+use datafusion::logical_expr::{Expr, ident, lit};
+use datafusion::scalar::ScalarValue;
+
+use super::layout::Layout;
+use super::segment::Segment;
+use super::spec::{Key, Spec};
+use super::transform::Transform;
+use super::tree::Partition;
+use super::value;
+use crate::error::{Error, Result};
+use crate::id::SelectorText;
+use crate::limits::Limits;
+
+/// Its tests never contradict each other. Null is a value like any other.
+#[derive(Debug, Clone, Default)]
+pub struct Selector {
+    pub spec: Option<u32>,
+    tests: Vec<(Key, ScalarValue)>,
+}
+
+impl Selector {
+    /// Reads the segments of an id that follow the namespace's own, and the body's selector.
+    pub fn parse(
+        layout: &Layout,
+        segments: &[String],
+        body: &SelectorText,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let mut selector = Self::default();
+        for segment in segments {
+            match Segment::parse(segment)? {
+                Segment::Value { key, text } => {
+                    selector.fix(layout, key, text.as_deref(), limits)?;
+                }
+                Segment::Spec(id) if selector.spec.is_none_or(|named| named == id) => {
+                    selector.spec = Some(layout.spec(id)?.id);
+                }
+                Segment::Spec(_) => {
+                    return Err(Error::invalid("the selector names two specs; keep one"));
+                }
+                Segment::Stored(name) => {
+                    return Err(Error::invalid(format!(
+                        "{name:?} is not a selector; write key=value or key.value, where {}",
+                        layout.valid_keys()
+                    )));
+                }
+            }
+        }
+        for (key, text) in &body.0 {
+            selector.fix(layout, key, text.as_deref(), limits)?;
+        }
+        Ok(selector)
+    }
+
+    fn fix(
+        &mut self,
+        layout: &Layout,
+        name: &str,
+        text: Option<&str>,
+        limits: &Limits,
+    ) -> Result<()> {
+        limits.check_value(text.unwrap_or_default())?;
+        let key = layout.key(name)?;
+        let value = value::parse(name, text, &key.result_type)?;
+        if let (Transform::Bucket(count), ScalarValue::Int32(Some(bucket))) =
+            (key.transform, &value)
+            && !(0..count).contains(bucket)
+        {
+            return Err(Error::invalid(format!(
+                "{name:?} has the buckets 0 to {}, and no {bucket}",
+                count - 1
+            )));
+        }
+        if !self.narrow(&key, &value) {
+            return Err(Error::invalid(format!(
+                "the selector's value for {name:?} conflicts with another of its values; give each key once ({})",
+                layout.valid_keys()
+            )));
+        }
+        Ok(())
+    }
+
+    /// The selector for the first levels of a spec, or for one partition if all are given.
+    pub(super) fn of_values(spec: &Spec, values: &[ScalarValue]) -> Self {
+        let keys = spec.fields.iter().map(|field| field.key.clone());
+        Self {
+            spec: Some(spec.id),
+            tests: keys.zip(values.iter().cloned()).collect(),
+        }
+    }
+
+    /// Adds a test, unless it contradicts the others.
+    fn narrow(&mut self, key: &Key, value: &ScalarValue) -> bool {
+        if let Some(known) = self.value_of(key) {
+            return known == *value;
+        }
+        let contradicts = |(other, fixed): &(Key, ScalarValue)| {
+            derive(key, value, other).is_some_and(|derived| derived != *fixed)
+        };
+        if self.tests.iter().any(contradicts) {
+            return false;
+        }
+        self.tests.push((key.clone(), value.clone()));
+        true
+    }
+
+    /// The rows in both selectors, or `None` if there can be none.
+    pub fn and(&self, other: &Self) -> Option<Self> {
+        if self
+            .spec
+            .zip(other.spec)
+            .is_some_and(|(ours, theirs)| ours != theirs)
+        {
+            return None;
+        }
+        let mut both = self.clone();
+        both.spec = self.spec.or(other.spec);
+        other
+            .tests
+            .iter()
+            .all(|(key, value)| both.narrow(key, value))
+            .then_some(both)
+    }
+
+    /// Whether the selector takes every row.
+    pub fn is_empty(&self) -> bool {
+        self.tests.is_empty()
+    }
+
+    /// The value that a key has in every selected row, if the selector settles it.
+    pub(super) fn value_of(&self, key: &Key) -> Option<ScalarValue> {
+        self.tests
+            .iter()
+            .find_map(|(known, value)| derive(known, value, key))
+    }
+
+    /// The value of each of a spec's fields, where the selector settles it.
+    pub(super) fn values(&self, spec: &Spec) -> Vec<Option<ScalarValue>> {
+        spec.fields
+            .iter()
+            .map(|field| self.value_of(&field.key))
+            .collect()
+    }
+
+    /// The levels of a spec that the selector leaves open.
+    pub fn open_levels(&self, spec: &Spec) -> Vec<usize> {
+        let values = self.values(spec).into_iter().enumerate();
+        values
+            .filter_map(|(level, value)| value.is_none().then_some(level))
+            .collect()
+    }
+
+    /// Whether every row of `self` is in `wider`.
+    pub(super) fn implies(&self, wider: &Self) -> bool {
+        wider
+            .tests
+            .iter()
+            .all(|(key, value)| self.value_of(key).as_ref() == Some(value))
+    }
+
+    /// The tests that rows of a partition must still pass, or `None` if none of them can.
+    pub(super) fn within(&self, partition: &Partition) -> Option<Self> {
+        let own = Self::of_values(partition.spec, &partition.values);
+        own.and(self)?;
+        let open = self
+            .tests
+            .iter()
+            .filter(|(key, _)| own.value_of(key).is_none());
+        Some(Self {
+            spec: None,
+            tests: open.cloned().collect(),
+        })
+    }
+
+    pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
+        self.tests.iter().map(|(key, _)| key.source.as_str())
+    }
+
+    /// The tests of plain columns as an expression, which a scan can use to skip rows.
+    pub(super) fn to_expr(&self) -> Option<Expr> {
+        let plain = self
+            .tests
+            .iter()
+            .filter(|(key, _)| key.transform == Transform::Identity);
+        let test = |(key, value): &(Key, ScalarValue)| {
+            let column = ident(&key.source);
+            if value.is_null() {
+                column.is_null()
+            } else {
+                column.eq(lit(value.clone()))
+            }
+        };
+        plain.map(test).reduce(Expr::and)
+    }
+
+    pub(super) fn matches(&self, batch: &RecordBatch) -> Result<BooleanArray> {
+        let every_row = BooleanArray::from(vec![true; batch.num_rows()]);
+        self.tests
+            .iter()
+            .try_fold(every_row, |so_far, (key, value)| {
+                Ok(and(
+                    &so_far,
+                    &not_distinct(&key.evaluate(batch)?, &value.to_scalar()?)?,
+                )?)
+            })
+    }
+}
+
+/// The value of `wanted` in rows where `known` has `value`, if that follows.
+fn derive(known: &Key, value: &ScalarValue, wanted: &Key) -> Option<ScalarValue> {
+    if known == wanted {
+        return Some(value.clone());
+    }
+    if known.source != wanted.source || known.transform != Transform::Identity {
+        return None;
+    }
+    let derived = wanted.transform.apply(&value.to_array().ok()?).ok()?;
+    ScalarValue::try_from_array(&derived, 0).ok()
+}

@@ -1,0 +1,92 @@
+//! Partition values and their text, which is how selectors carry them.
+
+use arrow::array::{Array, StringArray};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::DataType;
+use arrow::util::display::array_value_to_string;
+use datafusion::scalar::ScalarValue;
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+
+/// Reads text as a value of a type. Binary values are written in hex.
+pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<ScalarValue> {
+    let Some(text) = text else {
+        return Ok(ScalarValue::try_new_null(data_type)?);
+    };
+    let parsed = match data_type {
+        DataType::Utf8 => Some(ScalarValue::from(text)),
+        DataType::Binary | DataType::LargeBinary | DataType::FixedSizeBinary(_) => {
+            hex::decode(text)
+                .ok()
+                .and_then(|bytes| ScalarValue::Binary(Some(bytes)).cast_to(data_type).ok())
+        }
+        _ => {
+            let strict = CastOptions {
+                safe: false,
+                ..CastOptions::default()
+            };
+            let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &strict);
+            cast.ok()
+                .and_then(|array| ScalarValue::try_from_array(&array, 0).ok())
+        }
+    };
+    parsed.filter(|value| !value.is_null()).ok_or_else(|| {
+        Error::invalid(format!(
+            "{text:?} is not a value of {key:?}, whose type is {data_type}"
+        ))
+    })
+}
+
+/// The text that [`parse`] reads back as this value; `None` for null.
+pub fn text(value: &ScalarValue) -> Result<Option<String>> {
+    if let ScalarValue::Utf8(text) = value {
+        return Ok(text.clone());
+    }
+    let array = value.to_array()?;
+    Ok(array
+        .is_valid(0)
+        .then(|| array_value_to_string(&array, 0))
+        .transpose()?)
+}
+
+/// Numbers and booleans as themselves, all else as its text.
+pub fn to_json(value: &ScalarValue) -> Result<Value> {
+    let Some(text) = text(value)? else {
+        return Ok(Value::Null);
+    };
+    if value.data_type().is_integer() || value.data_type() == DataType::Boolean {
+        return serde_json::from_str(&text).map_err(Error::internal);
+    }
+    Ok(Value::String(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_type_of_value_survives_its_text() {
+        for value in [
+            ScalarValue::LargeUtf8(Some(" a/b ".into())),
+            ScalarValue::Boolean(Some(false)),
+            ScalarValue::UInt64(Some(u64::MAX)),
+            ScalarValue::Int8(None),
+            ScalarValue::Date32(Some(-1)),
+            ScalarValue::Date64(Some(86_400_000)),
+            ScalarValue::TimestampNanosecond(Some(1), Some("Asia/Tokyo".into())),
+            ScalarValue::Decimal128(Some(-1050), 9, 2),
+            ScalarValue::FixedSizeBinary(2, Some(vec![0, 255])),
+        ] {
+            let text = text(&value).unwrap();
+            assert_eq!(parse("k", text.as_deref(), &value.data_type()), Ok(value));
+        }
+    }
+
+    #[test]
+    fn text_that_does_not_fit_the_type_is_refused() {
+        for text in ["", "1.5", "128", "one"] {
+            assert!(parse("k", Some(text), &DataType::Int8).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Writing rows: data files first, then one commit that makes them all visible.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::error::DataFusionError;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::TryStreamExt;
+use lance::Dataset;
+use lance::dataset::transaction::{Operation, Transaction};
+use lance::dataset::{CommitBuilder, InsertBuilder, WriteDestination, WriteParams};
+use lance_core::datatypes::Schema;
+use lance_table::format::{self, Fragment, IndexMetadata, Manifest};
+use lance_table::io::commit::{
+    CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
+};
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use parking_lot::Mutex;
+
+use super::handle::Table;
+use super::rows::Rows;
+use super::schema::difference;
+use crate::error::{Error, Result};
+use crate::storage::LanceAccess;
+
+/// Keeps each file under the 5 GiB that S3 can copy in one request, should the draft move.
+const LARGEST_FILE_BYTES: usize = 4 << 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WriteMode {
+    /// Fails with [`Error::Conflict`] if the table has been written.
+    Create,
+    Append,
+    Overwrite,
+}
+
+/// Rows that are in storage and not yet part of a version.
+pub struct Draft {
+    table: Arc<Table>,
+    base: Option<Arc<Dataset>>,
+    mode: WriteMode,
+    /// The schema that the files were written with, unless they follow that of `base`.
+    schema: Option<Schema>,
+    fragments: Vec<Fragment>,
+}
+
+impl Draft {
+    /// `base` is the version to build on, if the table has one.
+    pub fn new(table: Arc<Table>, base: Option<Arc<Dataset>>, mode: WriteMode) -> Self {
+        Self {
+            table,
+            base,
+            mode,
+            schema: None,
+            fragments: Vec::new(),
+        }
+    }
+
+    /// Refuses a draft whose commit would give the table a schema other than `required`.
+    pub fn require_schema(&self, required: &Schema) -> Result<()> {
+        match self
+            .schema
+            .as_ref()
+            .and_then(|schema| difference(schema, required))
+        {
+            None => Ok(()),
+            Some(difference) => Err(Error::Unsupported(format!(
+                "Lance would not keep the namespace's schema in this partition: {difference}"
+            ))),
+        }
+    }
+
+    pub fn num_rows(&self) -> usize {
+        self.fragments
+            .iter()
+            .filter_map(|fragment| fragment.physical_rows)
+            .sum()
+    }
+
+    pub async fn write(&mut self, rows: Rows) -> Result<()> {
+        // Lance turns an error of its input into text, so the original is kept aside.
+        let input_error = Arc::new(Mutex::new(None));
+        let batches = rows.batches.map_err({
+            let input_error = input_error.clone();
+            move |error| {
+                DataFusionError::External(Box::new(input_error.lock().insert(error).clone()))
+            }
+        });
+        let stream: SendableRecordBatchStream =
+            Box::pin(RecordBatchStreamAdapter::new(rows.schema, batches));
+        let params = WriteParams {
+            mode: match self.mode {
+                WriteMode::Append => lance::dataset::WriteMode::Append,
+                WriteMode::Create | WriteMode::Overwrite => lance::dataset::WriteMode::Overwrite,
+            },
+            max_bytes_per_file: LARGEST_FILE_BYTES,
+            ..self.table.access.write_params()
+        };
+        let insert = InsertBuilder::new(self.destination()).with_params(&params);
+        let written = Box::pin(insert.execute_uncommitted_stream(stream)).await;
+        if let Some(error) = input_error.lock().take() {
+            return Err(error);
+        }
+        match written?.operation {
+            Operation::Append { fragments } => self.fragments.extend(fragments),
+            Operation::Overwrite {
+                fragments, schema, ..
+            } => {
+                self.fragments.extend(fragments);
+                self.schema = Some(schema);
+            }
+            other => return Err(Error::internal(format!("an insert made {}", other.name()))),
+        }
+        Ok(())
+    }
+
+    fn destination(&self) -> WriteDestination<'_> {
+        match &self.base {
+            Some(dataset) => dataset.clone().into(),
+            None => self.table.access.uri.as_str().into(),
+        }
+    }
+
+    /// Moves a draft from a folder of its own to the table that it turned out to belong to.
+    pub async fn move_to(&mut self, table: Arc<Table>) -> Result<()> {
+        let (from, to) = (self.table.location(), table.location());
+        if from != to {
+            from.move_files_to(to).await?;
+        }
+        self.table = table;
+        Ok(())
+    }
+
+    /// Commits, and gives the new version.
+    pub async fn commit(mut self) -> Result<u64> {
+        let table = self.table.clone();
+        let _turn = table.commit_turn.lock().await;
+        if self.base.is_none() {
+            if let Some(version) = self.commit_first().await? {
+                return Ok(version);
+            }
+            if let Err(refusal) = self.build_on_winner().await {
+                self.abandon().await;
+                return Err(refusal);
+            }
+        }
+        let read_version = self.base.as_ref().map_or(0, |base| base.version_id());
+        let fragments = self.fragments.clone();
+        let operation = match (self.mode, &self.schema) {
+            (WriteMode::Overwrite, Some(schema)) => overwrite(schema, fragments),
+            _ => Operation::Append { fragments },
+        };
+        let commit = CommitBuilder::new(self.destination()).with_skip_auto_cleanup(true);
+        let dataset = commit
+            .execute(Transaction::new(read_version, operation, None))
+            .await?;
+        Ok(table.keep(dataset)?.version_id())
+    }
+
+    /// Commits version 1, or gives `None` if another writer did.
+    async fn commit_first(&self) -> Result<Option<u64>> {
+        let Some(schema) = &self.schema else {
+            return Ok(None);
+        };
+        let commit = CommitBuilder::new(self.destination())
+            .with_session(self.table.access.session.clone())
+            .with_commit_handler(Arc::new(FirstVersionOnly))
+            .enable_v2_manifest_paths(true)
+            .with_skip_auto_cleanup(true)
+            .with_max_retries(0);
+        let transaction = Transaction::new(0, overwrite(schema, self.fragments.clone()), None);
+        match commit.execute(transaction).await {
+            // This dataset holds the restricted handler, so it is not kept for later writes.
+            Ok(dataset) => Ok(Some(dataset.version_id())),
+            Err(lance::Error::DatasetAlreadyExists { .. }) => Ok(None),
+            Err(error) => match error.into() {
+                Error::Conflict(_) => Ok(None),
+                other => Err(other),
+            },
+        }
+    }
+
+    async fn build_on_winner(&mut self) -> Result<()> {
+        let lost = || Error::Conflict("another writer created the table first; try again".into());
+        let winner = self.table.latest().await?.ok_or_else(lost)?;
+        let fits = |schema: &Schema| difference(winner.schema(), schema).is_none();
+        match self.mode {
+            WriteMode::Create => return Err(lost()),
+            WriteMode::Append if !self.schema.as_ref().is_none_or(fits) => return Err(lost()),
+            WriteMode::Append | WriteMode::Overwrite => self.base = Some(winner),
+        }
+        Ok(())
+    }
+
+    /// Deletes the files of a draft that will not be committed. What stays is never read.
+    pub async fn abandon(self) {
+        let data = match &self.base {
+            Some(base) => base.data_dir(),
+            None => self.table.location().path().clone().join("data"),
+        };
+        let store = self.table.location().store();
+        for file in self.fragments.iter().flat_map(|fragment| &fragment.files) {
+            if let Err(cause) = store.delete(&data.clone().join(file.path.as_str())).await {
+                tracing::warn!(%cause, "an uncommitted file stays in storage");
+            }
+        }
+    }
+}
+
+fn overwrite(schema: &Schema, fragments: Vec<Fragment>) -> Operation {
+    Operation::Overwrite {
+        fragments,
+        schema: schema.clone(),
+        config_upsert_values: None,
+        initial_bases: None,
+    }
+}
+
+/// Lance creates a dataset with an overwrite, which would replace the rows of a racing creator.
+#[derive(Debug)]
+struct FirstVersionOnly;
+
+#[async_trait]
+impl CommitHandler for FirstVersionOnly {
+    async fn commit(
+        &self,
+        manifest: &mut Manifest,
+        indices: Option<Vec<IndexMetadata>>,
+        base: &Path,
+        store: &lance_io::object_store::ObjectStore,
+        writer: ManifestWriter,
+        naming: ManifestNamingScheme,
+        transaction: Option<format::Transaction>,
+    ) -> Result<ManifestLocation, CommitError> {
+        if manifest.version != 1 {
+            return Err(CommitError::CommitConflict);
+        }
+        let handler = LanceAccess::commit_handler();
+        handler
+            .commit(manifest, indices, base, store, writer, naming, transaction)
+            .await
+    }
+}

@@ -1,0 +1,195 @@
+//! Opening a dataset through its confined store, and keeping it open.
+//!
+//! Clients commit to storage behind the server's back, so every open asks storage for the latest
+//! version. What the cache saves is reading and decoding that version again.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+use lance::Dataset;
+use lance::dataset::refs::Ref;
+use lance_table::io::commit::ManifestLocation;
+use tokio::sync::Mutex;
+
+use crate::error::{Error, Result};
+use crate::storage::{LanceAccess, LanceCaches, Location};
+
+const OPEN_TABLES: u64 = 4096;
+const INDEX_CACHE_BYTES: usize = 1 << 30;
+const METADATA_CACHE_BYTES: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct Tables {
+    open: moka::sync::Cache<Location, Arc<Table>>,
+    caches: LanceCaches,
+}
+
+/// The dataset at one location, which may not have been written yet.
+pub struct Table {
+    pub(super) access: LanceAccess,
+    latest: ArcSwapOption<Dataset>,
+    /// Commits of this process take turns, which is cheaper than losing a race and rebasing.
+    pub(super) commit_turn: Mutex<()>,
+}
+
+/// Which state of a table to read. The default is the latest version of the main branch.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Revision {
+    pub branch: Option<String>,
+    pub version: Option<u64>,
+    pub tag: Option<String>,
+}
+
+impl Revision {
+    pub fn new(branch: Option<&str>, version: Option<i64>, tag: Option<&str>) -> Result<Self> {
+        if tag.is_some() && (branch.is_some() || version.is_some()) {
+            return Err(Error::invalid("give either tag, or version and branch"));
+        }
+        let branch = branch.filter(|name| *name != "main");
+        branch
+            .map(lance::dataset::refs::check_valid_branch)
+            .transpose()?;
+        let version = version.map(u64::try_from).transpose();
+        Ok(Self {
+            branch: branch.map(str::to_owned),
+            version: version.map_err(|_| Error::invalid("version must not be negative"))?,
+            tag: tag.map(str::to_owned),
+        })
+    }
+
+    pub fn on_branch(branch: Option<&str>) -> Result<Self> {
+        Self::new(branch, None, None)
+    }
+
+    pub fn is_latest(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(super) fn not_found(&self) -> Error {
+        match self {
+            Self { tag: Some(tag), .. } => {
+                Error::TagNotFound(format!("the table has no tag {tag:?}"))
+            }
+            Self {
+                version: Some(version),
+                ..
+            } => Error::VersionNotFound(format!("the table has no version {version}")),
+            Self {
+                branch: Some(branch),
+                ..
+            } => Error::BranchNotFound(format!("the table has no branch {branch:?}")),
+            _ => Error::VersionNotFound("the table is declared and has no version yet".into()),
+        }
+    }
+}
+
+impl Default for Tables {
+    fn default() -> Self {
+        Self {
+            open: moka::sync::Cache::new(OPEN_TABLES),
+            caches: LanceCaches::new(INDEX_CACHE_BYTES, METADATA_CACHE_BYTES),
+        }
+    }
+}
+
+impl Tables {
+    pub fn at(&self, location: &Location) -> Result<Arc<Table>> {
+        let table = self.open.try_get_with_by_ref(location, || {
+            Ok(Arc::new(Table {
+                access: LanceAccess::new(location, &self.caches)?,
+                latest: ArcSwapOption::empty(),
+                commit_turn: Mutex::default(),
+            }))
+        });
+        table.map_err(Arc::unwrap_or_clone)
+    }
+
+    pub fn forget(&self, location: &Location) {
+        self.open.invalidate(location);
+    }
+}
+
+impl Table {
+    pub fn location(&self) -> &Location {
+        &self.access.location
+    }
+
+    /// Whether a version has been committed, which is not so for a table that is only declared.
+    pub async fn is_written(&self) -> Result<bool> {
+        Ok(self.head(self.location()).await?.is_some())
+    }
+
+    /// The newest manifest of the branch whose files are in `chain`.
+    pub(super) async fn head(&self, chain: &Location) -> Result<Option<ManifestLocation>> {
+        let handler = LanceAccess::commit_handler();
+        found(
+            handler
+                .resolve_latest_location(chain.path(), &self.access.store)
+                .await,
+        )
+    }
+
+    /// The latest version of the main branch, if there is one.
+    pub async fn latest(&self) -> Result<Option<Arc<Dataset>>> {
+        if let Some(held) = self.latest.load_full() {
+            let Some(head) = self.head(self.location()).await? else {
+                return Ok(None);
+            };
+            let known = held.manifest_location();
+            if (known.version, &known.e_tag) == (head.version, &head.e_tag) {
+                return Ok(Some(held));
+            }
+        }
+        let loaded = found(Box::pin(self.access.builder().load()).await)?;
+        loaded.map(|dataset| self.keep(dataset)).transpose()
+    }
+
+    /// The state asked for. Only the latest state of an unwritten table is `None`.
+    pub async fn open(&self, revision: &Revision) -> Result<Option<Arc<Dataset>>> {
+        let latest = self.latest().await?;
+        if revision.is_latest() {
+            return Ok(latest);
+        }
+        let reference = match &revision.tag {
+            Some(tag) => Ref::Tag(tag.clone()),
+            None => Ref::Version(revision.branch.clone(), revision.version),
+        };
+        let latest = latest.ok_or_else(|| revision.not_found())?;
+        let dataset = found(Box::pin(latest.checkout_version(reference)).await)?;
+        self.keep(dataset.ok_or_else(|| revision.not_found())?)
+            .map(Some)
+    }
+
+    /// Vets a dataset that was loaded or committed, and remembers it if it is the newest seen.
+    pub(super) fn keep(&self, dataset: Dataset) -> Result<Arc<Dataset>> {
+        self.confine(dataset.manifest())?;
+        let dataset = Arc::new(dataset);
+        if dataset.manifest().branch.is_none() {
+            let newer = |held: &Arc<Dataset>| {
+                held.manifest().timestamp_nanos > dataset.manifest().timestamp_nanos
+            };
+            if !self.latest.load().as_ref().is_some_and(newer) {
+                self.latest.store(Some(dataset.clone()));
+            }
+        }
+        Ok(dataset)
+    }
+
+    /// Refuses a manifest that borrows files from elsewhere, before even its row count is used.
+    pub(super) fn confine(&self, manifest: &lance_table::format::Manifest) -> Result<()> {
+        let mut bases = manifest.base_paths.values();
+        bases.try_for_each(|base| self.access.confine(&base.path))
+    }
+}
+
+/// Turns each of Lance's ways of saying "not there" into `None`.
+pub(super) fn found<T>(outcome: lance::Result<T>) -> Result<Option<T>> {
+    use lance::Error::{DatasetNotFound, NotFound, RefNotFound, VersionNotFound};
+    match outcome {
+        Ok(value) => Ok(Some(value)),
+        Err(
+            DatasetNotFound { .. } | NotFound { .. } | RefNotFound { .. } | VersionNotFound { .. },
+        ) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,102 @@
+//! A stream of rows on its way into a table, and fitting those rows to a schema.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, SchemaRef};
+use futures::stream::{self, BoxStream, StreamExt};
+
+use crate::error::{Error, Result};
+
+pub struct Rows {
+    pub schema: SchemaRef,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Rows {
+    pub fn of(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        let batches = stream::iter(batches).map(Ok).boxed();
+        Self { schema, batches }
+    }
+}
+
+/// Gives a batch the columns of `schema`, matched by name. A column that it lacks is null, and
+/// `complete` may then fill nulls in before they are held against the schema.
+pub fn conform(
+    batch: &RecordBatch,
+    schema: &SchemaRef,
+    complete: impl Fn(&Field, ArrayRef) -> Result<ArrayRef>,
+) -> Result<RecordBatch> {
+    for (position, given) in batch.schema_ref().fields().iter().enumerate() {
+        let name = given.name();
+        if schema.column_with_name(name).is_none() || batch.schema_ref().index_of(name)? != position
+        {
+            let names: Vec<_> = schema.fields().iter().map(|field| field.name()).collect();
+            return Err(Error::SchemaMismatch(format!(
+                "column {name:?} is unknown or repeated; the columns are {names:?}"
+            )));
+        }
+    }
+    let column = |field: &Arc<Field>| {
+        let values = match batch.column_by_name(field.name()) {
+            Some(values) => convert(values, field)?,
+            None => new_null_array(field.data_type(), batch.num_rows()),
+        };
+        let values = complete(field, values)?;
+        if !field.is_nullable() && values.logical_null_count() > 0 {
+            return Err(Error::SchemaMismatch(format!(
+                "column {:?} takes no nulls; give it a value in every row",
+                field.name()
+            )));
+        }
+        Ok(values)
+    };
+    let columns = schema.fields().iter().map(column).collect::<Result<_>>()?;
+    Ok(RecordBatch::try_new(schema.clone(), columns)?)
+}
+
+fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    let (given, wanted) = (values.data_type(), field.data_type());
+    let mismatch = |cause: &dyn std::fmt::Display| {
+        Error::SchemaMismatch(format!(
+            "column {:?} is {wanted}, not {given}; {cause}",
+            field.name()
+        ))
+    };
+    if !same_values(given, wanted) {
+        return Err(mismatch(&"cast it before sending"));
+    }
+    let strict = CastOptions {
+        safe: false,
+        ..CastOptions::default()
+    };
+    cast_with_options(values, wanted, &strict).map_err(|cause| mismatch(&cause))
+}
+
+/// Whether two types are layouts of the same values, so that a cast that succeeds loses nothing.
+fn same_values(a: &DataType, b: &DataType) -> bool {
+    use DataType::{
+        Binary, BinaryView, Dictionary, FixedSizeList, LargeBinary, LargeList, LargeUtf8, List,
+        Null, Struct, Utf8, Utf8View,
+    };
+    match (a, b) {
+        (Null, _)
+        | (Utf8 | LargeUtf8 | Utf8View, Utf8 | LargeUtf8 | Utf8View)
+        | (Binary | LargeBinary | BinaryView, Binary | LargeBinary | BinaryView) => true,
+        (Dictionary(_, values), other) | (other, Dictionary(_, values)) => {
+            same_values(values, other)
+        }
+        (
+            List(a) | LargeList(a) | FixedSizeList(a, _),
+            List(b) | LargeList(b) | FixedSizeList(b, _),
+        ) => same_values(a.data_type(), b.data_type()),
+        (Struct(a), Struct(b)) => {
+            let alike = |(a, b): (&Arc<Field>, &Arc<Field>)| {
+                a.name() == b.name() && same_values(a.data_type(), b.data_type())
+            };
+            a.len() == b.len() && a.iter().zip(b).all(alike)
+        }
+        _ => a == b || (a.is_integer() && b.is_integer()),
+    }
+}
