@@ -25,8 +25,16 @@ pub enum Error {
     TableNotFound(String),
     #[error("table {0:?} already exists")]
     TableExists(String),
+    #[error("the table has no index {0:?}; ListTableIndices shows those that it has")]
+    IndexNotFound(String),
+    #[error("index {0:?} already exists; drop it first, or choose another name")]
+    IndexExists(String),
     #[error("{0}")]
     TagNotFound(String),
+    #[error("tag {0:?} already exists; move it with UpdateTableTag, or choose another name")]
+    TagExists(String),
+    #[error("there is no transaction or job {0:?}")]
+    TransactionNotFound(String),
     #[error("{0}")]
     VersionNotFound(String),
     #[error("{0}")]
@@ -57,6 +65,8 @@ pub enum Error {
     Throttled(String),
     #[error("{0}")]
     BranchNotFound(String),
+    #[error("branch {0:?} already exists; choose another name")]
+    BranchExists(String),
 }
 
 impl Error {
@@ -79,7 +89,11 @@ impl Error {
             Self::NamespaceNotEmpty(_) => (3, 409),
             Self::TableNotFound(_) => (4, 404),
             Self::TableExists(_) => (5, 409),
+            Self::IndexNotFound(_) => (6, 404),
+            Self::IndexExists(_) => (7, 409),
             Self::TagNotFound(_) => (8, 404),
+            Self::TagExists(_) => (9, 409),
+            Self::TransactionNotFound(_) => (10, 404),
             Self::VersionNotFound(_) => (11, 404),
             Self::ColumnNotFound(_) => (12, 404),
             Self::InvalidInput(_) => (13, 400),
@@ -93,6 +107,7 @@ impl Error {
             Self::SchemaMismatch(_) => (20, 400),
             Self::Throttled(_) => (21, 429),
             Self::BranchNotFound(_) => (22, 404),
+            Self::BranchExists(_) => (23, 409),
         }
     }
 

@@ -144,11 +144,7 @@ fn is_v1(entry: &Entry) -> bool {
 impl Part {
     /// Begins a write on top of the latest version of a branch.
     pub(super) async fn draft(&self, branch: &Revision, mode: WriteMode) -> Result<Draft> {
-        if !self.pinned().is_latest() {
-            return Err(Error::InvalidState(
-                "this table is pinned to a version and takes no writes".into(),
-            ));
-        }
+        self.require_unpinned()?;
         let base = self.open(branch).await?;
         if base.is_some() && mode == WriteMode::Create {
             return Err(taken());

@@ -270,6 +270,25 @@ impl Part {
         }
     }
 
+    /// Opens a dataset that must have been written.
+    pub(super) async fn written(&self, revision: &Revision) -> Result<Arc<Dataset>> {
+        self.open(revision).await?.ok_or_else(|| {
+            Error::InvalidState("the table is only declared; write rows to it first".into())
+        })
+    }
+
+    /// The latest version of a branch, as a copy of its own for Lance to change.
+    pub(super) async fn to_change(&self, branch: &Revision) -> Result<Dataset> {
+        self.require_unpinned()?;
+        Ok(Arc::unwrap_or_clone(self.written(branch).await?))
+    }
+
+    pub(super) fn require_unpinned(&self) -> Result<()> {
+        let refusal =
+            || Error::InvalidState("this table is pinned to a version and takes no changes".into());
+        self.pinned().is_latest().then_some(()).ok_or_else(refusal)
+    }
+
     async fn count(&self, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
         self.count_in(self.open(revision).await?.as_deref(), filter)
             .await

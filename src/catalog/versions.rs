@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::target::Part;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::page::{Page, Paging, bad_token};
 use crate::table::{Revision, StagedVersion, Version};
 
@@ -75,11 +75,7 @@ impl Part {
     }
 
     pub async fn delete_versions(&self, branch: &Revision, ranges: &[Range<u64>]) -> Result<usize> {
-        if !self.pinned().is_latest() {
-            return Err(Error::InvalidState(
-                "this table is pinned to a version, so its history is kept".into(),
-            ));
-        }
+        self.require_unpinned()?;
         self.table()?
             .delete_versions(branch.branch.as_deref(), ranges)
             .await

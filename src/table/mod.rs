@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows who is calling: a [`Table`] is handed out by the catalog, once authorized.
 
+mod commit;
 mod count;
 mod draft;
 mod filter;
@@ -10,6 +11,7 @@ mod rows;
 pub mod schema;
 mod versions;
 
+pub use commit::Commit;
 pub use count::{RowMask, count};
 pub use draft::{Draft, WriteMode};
 pub use filter::Filter;

@@ -1,0 +1,22 @@
+//! What a change leaves behind for its caller to refer to.
+
+use lance::Dataset;
+
+#[derive(Debug, Clone)]
+pub struct Commit {
+    pub version: u64,
+    /// The uuid of Lance's transaction, which DescribeTransaction takes after the table's id.
+    pub transaction_id: Option<String>,
+}
+
+impl Commit {
+    /// Describes the commit that made `dataset`. The change has happened by now, so a transaction
+    /// that cannot be read back is left out and is no failure.
+    pub async fn of(dataset: &Dataset) -> Self {
+        let transaction = dataset.read_transaction().await.ok().flatten();
+        Self {
+            version: dataset.version_id(),
+            transaction_id: transaction.map(|transaction| transaction.uuid),
+        }
+    }
+}
