@@ -17,7 +17,11 @@ mod land;
 mod load;
 mod probes;
 mod prune;
+#[cfg(test)]
+mod simulation;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 mod tracker;
 mod turn;
 mod version;

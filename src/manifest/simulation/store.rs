@@ -1,0 +1,212 @@
+//! One process's connection to a shared in-memory store, which misbehaves on demand.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use object_store::memory::InMemory;
+use object_store::path::Path;
+use object_store::{
+    CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta,
+    ObjectStore, ObjectStoreExt, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult,
+    Result,
+};
+use parking_lot::Mutex;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use tokio::time::sleep;
+
+use crate::storage::Location;
+
+/// What goes wrong. The numbers are probabilities for each request.
+#[derive(Clone, Debug, Default)]
+pub struct Faults {
+    /// The longest delay on the way in, and again on the way out.
+    pub delay: Duration,
+    pub fail: f64,
+    /// A write fails, as on a full disk.
+    pub fail_write: f64,
+    /// A write is applied and reported as a timeout.
+    pub lose_reply: f64,
+    /// A write is applied, and the client sends it again.
+    pub repeat: f64,
+    /// A write is reported as a timeout, and applied a little later.
+    pub apply_late: f64,
+    pub ignore_conditions: bool,
+    /// A version's file is held back for this long on its way in.
+    pub stall_commit: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct FaultyStore {
+    shared: Arc<InMemory>,
+    state: Arc<Mutex<(Faults, StdRng)>>,
+    requests: Arc<AtomicUsize>,
+    writes: Arc<AtomicUsize>,
+}
+
+impl FaultyStore {
+    pub fn new(shared: &Arc<InMemory>, seed: u64) -> Self {
+        Self {
+            shared: shared.clone(),
+            state: Arc::new(Mutex::new((Faults::default(), StdRng::seed_from_u64(seed)))),
+            requests: Arc::default(),
+            writes: Arc::default(),
+        }
+    }
+
+    pub fn root(&self) -> Location {
+        Location::in_store(Arc::new(self.clone()))
+    }
+
+    pub fn set(&self, faults: Faults) {
+        self.state.lock().0 = faults;
+    }
+
+    pub fn requests(&self) -> usize {
+        self.requests.load(Ordering::SeqCst)
+    }
+
+    /// Puts and deletes.
+    pub fn writes(&self) -> usize {
+        self.writes.load(Ordering::SeqCst)
+    }
+
+    fn happens(&self, chance: fn(&Faults) -> f64) -> bool {
+        let (faults, rng) = &mut *self.state.lock();
+        rng.random_bool(chance(faults))
+    }
+
+    async fn travel(&self) {
+        let delay = {
+            let (faults, rng) = &mut *self.state.lock();
+            faults.delay.mul_f64(rng.random::<f64>().powi(2))
+        };
+        if delay < Duration::from_micros(200) {
+            tokio::task::yield_now().await;
+        } else {
+            sleep(delay).await;
+        }
+    }
+
+    async fn send<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        self.requests.fetch_add(1, Ordering::SeqCst);
+        self.travel().await;
+        if self.happens(|faults| faults.fail) {
+            return Err(failure("connection refused"));
+        }
+        let reply = request.await;
+        self.travel().await;
+        reply
+    }
+
+    async fn write(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
+        let (shared, owned) = (self.shared.clone(), path.clone());
+        let put = move || {
+            let (shared, path, data, opts) =
+                (shared.clone(), owned.clone(), data.clone(), opts.clone());
+            async move { shared.put_opts(&path, data, opts).await }
+        };
+        if self.happens(|faults| faults.fail_write) {
+            return Err(failure("no space left"));
+        }
+        if self.happens(|faults| faults.apply_late) {
+            let delay = self.state.lock().0.delay * 10;
+            tokio::spawn(async move {
+                sleep(delay).await;
+                put().await
+            });
+            return Err(failure("timed out"));
+        }
+        let reply = put().await;
+        if self.happens(|faults| faults.lose_reply) {
+            return Err(failure("timed out"));
+        }
+        if self.happens(|faults| faults.repeat) {
+            self.travel().await;
+            return put().await;
+        }
+        reply
+    }
+}
+
+fn failure(cause: &'static str) -> Error {
+    let (store, source) = ("faulty", cause.into());
+    Error::Generic { store, source }
+}
+
+impl fmt::Display for FaultyStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("FaultyStore")
+    }
+}
+
+#[async_trait]
+impl ObjectStore for FaultyStore {
+    async fn put_opts(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
+        self.writes.fetch_add(1, Ordering::SeqCst);
+        let faults = self.state.lock().0.clone();
+        if path.extension() == Some("manifest") && !faults.stall_commit.is_zero() {
+            sleep(faults.stall_commit).await;
+        }
+        let unconditional = faults.ignore_conditions.then(|| PutMode::Overwrite.into());
+        self.send(self.write(path, data, unconditional.unwrap_or(opts)))
+            .await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        path: &Path,
+        opts: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
+        self.writes.fetch_add(1, Ordering::SeqCst);
+        self.send(self.shared.put_multipart_opts(path, opts)).await
+    }
+
+    async fn get_opts(&self, path: &Path, opts: GetOptions) -> Result<GetResult> {
+        self.send(self.shared.get_opts(path, opts)).await
+    }
+
+    /// Like a bucket, it deletes many files a request, and can fail partway.
+    fn delete_stream(
+        &self,
+        paths: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
+        let this = self.clone();
+        let batches = paths.chunks(50).then(move |paths| {
+            let this = this.clone();
+            async move {
+                this.writes.fetch_add(1, Ordering::SeqCst);
+                let deleting = async {
+                    for path in paths.iter().flatten() {
+                        this.shared.delete(path).await?;
+                    }
+                    Ok(stream::iter(paths))
+                };
+                this.send(deleting).await
+            }
+        });
+        batches.try_flatten().boxed()
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        let (this, prefix) = (self.clone(), prefix.cloned());
+        let listing = async move {
+            this.send(async { Ok(this.shared.list(prefix.as_ref())) })
+                .await
+        };
+        stream::once(listing).try_flatten().boxed()
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.send(self.shared.list_with_delimiter(prefix)).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, opts: CopyOptions) -> Result<()> {
+        self.writes.fetch_add(1, Ordering::SeqCst);
+        self.send(self.shared.copy_opts(from, to, opts)).await
+    }
+}
