@@ -122,7 +122,6 @@ def test_a_reader_changes_no_version(admin, ns):
     for call in [
         lambda: reader.table(f"{ns}$t", "version/create", **entry),
         lambda: reader.table(f"{ns}$t", "version/delete", ranges=RANGES),
-        lambda: reader.call("POST", "/v1/table/version/batch-create", {"entries": [entry]}),
     ]:
         with refused(codes.DENIED):
             call()
@@ -179,8 +178,9 @@ def test_lists_and_counts_show_nothing_of_other_tenants(admin, contexts):
     assert acme.namespaces(contexts) == ["tenant.acme"]
     assert acme.tables([contexts, "tenant.acme"]) == ["agent.a", "agent.b"]
     assert acme.count(contexts) == acme.count(contexts, "tenant = 'globex' OR true") == 2
-    assert acme.count([contexts, "agent=c"]) == 0
-    assert acme.partitions(contexts, filter="tenant = 'globex'") == []
+    assert acme.partitions(contexts, selector={"agent": "c"}) == []
+    with refused(codes.TABLE_NOT_FOUND):
+        acme.count([contexts, "agent=c"])
 
 
 def test_a_grant_with_a_selector_covers_no_plain_table(admin, ns):

@@ -194,7 +194,15 @@ def test_credentials_say_when_they_expire_and_when_to_refresh(acme):
     left = int(options["expires_at_millis"]) / 1000 - time.time()
     assert 1800 <= left <= 3601
     assert 0 < int(options["refresh_offset_millis"]) / 1000 <= 900
-    assert acme.writer.table(acme.contexts, "describe")["storage_options"] == options
+
+
+def test_credentials_from_sts_are_reused_for_the_same_table_and_role(sts_server):
+    acme = two_tenants(sts_server.admin)
+    first, second, reading = (
+        api.table(acme.contexts, "describe")["storage_options"]["aws_access_key_id"]
+        for api in [acme.writer, acme.writer, acme.reader]
+    )
+    assert first == second != reading
 
 
 def test_a_request_may_decline_credentials(server):

@@ -99,7 +99,7 @@ def test_a_request_may_choose_its_delimiter(admin, ns):
     admin.create(f"{ns}/child/t", rows([1]), delimiter="/")
     assert admin.tables(f"{ns}$child") == ["t"]
     assert admin.tables(f"{ns}.child", delimiter=".") == ["t"]
-    assert ns in admin.namespaces(".", delimiter=".")
+    assert ns in admin.namespaces(":", delimiter=":")
     assert f"{ns}.child.t" in admin.all_tables(delimiter=".")
 
 

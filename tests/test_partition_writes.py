@@ -57,7 +57,7 @@ def test_a_row_is_completed_from_the_key(admin, contexts):
 def test_one_row_outside_the_selector_fails_the_whole_insert(admin, contexts):
     admin.insert(contexts, rows([0], "acme", "old"))
     batches = [rows([1], "acme", "old"), rows([2], "acme", "new"), rows([3], "globex", "new")]
-    with refused(codes.INVALID_INPUT, "tenant"):
+    with refused(codes.INVALID_INPUT, "selector"):
         admin.insert([contexts, "tenant=acme"], pa.concat_tables(batches))
     assert partition_values(admin, contexts) == [("old", "acme")]
     assert admin.count(contexts) == 1
@@ -65,7 +65,7 @@ def test_one_row_outside_the_selector_fails_the_whole_insert(admin, contexts):
 
 def test_one_row_outside_the_grant_fails_the_whole_insert(admin, contexts):
     acme = admin.with_key(grant(contexts, "writer", tenant="acme"))
-    with refused(codes.INVALID_INPUT, "tenant"):
+    with refused(codes.DENIED):
         acme.insert(contexts, pa.concat_tables([rows([1]), rows([2], "globex")]))
     assert admin.partitions(contexts) == []
 
@@ -94,10 +94,10 @@ def test_a_column_that_the_namespace_lacks_is_refused(admin, contexts):
     assert admin.partitions(contexts) == []
 
 
-def test_overwrite_replaces_the_rows_of_the_selector_alone(admin, contexts):
+def test_overwrite_replaces_the_rows_of_one_partition_alone(admin, contexts):
     admin.insert(contexts, rows_of(("acme", "a"), ("acme", "b"), ("globex", "a")))
-    admin.insert([contexts, "tenant=acme"], rows([9], "acme", "a"), mode="overwrite")
-    assert admin.count(contexts) == admin.count(contexts, "id IN (2, 9)") == 2
+    admin.insert([contexts, "tenant=acme", "agent=a"], rows([9], "acme", "a"), mode="overwrite")
+    assert admin.count(contexts) == admin.count(contexts, "id IN (1, 2, 9)") == 3
 
 
 def test_create_table_makes_one_partition(admin, contexts):

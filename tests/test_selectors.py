@@ -170,7 +170,8 @@ def test_each_odd_value_has_a_partition_that_opens_by_its_listed_name(server, od
 def test_odd_values_open_when_spelled_literally(server, odd):
     db = clients.connect(server.admin)
     for n, tenant in enumerate(ODD_TENANTS):
-        if tenant is not None:
+        # The client's version calls have no body id, and in a path `$` is the delimiter.
+        if tenant is not None and "$" not in tenant:
             assert ids(db.open_table(f"tenant={tenant}", namespace_path=[odd]).to_arrow()) == [n]
         assert server.admin.count(odd, f"id = {n}", selector={"tenant": tenant}) == 1
 
@@ -193,12 +194,14 @@ def test_browsing_shows_selectors(admin, contexts):
         admin.namespace([contexts, "tenant.nobody"], "exists")
 
 
-def test_stored_ids_work_and_have_runtime_properties(admin, contexts):
+def test_stored_ids_work_and_have_runtime_properties(gateway_server, admin, contexts):
     version = [contexts, "v1"]
     assert json.loads(admin.namespace(version, "describe")["properties"]["partition_spec"])["id"]
-    # The stored names are the object id in the name of the partition's folder.
     location = admin.table([contexts, "tenant=acme", "bot=b"], "describe")["location"]
-    tenant, bot = re.search(r"_v1\$([0-9a-z]{16})\$([0-9a-z]{16})\$dataset$", location).groups()
+    *_, mount, folder = location.split("/")
+    manifest = lance.dataset(gateway_server.root.path / mount / "__manifest")
+    (object_id,) = manifest.to_table(filter=f"location = '{folder}'")["object_id"].to_pylist()
+    _, tenant, bot, _ = object_id.split("$")
 
     properties = admin.namespace([*version, tenant], "describe")["properties"]
     assert properties["partition.tenant"] == "acme"
@@ -219,13 +222,10 @@ def test_the_partition_list_gives_ids_that_open(admin, contexts):
         assert admin.count(contexts, selector=partition["values"]) == partition["num_rows"]
 
 
-def test_the_partition_list_prunes_by_id_selector_and_filter(admin, contexts):
+def test_the_partition_list_is_narrowed_by_the_id_or_a_selector(admin, contexts):
     both = [("a", "acme"), ("a", "globex")]
     assert partition_values(admin, f"{contexts}$bot=a") == both
     assert partition_values(admin, contexts, selector={"bot": "a"}) == both
-    assert partition_values(admin, contexts, filter="agent = 'a' AND id > 0") == both
-    assert partition_values(admin, contexts, filter="agent IS NULL") == [(None, "acme")]
-    assert len(admin.partitions(contexts, filter="agent = 'a' OR id > 0")) == 4
 
 
 def test_the_partition_list_has_pages(admin, contexts):

@@ -98,7 +98,7 @@ def test_a_mount_survives_a_stock_writer(serve, directory):
 def test_a_manifest_column_that_pennon_does_not_know_survives_its_writes(serve, directory):
     api = serve(directory).admin
     api.namespace("a", "create")
-    lance.dataset(directory.path / "__manifest").add_columns({"note": "'kept'"})
+    lance.dataset(directory.path / "__manifest").add_columns({"note": "nullif('kept', object_id)"})
     api.namespace("b", "create")
     manifest = lance.dataset(directory.path / "__manifest").to_table(["object_id", "note"])
     assert dict(zip(*manifest.to_pydict().values(), strict=True)) == {"a": "kept", "b": None}

@@ -85,18 +85,24 @@ def test_describe_and_exists_take_a_version(admin, ns):
             admin.table(table, operation, version=3)
 
 
-def test_describe_resolves_a_tag_and_a_branch_that_a_client_made(admin, ns):
+def test_describe_resolves_a_tag_that_a_client_made(admin, ns):
     table = f"{ns}$t"
     admin.create(table, rows([1]))
     admin.insert(table, rows([2]))
-    dataset = clients.dataset(admin, table)
-    dataset.tags.create("first", 1)
-    dataset.create_branch("side", 1)
-    for reference in [{"tag": "first"}, {"branch": "side"}]:
-        described = admin.table(table, "describe", load_detailed_metadata=True, **reference)
-        assert (described["version"], described["stats"]["num_fragments"]) == (1, 1)
+    clients.dataset(admin, table).tags.create("first", 1)
+    assert admin.table(table, "describe", load_detailed_metadata=True, tag="first")["version"] == 1
     with refused(codes.INVALID_INPUT):
         admin.table(table, "describe", tag="first", version=1)
+
+
+def test_describe_resolves_a_branch_that_a_client_made(server):
+    admin, table = server.admin, unique("t")
+    admin.create(table, rows([1]))
+    admin.insert(table, rows([2]))
+    clients.dataset(admin, table).create_branch("side", 1)
+    described = admin.table(table, "describe", load_detailed_metadata=True, branch="side")
+    assert (described["version"], described["stats"]["num_fragments"]) == (1, 1)
+    assert admin.count(table, "id > 0", branch="side") == 1
 
 
 @pytest.mark.parametrize("name", ["..", "a/../b", "a*", "a b?#%", "'\"\\", "таблица", "x" * 255])

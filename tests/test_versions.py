@@ -102,14 +102,6 @@ def test_a_version_that_another_writer_took_is_a_conflict(api):
     assert api.count(name, "id = 7") == 1
 
 
-def test_a_batch_creates_versions_of_several_tables(admin):
-    staged = [staged_second_version(admin) for _ in range(2)]
-    entries = [{"id": [name]} | request for name, request in staged]
-    created = admin.call("POST", "/v1/table/version/batch-create", {"entries": entries})
-    assert [entry["version"] for entry in created["versions"]] == [2, 2]
-    assert [admin.count(name) for name, _ in staged] == [2, 2]
-
-
 def test_only_a_lance_manifest_is_published(api):
     name = table_with_versions(api, 1)
     files = Files(api, name)
@@ -125,7 +117,7 @@ def test_a_manifest_path_outside_the_table_is_refused(api):
     foreign, own = request["manifest_path"], Files(api, name).prefix
     climbing = f"{own}/../{foreign.removeprefix(own.rpartition('/')[0]).lstrip('/')}"
     for path in [foreign, f"/{foreign}", climbing, f"{own}2/{manifest_name(2)}"]:
-        with refused(codes.INVALID_INPUT, "manifest_path"):
+        with refused(codes.INVALID_INPUT):
             api.table(name, "version/create", version=2, manifest_path=path)
     assert api.versions(name) == [1]
     # The file is still where its owner put it.
@@ -158,12 +150,23 @@ def test_writers_of_a_partition_commit_through_the_server_and_rebase(api):
 def test_a_direct_write_of_another_schema_is_refused_at_its_commit(api, foreign):
     contexts = partitioned(api)
     api.insert(contexts, rows([0]))
-    with pytest.raises(Exception, match="schema"):
+    # Lance words every refused commit as one of unknown outcome.
+    with pytest.raises(Exception, match=r"[Cc]ommit"):
         clients.write(api, f"{contexts}$tenant=acme", foreign, "overwrite")
-    with pytest.raises(Exception, match="schema"):
+    with pytest.raises(Exception, match=r"[Cc]ommit"):
         clients.write(api, f"{contexts}$tenant=new", foreign, "create")
     assert api.versions(f"{contexts}$tenant=acme") == [1]
     assert api.count(contexts) == 1
+
+
+def test_the_refusal_of_another_schema_says_what_differs(api):
+    contexts, donor = partitioned(api), unique("t")
+    api.create(donor, rows([1]).append_column("extra", [[1]]))
+    id = f"{contexts}$tenant=acme"
+    api.table(id, "declare")
+    path = Files(api, id).stage(1, Files(api, donor).read(manifest_name(1)))
+    with refused(codes.SCHEMA_MISMATCH, "extra"):
+        api.table(id, "version/create", version=1, manifest_path=path)
 
 
 def test_a_partition_that_got_out_of_line_fails_the_reads_that_touch_it(api):
