@@ -383,6 +383,13 @@ def test_a_chunk_too_long_to_hold_is_refused(table):
     assert table.listed("f") == []
 
 
+def test_a_refused_upload_gets_its_answer_and_keeps_its_connection(table):
+    for _ in range(20):
+        with fails(403, "AccessDenied"):
+            table.put("../f", b"x")
+    assert table.send("PUT", "2/f", bytes(8 * MIB)).status == 403
+
+
 def test_a_put_longer_than_the_buffer_is_stored_whole(table):
     data = random.Random(3).randbytes(17 * MIB)
     assert table.send("PUT", "/f", data).status == 200

@@ -7,17 +7,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use axum::http::HeaderMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{self, BoxStream, Fuse, StreamExt};
+use parking_lot::Mutex;
 use s3s::checksum::ChecksumHasher;
 use s3s::crypto::{Checksum, Md5};
 use s3s::dto::StreamingBlob;
 use s3s::{S3Request, S3Result, TrailingHeaders, s3_error};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 /// The most that S3 takes in one request.
 const MAX_BYTES: u64 = 5 << 30;
@@ -30,6 +32,8 @@ const MAX_CHUNK_BYTES: usize = 16 << 20;
 const PATIENCE: Duration = Duration::from_secs(30);
 const SLOWEST_RATE: u32 = 16 << 10;
 
+const DRAIN_FOR: Duration = Duration::from_secs(2);
+
 /// A stream of known length.
 pub(super) struct Content {
     pub length: u64,
@@ -40,26 +44,42 @@ pub(super) struct Content {
 #[derive(Clone, Default)]
 struct Backlog(Arc<AtomicUsize>);
 
-/// Makes a request's body fail once its backlog is too long.
-pub(super) fn metered(mut request: Request) -> s3s::HttpRequest {
-    if !request
-        .headers()
-        .contains_key("x-amz-decoded-content-length")
-    {
-        return request.map(s3s::Body::http_body_unsync);
+/// Whatever of a request's body has not been read.
+pub(super) struct Remainder(Arc<Mutex<Fuse<BodyDataStream>>>);
+
+impl Remainder {
+    /// Reads and discards it, and says whether that reached its end. To hang up on a client that
+    /// is still sending would show it a broken connection in place of the refusal.
+    pub async fn drain(self) -> bool {
+        let rest = stream::poll_fn(|context| self.0.lock().poll_next_unpin(context));
+        let to_end = rest.all(|chunk| std::future::ready(chunk.is_ok()));
+        timeout(DRAIN_FOR, to_end).await.unwrap_or(false)
+    }
+}
+
+/// Prepares a request for `s3s`. An `aws-chunked` body fails once its backlog is too long.
+pub(super) fn metered(mut request: Request) -> (s3s::HttpRequest, Option<Remainder>) {
+    if request.body().is_end_stream() {
+        return (request.map(|_| s3s::Body::empty()), None);
     }
     let backlog = Backlog::default();
     request.extensions_mut().insert(backlog.clone());
-    request.map(|body| {
-        let chunks = body.into_data_stream().map(move |chunk| {
-            let chunk = chunk?;
-            if backlog.0.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_CHUNK_BYTES {
-                return Err(axum::Error::new("an aws-chunked chunk is over 16 MiB"));
-            }
-            Ok(chunk)
-        });
-        s3s::Body::http_body_unsync(axum::body::Body::from_stream(chunks))
-    })
+    let is_chunked = request
+        .headers()
+        .contains_key("x-amz-decoded-content-length");
+    let (head, body) = request.into_parts();
+    let shared = Arc::new(Mutex::new(body.into_data_stream().fuse()));
+    let remainder = Remainder(shared.clone());
+    let chunks = stream::poll_fn(move |context| shared.lock().poll_next_unpin(context));
+    let chunks = chunks.map(move |chunk| {
+        let chunk = chunk?;
+        if is_chunked && backlog.0.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_CHUNK_BYTES {
+            return Err(axum::Error::new("an aws-chunked chunk is over 16 MiB"));
+        }
+        Ok(chunk)
+    });
+    let body = s3s::Body::http_body_unsync(axum::body::Body::from_stream(chunks));
+    (s3s::HttpRequest::from_parts(head, body), Some(remainder))
 }
 
 impl Content {

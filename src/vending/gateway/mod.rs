@@ -18,8 +18,8 @@ mod write;
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::StatusCode;
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::{AUTHORIZATION, CONNECTION};
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use s3s::config::{S3Config, StaticConfigProvider};
 use s3s::service::{S3Service, S3ServiceBuilder};
@@ -87,14 +87,24 @@ impl Gateway {
     }
 
     pub async fn serve(&self, request: Request) -> Response {
-        let reply = match door::screen(&request) {
-            Ok(()) => self.service.call(body::metered(request)).await.ok(),
+        let screened = door::screen(&request);
+        let (request, remainder) = body::metered(request);
+        let reply = match screened {
+            Ok(()) => self.service.call(request).await.ok(),
             Err(refusal) => refusal.to_http_response().ok(),
         };
-        match reply {
+        let mut reply = match reply {
             Some(reply) => reply.map(axum::body::Body::new),
             None => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        };
+        if let Some(remainder) = remainder
+            && !remainder.drain().await
+        {
+            reply
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
         }
+        reply
     }
 }
 
