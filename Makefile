@@ -3,6 +3,8 @@
 PYTHON ?= python3
 # Extra arguments for pytest, such as PYTEST_ARGS='-k selector'.
 PYTEST_ARGS ?=
+# Suites and options for the benchmarks, such as BENCH_ARGS='directory --seconds 3'.
+BENCH_ARGS ?=
 
 TOOLS := .tools
 VENV := $(TOOLS)/venv
@@ -16,7 +18,7 @@ CARGO := $(if $(PROTOC_IF_MISSING),PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" )cargo
 BUILD_IF_NEEDED := $(if $(PENNON_BIN),,build)
 BIN := $(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/debug/pennon)
 
-.PHONY: demo test test-rust test-python lint lint-rust lint-python build openapi tools pins
+.PHONY: bench soak wrk release demo test test-rust test-python lint lint-rust lint-python build openapi tools pins
 .DELETE_ON_ERROR:
 
 demo: $(BUILD_IF_NEEDED) $(VENV)/clients.installed
@@ -32,6 +34,20 @@ test-python: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	-$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
 	PENNON_BIN="$(BIN)" $(VENV)/bin/pytest -n auto --maxprocesses 4 $(PYTEST_ARGS)
 
+BENCH = PENNON_BIN="$(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/release/pennon)" \
+	PYTHONPATH=tests $(VENV)/bin/python -m benches
+
+bench: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
+	-$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
+	$(BENCH) $(BENCH_ARGS)
+
+soak: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
+	$(BENCH) soak $(BENCH_ARGS)
+
+# Checked first, because a release build takes long.
+wrk:
+	@command -v wrk >/dev/null || { echo 'The benchmarks need wrk: apt install wrk' >&2; exit 1; }
+
 lint: lint-python lint-rust
 
 lint-rust: $(PROTOC_IF_MISSING)
@@ -45,6 +61,9 @@ lint-python: $(VENV)/dev.installed
 
 build: $(PROTOC_IF_MISSING)
 	$(CARGO) build --locked
+
+release: $(PROTOC_IF_MISSING)
+	$(CARGO) build --locked --release
 
 openapi: $(BUILD_IF_NEEDED)
 	mkdir -p openapi $(TOOLS)

@@ -1,0 +1,1 @@
+"""Benchmarks of Pennon beside the reference server. `docs/benchmarks.md` has the method."""

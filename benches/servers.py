@@ -1,0 +1,79 @@
+"""The two servers that are compared, and what Linux says of their processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import process
+from support.api import Api, grant
+from support.roots import Bucket, Root
+from support.server import Server
+
+PENNON, REFERENCE = "Pennon", "reference"
+
+
+@dataclass(frozen=True)
+class Running:
+    name: str
+    api: Api
+    pid: int
+    startup_seconds: float
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def memory_mib(self, field: str = "VmHWM") -> float:
+        """The peak of resident memory, or with `VmRSS` its present size."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+
+Start = Callable[[Root], AbstractContextManager[Running]]
+
+
+@contextmanager
+def pennon(root: Root, *flags: str, role: str = "writer") -> Iterator[Running]:
+    """Pennon with its defaults, and STS on a bucket. It is called with a key that it stores."""
+    vending = root.sts_flags if isinstance(root, Bucket) else []
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        with Server.on(root, Path(folder), *vending, *flags) as server:
+            startup = time.monotonic() - began
+            api = server.admin.with_key(grant("", role))
+            try:
+                yield Running(" ".join([PENNON, *flags]), api, server.process.pid, startup)
+            finally:
+                complaints = [line for line in server.log.splitlines() if " INFO " not in line]
+                sys.stderr.writelines(f"{line}\n" for line in complaints[:10])
+
+
+@contextmanager
+def reference(root: Root) -> Iterator[Running]:
+    port = process.free_port()
+    options = {f"storage.{key}": value for key, value in root.storage_options.items()}
+    command = [sys.executable, "-m", "benches.reference", str(port)]
+    command.append(json.dumps({"root": root.uri} | options))
+    began = time.monotonic()
+    child = subprocess.Popen(command, env=process.environment(), cwd=process.REPOSITORY)
+
+    def listens() -> bool:
+        if child.poll() is not None:
+            raise RuntimeError("the reference server did not start")
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        process.wait_until(listens, "the reference server listens")
+        api = Api(f"http://127.0.0.1:{port}")
+        yield Running(REFERENCE, api, child.pid, time.monotonic() - began)
+    finally:
+        process.stop(child)
