@@ -34,13 +34,19 @@ pub(super) async fn land(
     let files = draft.files.iter();
     let writes = join_all(files.map(|(path, bytes)| folder.put(path, bytes.clone())));
     let (written, intact, ()) = join3(writes, tracker.is_intact(base), turn.look()).await;
-    let ready = written.into_iter().collect::<Result<()>>().and(intact);
-    if ready != Ok(true) || !tracker.within_lease(base.confirmed) {
+    let confirmed = match written.into_iter().collect::<Result<()>>().and(intact) {
+        Ok(true) if tracker.within_lease(base.confirmed) => Ok(Some(base.clone())),
+        // A batch that took long to draft is still good if nothing was committed meanwhile.
+        Ok(intact) => tracker.relist().await.map(|now| {
+            let same = now.version.number() == base.version.number() && now.tag.matches(&base.tag);
+            (intact && same).then_some(now)
+        }),
+        Err(error) => Err(error),
+    };
+    let Ok(Some(base)) = &confirmed else {
         discard_files(folder, draft);
-        ready?;
-        tracker.relist().await?;
-        return Ok(Landing::Lost);
-    }
+        return confirmed.map(|_| Landing::Lost);
+    };
 
     let sent = Moment::now();
     tracker.set_in_flight(Some((draft.bytes.clone(), draft.version.clone())));

@@ -154,3 +154,16 @@ async fn a_commit_that_stalls_until_its_version_is_pruned_is_not_acknowledged() 
     assert!(matches!(outcome, Err(Error::Unavailable(_))), "{outcome:?}");
     assert_eq!(bucket.ids().await, ["a", "b", "first"]);
 }
+
+#[tokio::test]
+async fn a_change_that_takes_longer_than_the_retention_window_still_commits() {
+    let bucket = Bucket::default();
+    let (manifest, _) = bucket.open_pruning();
+    create(&manifest, "first").await.unwrap();
+    let commit = manifest.commit(|edit| {
+        std::thread::sleep(SHORT_RETENTION);
+        edit.put(Entry::namespace("slow"))
+    });
+    commit.await.unwrap();
+    assert_eq!(bucket.ids().await, ["first", "slow"]);
+}
