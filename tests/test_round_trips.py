@@ -1,5 +1,6 @@
 """How often stock LanceDB has to ask the server, counted by a proxy between the two."""
 
+import json
 import time
 
 import pytest
@@ -66,10 +67,25 @@ def test_a_plain_table_takes_one_call_to_create_open_or_overwrite(server, proxy)
     assert proxy.take_operations() == ["describe"]
 
 
+def with_early_expiry(path, body):
+    """STS gives no less than 15 minutes, so tell the client that its credentials end sooner."""
+    if not path.endswith("/describe"):
+        return body
+    reply = json.loads(body)
+    assert int(reply["storage_options"]["expires_at_millis"]) / 1000 > time.time() + TTL_SECONDS
+    reply["storage_options"] |= {
+        "expires_at_millis": str(int((time.time() + TTL_SECONDS) * 1000)),
+        "refresh_offset_millis": "1000",
+    }
+    return json.dumps(reply).encode()
+
+
 def test_the_first_read_or_write_after_expiry_describes_once_more(serve, root):
-    vending = root.sts_flags if isinstance(root, Bucket) else []
-    server = serve(root, *vending, "--credential-ttl", f"{TTL_SECONDS}s")
-    with Proxy(server.url) as reading, Proxy(server.url) as writing:
+    if isinstance(root, Bucket):
+        server, rewrite = serve(root, *root.sts_flags), with_early_expiry
+    else:
+        server, rewrite = serve(root, "--credential-ttl", f"{TTL_SECONDS}s"), None
+    with Proxy(server.url, rewrite) as reading, Proxy(server.url, rewrite) as writing:
         _, _, read = open_partition(server.admin, reading)
         _, contexts, written = open_partition(server.admin, writing)
         assert (describes(reading), describes(writing)) == (1, 1)

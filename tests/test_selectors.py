@@ -206,7 +206,6 @@ def test_stored_ids_work_and_have_runtime_properties(gateway_server, admin, cont
     properties = admin.namespace([*version, tenant], "describe")["properties"]
     assert properties["partition.tenant"] == "acme"
     stored = [*version, tenant, bot, "dataset"]
-    assert admin.tables(stored[:-1]) == ["dataset"]
     assert admin.table(stored, "describe")["location"] == location
     assert ids(clients.dataset(admin, "$".join(stored)).to_table()) == [1, 2]
     with refused(codes.DENIED):

@@ -2,6 +2,7 @@
 
 import http.client
 import threading
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,10 +13,14 @@ HOP_HEADERS = {"connection", "content-length", "expect", "transfer-encoding"}
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, upstream_url: str) -> None:
+    def __init__(
+        self, upstream_url: str, rewrite: Callable[[str, bytes], bytes] | None = None
+    ) -> None:
+        """`rewrite` takes a request's path and its reply's body, and gives the body to send."""
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.upstream = urlsplit(upstream_url).netloc
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.rewrite = rewrite
         self.requests: list[tuple[str, str]] = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -50,7 +55,8 @@ class _Forwarder(BaseHTTPRequestHandler):
         return b"".join(chunks)
 
     def _forward(self) -> None:
-        self.server.requests.append((self.command, urlsplit(self.path).path))
+        path = urlsplit(self.path).path
+        self.server.requests.append((self.command, path))
         headers = {k: v for k, v in self.headers.items() if k.lower() not in HOP_HEADERS}
         upstream = http.client.HTTPConnection(self.server.upstream)
         try:
@@ -59,6 +65,8 @@ class _Forwarder(BaseHTTPRequestHandler):
             body = reply.read()
         finally:
             upstream.close()
+        if self.server.rewrite:
+            body = self.server.rewrite(path, body)
         self.send_response_only(reply.status)
         for name, value in reply.getheaders():
             if name.lower() not in HOP_HEADERS:
