@@ -114,7 +114,10 @@ def test_v1_tables_are_renamed_and_dropped_beside_new_ones(serve, root):
     api.table("two", "rename", new_table_name="second")
     expected = {("second",): 2, ("three",): 3}
     assert seen_by_pennon(api) == expected
-    assert seen_by_stock(clients.directory_namespace(root)) == expected
+    # By default a stock client knows a root table only by the name of its folder.
+    assert seen_by_stock(clients.directory_namespace(root)) == {("three",): 3}
+    stock = clients.directory_namespace(root, dir_listing_to_manifest_migration_enabled="true")
+    assert seen_by_stock(stock) == expected
 
 
 def read_v1_tables(api):
