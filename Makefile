@@ -18,7 +18,7 @@ CARGO := $(if $(PROTOC_IF_MISSING),PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" )cargo
 BUILD_IF_NEEDED := $(if $(PENNON_BIN),,build)
 BIN := $(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/debug/pennon)
 
-.PHONY: bench soak wrk release demo test test-rust test-python lint lint-rust lint-python build openapi tools pins
+.PHONY: bench soak wrk release demo test test-rust test-python crash simulate lint lint-rust lint-python build openapi tools pins
 .DELETE_ON_ERROR:
 
 demo: $(BUILD_IF_NEEDED) $(VENV)/clients.installed
@@ -47,6 +47,17 @@ soak: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
 # Checked first, because a release build takes long.
 wrk:
 	@command -v wrk >/dev/null || { echo 'The benchmarks need wrk: apt install wrk' >&2; exit 1; }
+
+# Long versions of two tests: rounds of SIGKILL under load, and seeds of the manifest's simulation.
+PENNON_CRASH_ROUNDS ?= 100
+PENNON_SIM_SEEDS ?= 100
+
+crash: $(BUILD_IF_NEEDED) tools
+	PENNON_BIN="$(BIN)" PENNON_CRASH_ROUNDS=$(PENNON_CRASH_ROUNDS) \
+		$(VENV)/bin/pytest -rP tests/test_crashes.py $(PYTEST_ARGS)
+
+simulate: $(PROTOC_IF_MISSING)
+	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib manifest::simulation
 
 lint: lint-python lint-rust
 
