@@ -10,6 +10,19 @@ use datafusion::error::DataFusionError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// How Arrow and DataFusion begin the errors that a caller's expression or values cause.
+const CAUSED_BY_VALUES: [&str; 9] = [
+    "Arithmetic overflow",
+    "Cast error",
+    "Compute error",
+    "Divide by zero",
+    "Error during planning",
+    "Invalid argument error",
+    "Optimizer rule",
+    "Parser error",
+    "Schema error",
+];
+
 /// Why a request failed. It is `Clone` because one probe or commit answers many requests.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -76,6 +89,15 @@ impl Error {
 
     pub fn internal(cause: impl Display) -> Self {
         Self::Internal(cause.to_string())
+    }
+
+    /// For a step that only the request can get wrong, such as planning its query. Lance reports
+    /// many such mistakes as it would its own faults.
+    pub fn blame_request(error: impl Into<Self>) -> Self {
+        match error.into() {
+            Self::Internal(message) | Self::SchemaMismatch(message) => Self::InvalidInput(message),
+            other => other,
+        }
     }
 
     /// The spec's error code and the HTTP status that goes with it.
@@ -163,6 +185,9 @@ impl Error {
                 )
             }
             Lance::Timeout { .. } => Self::Unavailable(message),
+            _ if CAUSED_BY_VALUES.iter().any(|kind| message.contains(kind)) => {
+                Self::InvalidInput(message)
+            }
             _ => Self::Internal(message),
         }
     }

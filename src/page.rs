@@ -22,10 +22,9 @@ pub struct Page<T> {
 
 impl Paging {
     pub fn new(token: Option<&str>, limit: Option<i32>) -> Result<Self> {
-        let decode = |token| String::from_utf8(URL_SAFE_NO_PAD.decode(token).ok()?).ok();
         let token = token.filter(|token| !token.is_empty());
         let after = token
-            .map(|token| decode(token).ok_or_else(bad_token))
+            .map(|token| key_in(token).ok_or_else(bad_token))
             .transpose()?;
         let limit = limit
             .map_or(Ok(LARGEST_PAGE), usize::try_from)
@@ -54,7 +53,7 @@ impl Paging {
         let more = items.len() > self.limit;
         items.truncate(self.limit);
         let last = items.last().filter(|_| more);
-        let token = last.map(|item| URL_SAFE_NO_PAD.encode(key(item)));
+        let token = last.map(|item| token_for(&key(item)));
         Page { items, token }
     }
 
@@ -78,4 +77,13 @@ impl<T> Page<T> {
 
 pub fn bad_token() -> Error {
     Error::invalid("page_token is not one that this list gave; start again without it")
+}
+
+/// The token of the page that follows the item with this key.
+pub fn token_for(key: &str) -> String {
+    URL_SAFE_NO_PAD.encode(key)
+}
+
+pub fn key_in(token: &str) -> Option<String> {
+    String::from_utf8(URL_SAFE_NO_PAD.decode(token).ok()?).ok()
 }

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use lance_namespace::models::JsonArrowSchema;
+use arrow::datatypes::Schema;
 
 use super::target::Target;
 use crate::error::Result;
-use crate::table::{Revision, schema};
+use crate::table::Revision;
 
 pub struct Details {
     pub version: u64,
-    pub schema: JsonArrowSchema,
+    pub schema: Schema,
     pub metadata: HashMap<String, String>,
     /// The numbers of fragments and of deleted rows, which a virtual table does not give.
     pub stats: Option<(usize, usize)>,
@@ -28,7 +28,7 @@ impl Target {
             return Ok(Some(Details {
                 // The manifest's version would show how busy other tenants are.
                 version: layout.newest.id.into(),
-                schema: schema::to_json(&layout.schema)?,
+                schema: (&layout.schema).into(),
                 metadata: HashMap::new(),
                 stats: None,
             }));
@@ -38,7 +38,7 @@ impl Target {
         };
         Ok(Some(Details {
             version: dataset.version_id(),
-            schema: schema::to_json(dataset.schema())?,
+            schema: dataset.schema().into(),
             metadata: dataset.metadata().clone(),
             stats: Some((
                 dataset.count_fragments(),

@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::SchemaRef;
+
 use super::locations::fresh_folder;
 use super::place::Place;
 use super::tables::require_unchanged;
@@ -116,7 +118,7 @@ pub(super) fn taken() -> Error {
 }
 
 /// Gives a table that already had a row the properties of the request that wrote it.
-async fn set_properties(
+pub(super) async fn set_properties(
     manifest: &Manifest,
     mut part: Part,
     properties: Properties,
@@ -175,6 +177,26 @@ impl Target {
             rows: draft.num_rows(),
             version: Some(draft.commit().await?),
         })
+    }
+
+    /// Gives an unwritten table or partition its first version, unless another request does.
+    pub(super) async fn write_empty(&self, schema: SchemaRef) -> Result<Part> {
+        let Some(partitioned) = &self.partitioned else {
+            return match self
+                .whole()?
+                .clone()
+                .fill(WriteMode::Create, Rows::of(schema, Vec::new()))
+                .await
+            {
+                Ok(_) | Err(Error::Conflict(_)) => self.whole().cloned(),
+                Err(error) => Err(error),
+            };
+        };
+        let rows = Rows::of(partitioned.view.layout.arrow_schema.clone(), Vec::new());
+        Ok(self
+            .create_partition(WriteMode::Append, &Properties::new(), rows)
+            .await?
+            .0)
     }
 
     async fn create_partition(

@@ -4,6 +4,7 @@
 //! changes anything. A dataset is reached only through a [`Target`].
 
 mod browse;
+mod changes;
 mod deletions;
 mod describe;
 mod folders;
@@ -14,6 +15,7 @@ mod mount;
 mod namespaces;
 mod partitions;
 mod place;
+mod reads;
 mod removal;
 mod routed;
 mod tables;

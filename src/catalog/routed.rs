@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::RecordBatch;
 use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -15,11 +15,9 @@ use super::target::{FAN_OUT, Part, Partitioned, Target};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::partition::{self, Partition, tree};
-use crate::table::{Draft, Revision, Rows, WriteMode};
+use crate::table::{Draft, Revision, Rows, WriteMode, size_of_batch};
 
 const BUFFER_BYTES: usize = 128 << 20;
-/// What a batch costs beyond its values, so that many tiny ones also fill the budget.
-const BYTES_PER_COLUMN: usize = 256;
 
 pub(super) struct Written {
     pub part: Part,
@@ -284,19 +282,4 @@ impl Outlet {
         draft.write(rows).await?;
         required.map_or(Ok(()), |layout| draft.require_schema(&layout.schema))
     }
-}
-
-/// The bytes that a batch's own rows take. Its buffers may be shared with other batches.
-fn size_of_batch(batch: &RecordBatch) -> usize {
-    let size = |column: &Arc<dyn Array>| {
-        column
-            .to_data()
-            .get_slice_memory_size()
-            .unwrap_or_else(|_| column.get_array_memory_size())
-    };
-    batch
-        .columns()
-        .iter()
-        .map(|column| size(column) + BYTES_PER_COLUMN)
-        .sum()
 }

@@ -272,9 +272,7 @@ impl Part {
 
     /// Opens a dataset that must have been written.
     pub(super) async fn written(&self, revision: &Revision) -> Result<Arc<Dataset>> {
-        self.open(revision).await?.ok_or_else(|| {
-            Error::InvalidState("the table is only declared; write rows to it first".into())
-        })
+        self.open(revision).await?.ok_or_else(only_declared)
     }
 
     /// The latest version of a branch, as a copy of its own for Lance to change.
@@ -317,4 +315,8 @@ fn pinned(entry: &Entry) -> Revision {
             .and_then(|version| u64::try_from(version.clone()).ok()),
         tag: text("read_tag"),
     }
+}
+
+pub(super) fn only_declared() -> Error {
+    Error::InvalidState("the table is only declared; write rows to it first".into())
 }

@@ -11,9 +11,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::error::{Error, Result};
-
-/// Lance plans queries by deep recursion, which outgrows the default stack of 2 MiB.
-const THREAD_STACK_BYTES: usize = 16 << 20;
+use crate::table::THREAD_STACK_BYTES;
 
 /// A Lance REST Namespace server with partitioned namespaces and scoped credentials
 #[derive(Parser)]

@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::App;
+use super::dialect::Dialect;
 use super::upload::Upload;
 use crate::auth::{Role, Scope};
 use crate::catalog::Target;
@@ -24,10 +25,10 @@ use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
 use crate::limits::{Limits, within};
 
-type Fields = Map<String, Value>;
+pub type Fields = Map<String, Value>;
 
 /// Query parameters whose values are booleans, numbers or JSON. All others are text.
-const JSON_PARAMETERS: [&str; 12] = [
+const JSON_PARAMETERS: &[&str] = &[
     "check_declared",
     "descending",
     "include_declared",
@@ -37,15 +38,22 @@ const JSON_PARAMETERS: [&str; 12] = [
     "selector",
     "storage_options",
     "ttl_seconds",
+    "use_index",
     "vend_credentials",
     "version",
+    "when_matched_update_all",
+    "when_not_matched_by_source_delete",
+    "when_not_matched_insert_all",
     "with_table_uri",
 ];
+
+const REPEATED_PARAMETER: &str = "on";
 
 /// An authenticated caller.
 pub struct Caller {
     pub app: Arc<App>,
     pub scope: Scope,
+    pub dialect: Dialect,
     pub(super) host: Option<HeaderValue>,
 }
 
@@ -80,6 +88,7 @@ impl FromRequestParts<Arc<App>> for Caller {
         Ok(Self {
             scope: app.auth.authenticate(presented_key(&parts.headers)).await?,
             app: app.clone(),
+            dialect: parts.extensions.get().copied().unwrap_or_default(),
             host: parts.headers.get(HOST).cloned(),
         })
     }
@@ -126,6 +135,9 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for ArrowCall<T> {
 impl<T: DeserializeOwned> Call<T> {
     fn new(caller: Caller, uri: &Uri, mut fields: Fields) -> Result<Self> {
         let delimiter = merge_query(uri, &mut fields)?;
+        // These two repeat what the headers carry.
+        fields.remove("identity");
+        fields.remove("context");
         let in_body = fields
             .remove("id")
             .map(|id| read_as("id", id))
@@ -161,6 +173,15 @@ fn presented_key(headers: &HeaderMap) -> Option<&str> {
         .map(str::trim)
 }
 
+/// Stock clients form-encode a path, so `+` is a space.
+pub fn decode_segment(text: &str) -> Result<String> {
+    let text = text.replace('+', " ");
+    let decoded = percent_decode_str(&text).decode_utf8();
+    decoded
+        .map(Cow::into_owned)
+        .map_err(|_| Error::invalid("the path is not UTF-8 once decoded"))
+}
+
 /// Reads the id. The body's segments are trusted when they join to the path's text, since a
 /// delimiter inside a segment cannot be told from one between segments.
 fn id_segments(
@@ -168,14 +189,7 @@ fn id_segments(
     in_body: Option<Vec<String>>,
     delimiter: &str,
 ) -> Result<Vec<String>> {
-    let decode = |text: &str| {
-        let decoded = percent_decode_str(text).decode_utf8();
-        decoded
-            .map(Cow::into_owned)
-            .map_err(|_| Error::invalid("the id in the path is not UTF-8 once decoded"))
-    };
-    // Stock clients form-encode the path, so `+` is a space.
-    let path = decode(&in_path.replace('+', " "))?;
+    let path = decode_segment(in_path)?;
     let Some(segments) = in_body else {
         let is_root = path == delimiter;
         return Ok(path
@@ -189,7 +203,7 @@ fn id_segments(
     } else {
         segments.join(delimiter)
     };
-    if joined != path && joined != decode(in_path)? {
+    if joined != path && joined != decode_segment(&in_path.replace('+', "%2B"))? {
         return Err(Error::invalid(format!(
             "the id in the path, {path:?}, and the id in the body, {segments:?}, differ; send one id"
         )));
@@ -249,6 +263,12 @@ fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
             delimiter = text;
             continue;
         }
+        if name == REPEATED_PARAMETER {
+            if let Value::Array(values) = fields.entry(name).or_insert(Value::Array(Vec::new())) {
+                values.push(text.into());
+            }
+            continue;
+        }
         let value = match text.as_ref() {
             _ if !JSON_PARAMETERS.contains(&name.as_ref()) => Value::String(text.into_owned()),
             "True" | "False" => Value::Bool(text == "True"),
@@ -267,9 +287,28 @@ fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
     Ok(delimiter)
 }
 
-fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
-    serde_path_to_error::deserialize(value)
-        .map_err(|cause| Error::invalid(format!("{what} is malformed: {cause}")))
+/// Reads a value, and refuses a field that it does not have: a misspelt predicate, passed over,
+/// would change every row.
+#[expect(
+    clippy::needless_pass_by_value,
+    reason = "callers build the value in order to read it"
+)]
+pub fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
+    let mut unknown = None;
+    let mut note = |path: serde_ignored::Path| {
+        let pointer = format!("/{}", path.to_string().replace("?.", "").replace('.', "/"));
+        if unknown.is_none() && value.pointer(&pointer) != Some(&Value::Null) {
+            unknown = Some(path.to_string().replace("?.", ""));
+        }
+    };
+    let read =
+        serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&value, &mut note));
+    let read = read.map_err(|cause| Error::invalid(format!("{what} is malformed: {cause}")))?;
+    unknown.map_or(Ok(read), |field| {
+        Err(Error::invalid(format!(
+            "{what} has no field {field:?}; leave it out"
+        )))
+    })
 }
 
 /// Reads one of the spec's named choices, in any case and with or without underscores. The first

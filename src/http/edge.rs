@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use tower::{Service, ServiceExt};
 use tracing::Instrument;
 
+use super::dialect;
 use crate::error::Error;
 use crate::vending::Gateway;
 
@@ -72,6 +73,10 @@ impl Edge {
         response
     }
 
+    async fn api(&self, request: Request) -> Response {
+        self.0.api.clone().oneshot(request).await.into_response()
+    }
+
     async fn dispatch(&self, request: Request) -> Response {
         let permit = self.0.admitted.try_acquire();
         if permit.is_err() && !PROBES.contains(&request.uri().path()) {
@@ -86,7 +91,13 @@ impl Edge {
             .filter(|gateway| gateway.claims(&request))
         {
             Some(gateway) => Box::pin(gateway.serve(request)).await,
-            None => self.0.api.clone().oneshot(request).await.into_response(),
+            None if dialect::is_remote(&request) => {
+                Box::pin(dialect::serve(request, async |request| {
+                    self.api(request).await
+                }))
+                .await
+            }
+            None => self.api(request).await,
         }
     }
 }

@@ -3,11 +3,14 @@
 //! A handler parses, calls one function of a lower layer and shapes the reply.
 
 mod call;
+mod dialect;
+mod download;
 mod edge;
 mod handout;
 mod openapi;
 mod reply;
 mod routes;
+mod search;
 mod upload;
 
 use std::sync::Arc;

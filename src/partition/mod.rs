@@ -17,7 +17,7 @@ pub mod value;
 
 pub use definition::define;
 pub use layout::Layout;
-pub use route::route;
+pub use route::{admit, route};
 pub use selection::{RowFilter, Selection};
 pub use selector::Selector;
 pub use tree::Partition;

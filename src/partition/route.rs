@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{cast, is_null, take_record_batch};
-use arrow::datatypes::Field;
+use arrow::datatypes::{Field, SchemaRef};
 use arrow::row::{RowConverter, SortField};
 use datafusion::scalar::ScalarValue;
 
@@ -22,7 +22,21 @@ pub fn route(
     selection: &Selection,
     batch: &RecordBatch,
 ) -> Result<Vec<(Vec<ScalarValue>, RecordBatch)>> {
-    let batch = conform(batch, &layout.arrow_schema, |field, column| {
+    split(
+        &layout.newest,
+        &admit(layout, &layout.arrow_schema, selection, batch)?,
+    )
+}
+
+/// Fits a batch to `schema`, which has the key columns of `layout` and any of its others, fills in
+/// the keys that the selection fixes, and checks that every row is selected.
+pub fn admit(
+    layout: &Layout,
+    schema: &SchemaRef,
+    selection: &Selection,
+    batch: &RecordBatch,
+) -> Result<RecordBatch> {
+    let batch = conform(batch, schema, |field, column| {
         fill(layout, selection, field, column)
     })?;
     if selection.asked().matches(&batch)?.has_false() {
@@ -37,7 +51,7 @@ pub fn route(
             Role::Writer
         )));
     }
-    split(&layout.newest, &batch)
+    Ok(batch)
 }
 
 /// Gives the null cells of a key column the value that the selection fixes for it.

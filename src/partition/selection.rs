@@ -151,7 +151,7 @@ impl Selection {
             .any(|selector| partition.implies(selector))
     }
 
-    pub(super) fn rows(&self) -> &RowFilter {
+    pub fn rows(&self) -> &RowFilter {
         &self.selected
     }
 }

@@ -1,13 +1,14 @@
 //! Partition values and their text, which is how selectors carry them.
 
 use arrow::array::{Array, StringArray};
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::compute::cast_with_options;
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
 use datafusion::scalar::ScalarValue;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
+use crate::table::STRICT;
 
 /// Reads text as a value of a type. Binary values are written in hex.
 pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<ScalarValue> {
@@ -22,11 +23,7 @@ pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<Scal
                 .and_then(|bytes| ScalarValue::Binary(Some(bytes)).cast_to(data_type).ok())
         }
         _ => {
-            let strict = CastOptions {
-                safe: false,
-                ..CastOptions::default()
-            };
-            let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &strict);
+            let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &STRICT);
             cast.ok()
                 .and_then(|array| ScalarValue::try_from_array(&array, 0).ok())
         }

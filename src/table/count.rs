@@ -34,9 +34,7 @@ pub async fn count(
         (None, Some(filter)) => {
             let mut scan = dataset.scan();
             scan.filter_expr(filter).project::<&str>(&[])?.with_row_id();
-            Box::pin(scan.count_rows())
-                .await
-                .map_err(|cause| blame_filter(cause.into()))
+            Box::pin(scan.count_rows()).await.map_err(Error::from)
         }
     }
 }
@@ -57,7 +55,7 @@ async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr
         .iter()
         .filter(|field| needed.contains(&field.name.as_str()));
     let columns: Vec<String> = fields
-        .map(|field| format!("`{}`", field.name.replace('`', "``")))
+        .map(|field| Filter::column(&field.name).as_str().to_owned())
         .collect();
 
     let mut scan = dataset.scan();
@@ -79,7 +77,7 @@ async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr
                 let verdicts = filter
                     .evaluate(&own)
                     .and_then(|value| value.into_array(own.num_rows()));
-                let verdicts = verdicts.map_err(|cause| blame_filter(cause.into()))?;
+                let verdicts = verdicts?;
                 let verdicts = verdicts.as_boolean_opt();
                 verdicts
                     .ok_or_else(|| Error::invalid("the filter must be true or false for each row"))?
@@ -89,21 +87,4 @@ async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr
         total += matching as u64;
     }
     Ok(total)
-}
-
-/// Arrow reports a failed cast or a division by zero as it would a fault of the server's.
-fn blame_filter(error: Error) -> Error {
-    const CAUSED_BY_VALUES: [&str; 5] = [
-        "Cast error",
-        "Divide by zero",
-        "Arithmetic overflow",
-        "Parser error",
-        "Compute error",
-    ];
-    match error {
-        Error::Internal(cause) if CAUSED_BY_VALUES.iter().any(|kind| cause.contains(kind)) => {
-            Error::invalid(format!("the filter failed on a row: {cause}"))
-        }
-        other => other,
-    }
 }

@@ -3,10 +3,6 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::error::DataFusionError;
-use datafusion::execution::SendableRecordBatchStream;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::transaction::{Operation, Transaction};
 use lance::dataset::{CommitBuilder, InsertBuilder, WriteDestination, WriteParams};
@@ -17,7 +13,6 @@ use lance_table::io::commit::{
 };
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
-use parking_lot::Mutex;
 
 use super::handle::Table;
 use super::rows::Rows;
@@ -80,16 +75,6 @@ impl Draft {
     }
 
     pub async fn write(&mut self, rows: Rows) -> Result<()> {
-        // Lance turns an error of its input into text, so the original is kept aside.
-        let input_error = Arc::new(Mutex::new(None));
-        let batches = rows.batches.map_err({
-            let input_error = input_error.clone();
-            move |error| {
-                DataFusionError::External(Box::new(input_error.lock().insert(error).clone()))
-            }
-        });
-        let stream: SendableRecordBatchStream =
-            Box::pin(RecordBatchStreamAdapter::new(rows.schema, batches));
         let params = WriteParams {
             mode: match self.mode {
                 WriteMode::Append => lance::dataset::WriteMode::Append,
@@ -99,11 +84,8 @@ impl Draft {
             ..self.table.access.write_params()
         };
         let insert = InsertBuilder::new(self.destination()).with_params(&params);
-        let written = Box::pin(insert.execute_uncommitted_stream(stream)).await;
-        if let Some(error) = input_error.lock().take() {
-            return Err(error);
-        }
-        match written?.operation {
+        let written = rows.feed(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));
+        match written.await?.operation {
             Operation::Append { fragments } => self.fragments.extend(fragments),
             Operation::Overwrite {
                 fragments, schema, ..

@@ -1,4 +1,4 @@
-//! A caller's SQL filter, checked at the edge to be one expression of bounded size.
+//! A caller's SQL, a filter or a value, checked at the edge to be one expression of bounded size.
 
 use std::any::TypeId;
 use std::ops::ControlFlow;
@@ -67,6 +67,24 @@ impl Filter {
         let _ = expr.visit(&mut depth);
         check_depth(depth.deepest)?;
         Ok(Some(Self(text.to_owned())))
+    }
+
+    /// Like [`Filter::parse`], for a `field` that must hold an expression.
+    pub fn require(field: &str, text: &str, limits: &Limits) -> Result<Self> {
+        Self::parse(Some(text), limits)?.ok_or_else(|| {
+            Error::invalid(format!(
+                "{field} holds a blank where an SQL expression must be"
+            ))
+        })
+    }
+
+    /// The expression that is one top-level column.
+    pub fn column(name: &str) -> Self {
+        Self(format!("`{}`", name.replace('`', "``")))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
 
     /// Resolves the filter's columns and types.

@@ -2,19 +2,32 @@
 //!
 //! Nothing here knows who is calling: a [`Table`] is handed out by the catalog, once authorized.
 
+mod change;
 mod commit;
 mod count;
 mod draft;
 mod filter;
 mod handle;
+mod index_params;
+mod indexes;
+mod query;
 mod rows;
 pub mod schema;
+mod stats;
 mod versions;
 
+pub use change::{Merge, Update, When, delete};
 pub use commit::Commit;
 pub use count::{RowMask, count};
 pub use draft::{Draft, WriteMode};
 pub use filter::Filter;
 pub use handle::{Revision, Table, Tables};
-pub use rows::{Rows, conform};
+pub use index_params::{distance_type, index_type};
+pub use indexes::{NewIndex, drop_index, list_indexes, metric_of};
+pub use query::{Nearest, Projection, Query, empty_dataset};
+pub use rows::{Rows, STRICT, cast_columns, conform, size_of_batch};
+pub use stats::Stats;
 pub use versions::{StagedVersion, Version};
+
+/// Lance plans queries by deep recursion, which outgrows a thread's default stack of 2 MiB.
+pub const THREAD_STACK_BYTES: usize = 16 << 20;

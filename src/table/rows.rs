@@ -5,9 +5,20 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, SchemaRef};
-use futures::stream::{self, BoxStream, StreamExt};
+use arrow::util::display::FormatOptions;
+use datafusion::error::DataFusionError;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+
+/// A cast that fails on a value that does not fit, where Arrow's default would give null.
+pub const STRICT: CastOptions = CastOptions {
+    safe: false,
+    format_options: FormatOptions::new(),
+};
 
 pub struct Rows {
     pub schema: SchemaRef,
@@ -18,6 +29,30 @@ impl Rows {
     pub fn of(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         let batches = stream::iter(batches).map(Ok).boxed();
         Self { schema, batches }
+    }
+
+    /// Has Lance consume the rows. It would turn their error into text, so that is kept aside.
+    pub(super) async fn feed<T, F>(
+        self,
+        consume: impl FnOnce(SendableRecordBatchStream) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = lance::Result<T>>,
+    {
+        let input_error = Arc::new(Mutex::new(None));
+        let batches = self.batches.map_err({
+            let input_error = input_error.clone();
+            move |error| {
+                DataFusionError::External(Box::new(input_error.lock().insert(error).clone()))
+            }
+        });
+        let outcome = consume(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema,
+            batches,
+        )))
+        .await;
+        let input_error = input_error.lock().take();
+        input_error.map_or(outcome.map_err(Error::from), Err)
     }
 }
 
@@ -67,11 +102,34 @@ fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
     if !same_values(given, wanted) {
         return Err(mismatch(&"cast it before sending"));
     }
-    let strict = CastOptions {
-        safe: false,
-        ..CastOptions::default()
+    cast_with_options(values, wanted, &STRICT).map_err(|cause| mismatch(&cause))
+}
+
+/// Casts each column of a batch to the type that its namesake has in `schema`.
+pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let mut columns = Vec::new();
+    for (given, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+        let wanted = schema.field_with_name(given.name())?.data_type();
+        let values = cast_with_options(values, wanted, &STRICT).map_err(Error::invalid)?;
+        columns.push((given.name(), values));
+    }
+    Ok(RecordBatch::try_from_iter(columns)?)
+}
+
+/// The bytes that a batch's own rows take, for its buffers may be shared with other batches. Each
+/// column adds a little, so that many tiny batches also fill a budget.
+pub fn size_of_batch(batch: &RecordBatch) -> usize {
+    let size = |column: &ArrayRef| {
+        column
+            .to_data()
+            .get_slice_memory_size()
+            .unwrap_or_else(|_| column.get_array_memory_size())
     };
-    cast_with_options(values, wanted, &strict).map_err(|cause| mismatch(&cause))
+    batch
+        .columns()
+        .iter()
+        .map(|column| size(column) + 256)
+        .sum()
 }
 
 /// Whether two types are layouts of the same values, so that a cast that succeeds loses nothing.

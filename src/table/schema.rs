@@ -36,10 +36,6 @@ pub fn difference(found: &Schema, expected: &Schema) -> Option<String> {
     }
 }
 
-pub fn to_json(schema: &Schema) -> Result<JsonArrowSchema> {
-    Ok(arrow_schema_to_json(&ArrowSchema::from(schema))?)
-}
-
 /// The JSON form in which each field's metadata holds its id.
 pub fn to_json_with_ids(schema: &Schema) -> Result<JsonArrowSchema> {
     fn mark(described: &mut [JsonArrowField], fields: &[Field]) {
@@ -52,7 +48,7 @@ pub fn to_json_with_ids(schema: &Schema) -> Result<JsonArrowSchema> {
             );
         }
     }
-    let mut json = to_json(schema)?;
+    let mut json = arrow_schema_to_json(&ArrowSchema::from(schema))?;
     mark(&mut json.fields, &schema.fields);
     Ok(json)
 }
@@ -100,4 +96,14 @@ pub fn from_ipc(text: &str) -> Result<ArrowSchema> {
     });
     let schema = read.map_err(|_| refuse(&"it holds an invalid type"))?;
     Ok(schema.map_err(|cause| refuse(&cause))?.as_ref().clone())
+}
+
+/// The column at a field path. Like Lance, this falls back to ignoring case.
+pub fn require_column<'a>(schema: &'a Schema, path: &str) -> Result<&'a Field> {
+    schema.field_case_insensitive(path).ok_or_else(|| {
+        let names: Vec<_> = schema.fields.iter().map(|field| &field.name).collect();
+        Error::ColumnNotFound(format!(
+            "the table has no column {path:?}; its columns are {names:?}"
+        ))
+    })
 }

@@ -62,7 +62,26 @@ stand_ins!(
     TableExistsRequest,
 );
 
-/// An Arrow IPC stream.
+stand_ins!(
+    AnalyzeTableQueryPlanRequest,
+    CreateTableIndexRequest,
+    CreateTableIndexResponse,
+    DeleteFromTableRequest,
+    DescribeTableIndexStatsRequest,
+    DescribeTableIndexStatsResponse,
+    DropTableIndexResponse,
+    ExplainTableQueryPlanRequest,
+    GetTableStatsRequest,
+    GetTableStatsResponse,
+    ListTableIndicesRequest,
+    ListTableIndicesResponse,
+    MergeInsertIntoTableResponse,
+    QueryTableRequest,
+    UpdateTableRequest,
+    UpdateTableResponse,
+);
+
+/// Arrow IPC bytes.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
 pub struct ArrowStream(pub Vec<u8>);

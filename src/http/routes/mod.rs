@@ -1,10 +1,13 @@
 //! Every route, grouped by what it works on. A route and its documentation are declared together.
 
+mod changes;
 mod data;
 mod health;
+mod indexes;
 pub mod keys;
 mod namespaces;
 mod partitions;
+mod queries;
 mod tables;
 mod versions;
 
@@ -28,6 +31,9 @@ pub fn all() -> Routes {
         .merge(namespaces::routes())
         .merge(tables::routes())
         .merge(data::routes())
+        .merge(queries::routes())
+        .merge(changes::routes())
+        .merge(indexes::routes())
         .merge(versions::routes())
         .merge(partitions::routes())
         .merge(keys::routes())

@@ -12,8 +12,9 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::auth::Role;
 use crate::catalog::{CreateMode, Details};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller, choice};
+use crate::http::dialect::Dialect;
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::id::{Id, SelectorText};
@@ -39,7 +40,9 @@ pub fn routes() -> Routes {
 async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTableResponse>> {
     let asked = &call.body;
     let revision = Revision::new(asked.branch.as_deref(), asked.version, asked.tag.as_deref())?;
-    let detailed = asked.load_detailed_metadata == Some(true);
+    // The remote protocol does all its work through the server, and needs only the details.
+    let remote = call.caller.dialect == Dialect::Remote;
+    let detailed = remote || asked.load_detailed_metadata == Some(true);
     let target = call.target(Role::Reader).await?;
 
     let mut reply = DescribeTableResponse::default();
@@ -52,7 +55,7 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
             .filter(|_| asked.with_table_uri == Some(true));
         reply.storage_options = call
             .caller
-            .credentials(part, asked.vend_credentials != Some(false))
+            .credentials(part, asked.vend_credentials.unwrap_or(!remote))
             .await?;
         reply.properties = Some(part.properties());
         reply.managed_versioning = Some(part.required_schema().is_some());
@@ -65,23 +68,34 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
             .filter(|_| !revision.is_latest())
             .map(|details| signed(details.version));
         if detailed {
-            add_details(&mut reply, &call.id, details);
+            add_details(&mut reply, &call, details)?;
         }
     }
     Ok(Json(reply))
 }
 
-fn add_details(reply: &mut DescribeTableResponse, id: &Id, details: Option<Details>) {
+fn add_details(
+    reply: &mut DescribeTableResponse,
+    call: &Call<DescribeTableRequest>,
+    details: Option<Details>,
+) -> Result<()> {
+    let (id, dialect) = (&call.id, call.caller.dialect);
     reply.table = Some(id.name().into());
     reply.namespace = Some(id.parent().into());
-    let Some(details) = details else { return };
+    let Some(details) = details else {
+        return match dialect {
+            Dialect::Spec => Ok(()),
+            Dialect::Remote => Err(Error::TableNotFound(id.to_string())),
+        };
+    };
     let small = |count: usize| i32::try_from(count).unwrap_or(i32::MAX);
     reply.version = Some(signed(details.version));
-    reply.schema = Some(Box::new(details.schema));
+    reply.schema = Some(Box::new(dialect.schema(&details.schema)?));
     reply.metadata = Some(details.metadata);
     reply.stats = details.stats.map(|(fragments, deleted)| {
         Box::new(TableBasicStats::new(small(deleted), small(fragments)))
     });
+    Ok(())
 }
 
 /// Succeeds if the table exists, at `version` if that is given.

@@ -1,0 +1,158 @@
+//! LanceDB's remote protocol (`db://`), translated at the edge onto the spec's operations.
+//!
+//! Its table routes are the spec's with a slash at the end, and a few of its bodies differ.
+
+use axum::body::{Body, to_bytes};
+use axum::extract::Request;
+use axum::http::header::CONTENT_LENGTH;
+use axum::http::{StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use lance_namespace::models::JsonArrowSchema;
+use serde_json::{Value, json};
+
+use super::call::Fields;
+use crate::error::{Error, Result};
+use crate::page::{key_in, token_for};
+
+const TABLES: &str = "/v1/table/";
+const LARGEST_REWRITTEN_REPLY: usize = 16 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum Dialect {
+    #[default]
+    Spec,
+    Remote,
+}
+
+pub(super) fn is_remote(request: &Request) -> bool {
+    let path = request.uri().path();
+    path.starts_with(TABLES) && path.ends_with('/')
+}
+
+/// Has `api` serve a request of the remote protocol.
+pub(super) async fn serve(
+    mut request: Request,
+    api: impl AsyncFnOnce(Request) -> Response,
+) -> Response {
+    let path = request.uri().path().to_owned();
+    match spec_uri(request.uri()) {
+        Ok(uri) => *request.uri_mut() = uri,
+        Err(refusal) => return refusal.into_response(),
+    }
+    request.extensions_mut().insert(Dialect::Remote);
+    let mut response = api(request).await;
+    if matches!(response.extensions().get(), Some(Error::TableExists(_))) {
+        *response.status_mut() = StatusCode::BAD_REQUEST;
+    }
+    if path == TABLES {
+        return rewrite(response, |mut list| {
+            if let Some(token) = list.get_mut("page_token") {
+                *token = json!(token.as_str().and_then(key_in));
+            }
+            list
+        })
+        .await;
+    }
+    if path.ends_with("/tags/list/") {
+        return rewrite(response, |mut list| {
+            list.get_mut("tags").map(Value::take).unwrap_or_default()
+        })
+        .await;
+    }
+    response
+}
+
+/// The client lists the root's tables where the spec lists all, and pages by a table's name.
+fn spec_uri(uri: &Uri) -> Result<Uri> {
+    let query = uri.query().unwrap_or_default();
+    if uri.path() != TABLES {
+        return format!("{}?{query}", uri.path().trim_end_matches('/'))
+            .parse()
+            .map_err(Error::invalid);
+    }
+    let mut rewritten = form_urlencoded::Serializer::new(String::new());
+    for (name, value) in form_urlencoded::parse(query.as_bytes()) {
+        rewritten.append_pair(
+            &name,
+            &if name == "page_token" {
+                token_for(&value).into()
+            } else {
+                value
+            },
+        );
+    }
+    format!("/v1/namespace/$/table/list?{}", rewritten.finish())
+        .parse()
+        .map_err(Error::invalid)
+}
+
+async fn rewrite(response: Response, change: impl FnOnce(Value) -> Value) -> Response {
+    if !response.status().is_success() {
+        return response;
+    }
+    let (mut head, body) = response.into_parts();
+    let reply = to_bytes(body, LARGEST_REWRITTEN_REPLY)
+        .await
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    let Some(reply) = reply else {
+        return Error::internal("a reply could not be translated").into_response();
+    };
+    head.headers.remove(CONTENT_LENGTH);
+    Response::from_parts(head, Body::from(change(reply).to_string()))
+}
+
+impl Dialect {
+    /// Puts the fields of a query into the spec's shapes.
+    pub fn query(self, fields: &mut Fields) {
+        if self == Self::Spec {
+            return;
+        }
+        for (name, value) in fields {
+            *value = match (name.as_str(), value.take()) {
+                ("vector", Value::Array(items)) if items.first().is_some_and(Value::is_array) => {
+                    json!({"multi_vector": items})
+                }
+                ("vector", Value::Array(items)) => json!({"single_vector": items}),
+                ("columns", Value::Array(names)) => json!({"column_names": names}),
+                ("columns", Value::Object(aliases)) => json!({"column_aliases": aliases}),
+                ("full_text_query", query) if query.get("query").is_some_and(Value::is_string) => {
+                    json!({"string_query": query})
+                }
+                ("full_text_query", query) if query.get("query").is_some() => {
+                    json!({"structured_query": query})
+                }
+                ("k", k) if k.as_u64() > Some(i32::MAX as u64) => json!(i32::MAX),
+                (_, same) => same,
+            };
+        }
+    }
+
+    /// Puts the fields of a new index into the spec's shapes.
+    pub fn index(self, fields: &mut Fields) {
+        if self == Self::Spec {
+            return;
+        }
+        fields.entry("replace").or_insert(true.into());
+        if let Some(metric) = fields.remove("metric_type") {
+            fields.insert("distance_type".into(), metric);
+        }
+    }
+
+    /// The remote protocol names types as Lance does inside a file: `string` for `utf8`.
+    pub fn schema(self, schema: &arrow::datatypes::Schema) -> Result<JsonArrowSchema> {
+        match self {
+            Self::Spec => Ok(lance_namespace::schema::arrow_schema_to_json(schema)?),
+            Self::Remote => {
+                let named = lance::arrow::json::JsonSchema::try_from(schema);
+                let named = named.map_err(|_| {
+                    Error::Unsupported(
+                        "db:// cannot describe a column of this table; use a namespace connection"
+                            .into(),
+                    )
+                })?;
+                serde_json::from_value(json!(named)).map_err(Error::internal)
+            }
+        }
+    }
+}

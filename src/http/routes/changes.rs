@@ -1,0 +1,192 @@
+//! Changing rows that are already in a table. Hanging up cancels the change.
+
+use axum::Json;
+use lance_namespace::models::{
+    DeleteFromTableRequest, MergeInsertIntoTableRequest, MergeInsertIntoTableResponse,
+    UpdateTableRequest, UpdateTableResponse,
+};
+use serde::Serialize;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::error::{Error, Result};
+use crate::http::call::{ArrowCall, Call};
+use crate::http::openapi::doc;
+use crate::http::reply::signed;
+use crate::limits::Limits;
+use crate::table::{Filter, Merge, Revision, Update, When};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(update))
+        .routes(routes!(delete))
+        .routes(routes!(merge_insert))
+}
+
+/// Sets columns to SQL expressions in the rows that match a predicate.
+#[utoipa::path(post, path = "/v1/table/{id}/update", operation_id = "UpdateTable", tag = "Data",
+    request_body = doc::UpdateTableRequest, responses((status = OK, body = doc::UpdateTableResponse)))]
+async fn update(call: Call<UpdateTableRequest>) -> Result<Json<UpdateTableResponse>> {
+    let target = call.target(Role::Writer).await?;
+    let (branch, update) = (
+        Revision::on_branch(call.body.branch.as_deref())?,
+        read_update(&call.body, &call.caller.app.limits)?,
+    );
+    let (commit, rows) = target
+        .update(
+            &branch,
+            &update,
+            call.body.properties.clone().unwrap_or_default(),
+        )
+        .await?;
+    Ok(Json(UpdateTableResponse {
+        transaction_id: commit.transaction_id,
+        properties: call.body.properties,
+        ..UpdateTableResponse::new(signed(rows), signed(commit.version))
+    }))
+}
+
+fn read_update(asked: &UpdateTableRequest, limits: &Limits) -> Result<Update> {
+    let mut values: Vec<(String, Filter)> = Vec::new();
+    for pair in &asked.updates {
+        let [column, sql] = pair.as_slice() else {
+            return Err(Error::invalid(
+                "each of updates must be a pair of a column and an SQL expression",
+            ));
+        };
+        values.push((column.clone(), Filter::require("updates", sql, limits)?));
+    }
+    Ok(Update {
+        filter: Filter::parse(asked.predicate.as_deref(), limits)?,
+        values,
+    })
+}
+
+/// The spec's reply, and the count that LanceDB looks for.
+#[derive(Serialize, ToSchema)]
+struct DeleteFromTableResponse {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transaction_id: Option<String>,
+    version: u64,
+    num_deleted_rows: u64,
+}
+
+/// Deletes the rows that match a predicate.
+#[utoipa::path(post, path = "/v1/table/{id}/delete", operation_id = "DeleteFromTable", tag = "Data",
+    request_body = doc::DeleteFromTableRequest, responses((status = OK, body = DeleteFromTableResponse)))]
+async fn delete(call: Call<DeleteFromTableRequest>) -> Result<Json<DeleteFromTableResponse>> {
+    let target = call.target(Role::Writer).await?;
+    let filter = Filter::require("predicate", &call.body.predicate, &call.caller.app.limits)?;
+    let (commit, num_deleted_rows) = target
+        .delete(&Revision::on_branch(call.body.branch.as_deref())?, &filter)
+        .await?;
+    Ok(Json(DeleteFromTableResponse {
+        transaction_id: commit.transaction_id,
+        version: commit.version,
+        num_deleted_rows,
+    }))
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "this type is described and never built")]
+struct MergeParameters {
+    /// A column to match on; repeat it for several.
+    on: Vec<String>,
+    branch: Option<String>,
+    when_matched_update_all: Option<bool>,
+    /// SQL over `source.<column>` and `target.<column>`.
+    when_matched_update_all_filt: Option<String>,
+    when_not_matched_insert_all: Option<bool>,
+    when_not_matched_by_source_delete: Option<bool>,
+    when_not_matched_by_source_delete_filt: Option<String>,
+    /// Such as `30s`. A merge that takes longer is cancelled.
+    timeout: Option<String>,
+    /// With false, an index on the matched column is not used.
+    use_index: Option<bool>,
+}
+
+/// Matches the rows of an Arrow stream with the table's, and updates, inserts and deletes.
+#[utoipa::path(post, path = "/v1/table/{id}/merge_insert", operation_id = "MergeInsertIntoTable", tag = "Data", params(MergeParameters),
+    request_body(content = doc::ArrowStream, content_type = "application/vnd.apache.arrow.stream"),
+    responses((status = OK, body = doc::MergeInsertIntoTableResponse)))]
+async fn merge_insert(
+    ArrowCall(call, upload): ArrowCall<MergeInsertIntoTableRequest>,
+) -> Result<Json<MergeInsertIntoTableResponse>> {
+    let target = call.target(Role::Writer).await?;
+    let (branch, merge) = (
+        Revision::on_branch(call.body.branch.as_deref())?,
+        read_merge(&call.body, &call.caller.app.limits)?,
+    );
+    let timeout = call
+        .body
+        .timeout
+        .as_deref()
+        .map(humantime::parse_duration)
+        .transpose();
+    let timeout = timeout.map_err(|cause| {
+        Error::invalid(format!("timeout must be a duration such as 30s: {cause}"))
+    })?;
+    let work = Box::pin(async { target.merge(&branch, &merge, upload.rows().await?).await });
+    let done = tokio::time::timeout(timeout.unwrap_or(std::time::Duration::MAX), work).await;
+    let (commit, stats) = done.map_err(|_| {
+        Error::Conflict(
+            "the merge was cancelled at its timeout; send it again with a longer one".into(),
+        )
+    })??;
+    Ok(Json(MergeInsertIntoTableResponse {
+        transaction_id: commit.transaction_id,
+        num_updated_rows: Some(signed(stats.num_updated_rows)),
+        num_inserted_rows: Some(signed(stats.num_inserted_rows)),
+        num_deleted_rows: Some(signed(stats.num_deleted_rows)),
+        version: Some(signed(commit.version)),
+        ..Default::default()
+    }))
+}
+
+fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Merge> {
+    let when = |name: &str, flag: Option<bool>, filter: &Option<String>| match (
+        flag,
+        Filter::parse(filter.as_deref(), limits)?,
+    ) {
+        (Some(false), Some(_)) => Err(Error::invalid(format!(
+            "{name}_filt needs {name} to be true"
+        ))),
+        (_, Some(filter)) => Ok(When::If(filter)),
+        (Some(true), None) => Ok(When::Always),
+        (_, None) => Ok(When::Never),
+    };
+    let merge = Merge {
+        on: asked
+            .on
+            .clone()
+            .ok_or_else(|| Error::invalid("on is missing; name the column to match on"))?,
+        update_matched: when(
+            "when_matched_update_all",
+            asked.when_matched_update_all,
+            &asked.when_matched_update_all_filt,
+        )?,
+        insert_unmatched: asked.when_not_matched_insert_all == Some(true),
+        delete_unmatched: when(
+            "when_not_matched_by_source_delete",
+            asked.when_not_matched_by_source_delete,
+            &asked.when_not_matched_by_source_delete_filt,
+        )?,
+        use_index: asked.use_index != Some(false),
+    };
+    if matches!(
+        (
+            &merge.update_matched,
+            merge.insert_unmatched,
+            &merge.delete_unmatched
+        ),
+        (When::Never, false, When::Never)
+    ) {
+        return Err(Error::invalid(
+            "this merge would do nothing; set one of its when_ parameters",
+        ));
+    }
+    Ok(merge)
+}

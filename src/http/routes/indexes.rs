@@ -1,0 +1,165 @@
+//! Indexes.
+
+use axum::Json;
+use axum::http::Uri;
+use lance_namespace::models::{
+    CreateTableIndexResponse, DescribeTableIndexStatsRequest, DescribeTableIndexStatsResponse,
+    DropTableIndexRequest, DropTableIndexResponse, ListTableIndicesRequest,
+    ListTableIndicesResponse,
+};
+use serde::Deserialize;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::error::{Error, Result};
+use crate::http::call::{Call, Fields, decode_segment, read_as};
+use crate::http::openapi::doc;
+use crate::page::Paging;
+use crate::table::{NewIndex, Revision, index_type, metric_of};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create))
+        .routes(routes!(create_scalar))
+        .routes(routes!(list))
+        .routes(routes!(stats))
+        .routes(routes!(drop))
+}
+
+/// What every index takes. The other fields are settings, which depend on its type.
+#[derive(Deserialize)]
+struct CreateRequest {
+    column: String,
+    index_type: String,
+    name: Option<String>,
+    branch: Option<String>,
+    replace: Option<bool>,
+    #[serde(flatten)]
+    settings: Fields,
+}
+
+/// Builds an index of any type, and replies when it is ready.
+#[utoipa::path(post, path = "/v1/table/{id}/create_index", operation_id = "CreateTableIndex", tag = "Indexes",
+    request_body = doc::CreateTableIndexRequest, responses((status = OK, body = doc::CreateTableIndexResponse)))]
+async fn create(call: Call<Fields>) -> Result<Json<CreateTableIndexResponse>> {
+    build(call, true).await
+}
+
+/// Builds a scalar or full-text index, and replies when it is ready.
+#[utoipa::path(post, path = "/v1/table/{id}/create_scalar_index", operation_id = "CreateTableScalarIndex", tag = "Indexes",
+    request_body = doc::CreateTableIndexRequest, responses((status = OK, body = doc::CreateTableIndexResponse)))]
+async fn create_scalar(call: Call<Fields>) -> Result<Json<CreateTableIndexResponse>> {
+    build(call, false).await
+}
+
+async fn build(
+    mut call: Call<Fields>,
+    takes_vectors: bool,
+) -> Result<Json<CreateTableIndexResponse>> {
+    let target = call.target(Role::Writer).await?;
+    call.caller.dialect.index(&mut call.body);
+    let CreateRequest {
+        column,
+        index_type: kind,
+        name,
+        branch,
+        replace,
+        settings,
+    } = read_as("the request", call.body.into())?;
+    let kind = index_type(&kind)?;
+    if kind.is_vector() && !takes_vectors {
+        return Err(Error::invalid(format!(
+            "{kind} is a vector index; build it with create_index"
+        )));
+    }
+    name.as_deref()
+        .map(|name| call.caller.app.limits.check_name(name))
+        .transpose()?;
+    let index = NewIndex {
+        column,
+        kind,
+        name,
+        replace: replace == Some(true),
+        settings,
+    };
+    let commit = target
+        .create_index(&Revision::on_branch(branch.as_deref())?, index)
+        .await?;
+    Ok(Json(CreateTableIndexResponse {
+        transaction_id: commit.transaction_id,
+        ..Default::default()
+    }))
+}
+
+/// Lists a table's indexes.
+#[utoipa::path(post, path = "/v1/table/{id}/index/list", operation_id = "ListTableIndices", tag = "Indexes",
+    request_body = doc::ListTableIndicesRequest, responses((status = OK, body = doc::ListTableIndicesResponse)))]
+async fn list(call: Call<ListTableIndicesRequest>) -> Result<Json<ListTableIndicesResponse>> {
+    let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let indexes = call.target(Role::Reader).await?.indexes(&revision).await?;
+    let page = paging.sort_and_cut(
+        indexes
+            .into_iter()
+            .map(|index| (index.index_name.clone(), index))
+            .collect(),
+    );
+    let page = page.map(|(_, index)| index);
+    Ok(Json(ListTableIndicesResponse {
+        page_token: page.token,
+        ..ListTableIndicesResponse::new(page.items)
+    }))
+}
+
+/// Tells how many rows an index covers.
+#[utoipa::path(post, path = "/v1/table/{id}/index/{index_name}/stats", operation_id = "DescribeTableIndexStats", tag = "Indexes",
+    params(("index_name" = String, Path)), request_body = doc::DescribeTableIndexStatsRequest,
+    responses((status = OK, body = doc::DescribeTableIndexStatsResponse)))]
+async fn stats(
+    uri: Uri,
+    call: Call<DescribeTableIndexStatsRequest>,
+) -> Result<Json<DescribeTableIndexStatsResponse>> {
+    let name = index_name(&uri, call.body.index_name.as_deref())?;
+    let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
+    let indexes = call.target(Role::Reader).await?.indexes(&revision).await?;
+    let index = indexes
+        .into_iter()
+        .find(|index| index.index_name == name)
+        .ok_or(Error::IndexNotFound(name))?;
+    Ok(Json(DescribeTableIndexStatsResponse {
+        distance_type: metric_of(&index),
+        index_type: index.index_type,
+        num_indexed_rows: index.num_indexed_rows,
+        num_unindexed_rows: index.num_unindexed_rows,
+        num_indices: index.num_segments,
+        ..Default::default()
+    }))
+}
+
+/// Drops an index.
+#[utoipa::path(post, path = "/v1/table/{id}/index/{index_name}/drop", operation_id = "DropTableIndex", tag = "Indexes",
+    params(("index_name" = String, Path), ("branch" = Option<String>, Query)), responses((status = OK, body = doc::DropTableIndexResponse)))]
+async fn drop(uri: Uri, call: Call<DropTableIndexRequest>) -> Result<Json<DropTableIndexResponse>> {
+    let name = index_name(&uri, call.body.index_name.as_deref())?;
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let commit = call
+        .target(Role::Admin)
+        .await?
+        .drop_index(&branch, &name)
+        .await?;
+    Ok(Json(DropTableIndexResponse {
+        transaction_id: commit.transaction_id,
+        ..Default::default()
+    }))
+}
+
+fn index_name(uri: &Uri, in_body: Option<&str>) -> Result<String> {
+    let name = decode_segment(uri.path().split('/').nth(5).unwrap_or_default())?;
+    if in_body.is_some_and(|given| given != name) {
+        return Err(Error::invalid(
+            "index_name differs between the path and the body; send one name",
+        ));
+    }
+    Ok(name)
+}

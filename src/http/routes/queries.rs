@@ -1,0 +1,118 @@
+//! Queries, their plans, and statistics.
+
+use axum::Json;
+use axum::response::Response;
+use lance_namespace::models::{
+    FragmentStats, FragmentSummary, GetTableStatsRequest, GetTableStatsResponse,
+};
+use serde::Deserialize;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::error::{Error, Result};
+use crate::http::call::{Call, Fields};
+use crate::http::download::{ARROW_FILE, arrow_file};
+use crate::http::openapi::doc;
+use crate::http::reply::signed;
+use crate::http::search::read_query;
+use crate::table::Revision;
+
+/// Lance's compaction rewrites fragments with fewer rows than this.
+const FULL_FRAGMENT_ROWS: usize = 1 << 20;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(query))
+        .routes(routes!(explain))
+        .routes(routes!(analyze))
+        .routes(routes!(stats))
+}
+
+/// Scans a table, or searches it by vector or by text.
+#[utoipa::path(post, path = "/v1/table/{id}/query", operation_id = "QueryTable", tag = "Data",
+    request_body = doc::QueryTableRequest, responses((status = OK, body = doc::ArrowStream, content_type = ARROW_FILE)))]
+async fn query(call: Call<Fields>) -> Result<Response> {
+    let target = call.target(Role::Reader).await?;
+    let (revision, query) = read_query(&call.caller, call.body)?;
+    arrow_file(target.query(&revision, &query).await?).await
+}
+
+/// The spec's request, with the query left for its dialect to read.
+#[derive(Deserialize)]
+struct ExplainRequest {
+    query: Fields,
+    branch: Option<String>,
+    verbose: Option<bool>,
+}
+
+/// Shows how a query would run.
+#[utoipa::path(post, path = "/v1/table/{id}/explain_plan", operation_id = "ExplainTableQueryPlan", tag = "Data",
+    request_body = doc::ExplainTableQueryPlanRequest, responses((status = OK, body = String, content_type = "application/json")))]
+async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
+    let target = call.target(Role::Reader).await?;
+    let ExplainRequest {
+        mut query,
+        branch,
+        verbose,
+    } = call.body;
+    if query
+        .remove("id")
+        .is_some_and(|id| !id.is_null() && id != serde_json::json!(call.id.segments()))
+    {
+        return Err(Error::invalid(
+            "the query's id differs from the request's; send one id",
+        ));
+    }
+    let (mut revision, query) = read_query(&call.caller, query)?;
+    revision.branch = revision
+        .branch
+        .or(Revision::on_branch(branch.as_deref())?.branch);
+    Ok(Json(
+        target
+            .explain(&revision, &query, verbose == Some(true))
+            .await?,
+    ))
+}
+
+/// Runs a query, and shows its plan with the rows and time of each step.
+#[utoipa::path(post, path = "/v1/table/{id}/analyze_plan", operation_id = "AnalyzeTableQueryPlan", tag = "Data",
+    request_body = doc::AnalyzeTableQueryPlanRequest, responses((status = OK, body = String, content_type = "application/json")))]
+async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
+    let target = call.target(Role::Reader).await?;
+    let (revision, query) = read_query(&call.caller, call.body)?;
+    Ok(Json(target.analyze(&revision, &query).await?))
+}
+
+/// Gives the size of a table and of its fragments.
+#[utoipa::path(post, path = "/v1/table/{id}/stats", operation_id = "GetTableStats", tag = "Data",
+    request_body = doc::GetTableStatsRequest, responses((status = OK, body = doc::GetTableStatsResponse)))]
+async fn stats(call: Call<GetTableStatsRequest>) -> Result<Json<GetTableStatsResponse>> {
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let stats = call.target(Role::Reader).await?.stats(&branch).await?;
+    let (fragments, rows) = (
+        stats.fragment_rows.len(),
+        stats.fragment_rows.iter().sum::<usize>(),
+    );
+    let small = stats
+        .fragment_rows
+        .partition_point(|rows| *rows < FULL_FRAGMENT_ROWS);
+    let [min, p25, p50, p75, p99, max] =
+        [0, 25, 50, 75, 99, 100].map(|percent| signed(stats.percentile(percent)));
+    let lengths = FragmentSummary {
+        min,
+        max,
+        mean: signed(rows / fragments.max(1)),
+        p25,
+        p50,
+        p75,
+        p99,
+    };
+    let fragments = FragmentStats::new(signed(fragments), signed(small), lengths);
+    Ok(Json(GetTableStatsResponse::new(
+        signed(stats.bytes),
+        signed(rows),
+        signed(stats.indexes),
+        fragments,
+    )))
+}

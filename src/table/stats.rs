@@ -1,0 +1,56 @@
+//! The size of a dataset and of its fragments.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use lance::Dataset;
+use lance::dataset::statistics::DatasetStatisticsExt;
+use lance::index::DatasetIndexExt;
+
+use crate::error::Result;
+
+const FRAGMENTS_AT_ONCE: usize = 16;
+
+pub struct Stats {
+    /// Of the data files, without indexes.
+    pub bytes: u64,
+    pub indexes: usize,
+    /// The live rows of each fragment, in ascending order.
+    pub fragment_rows: Vec<usize>,
+}
+
+impl Stats {
+    pub async fn of(dataset: &Arc<Dataset>) -> Result<Self> {
+        let fragments = dataset.get_fragments().into_iter();
+        let counts: Vec<_> = fragments
+            .map(async |fragment| fragment.count_rows(None).await)
+            .collect();
+        let mut fragment_rows: Vec<usize> = stream::iter(counts)
+            .buffer_unordered(FRAGMENTS_AT_ONCE)
+            .try_collect()
+            .await?;
+        fragment_rows.sort_unstable();
+        let segments = dataset.load_indices().await?;
+        let names = segments
+            .iter()
+            .filter(|index| !lance_index::is_system_index(index))
+            .map(|index| &index.name);
+        Ok(Self {
+            indexes: names.collect::<std::collections::HashSet<_>>().len(),
+            bytes: dataset
+                .calculate_data_stats()
+                .await?
+                .fields
+                .iter()
+                .map(|field| field.bytes_on_disk)
+                .sum(),
+            fragment_rows,
+        })
+    }
+
+    /// The rows of the fragment that `percent` of the others are smaller than.
+    pub fn percentile(&self, percent: usize) -> usize {
+        let position = self.fragment_rows.len().saturating_sub(1) * percent / 100;
+        self.fragment_rows.get(position).copied().unwrap_or(0)
+    }
+}
