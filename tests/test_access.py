@@ -194,8 +194,12 @@ def test_a_grant_with_a_selector_covers_no_plain_table(admin, ns):
 
 
 def test_a_grant_on_a_key_that_the_namespace_lacks_covers_nothing(admin, contexts):
+    with refused(codes.INVALID, "tennant"):
+        admin.with_key(grant(contexts, "reader", tennant="acme"))
+    on_the_root = {"namespace": [], "selector": {"tennant": "acme"}, "role": "reader"}
+    key = admin.with_key(on_the_root)
     with refused(codes.DENIED):
-        admin.with_key(grant(contexts, "reader", tennant="acme")).count(contexts)
+        key.count(contexts)
 
 
 def test_each_grant_of_a_key_keeps_its_own_role(admin):

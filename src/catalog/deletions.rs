@@ -41,6 +41,22 @@ pub(super) struct Deletion {
     pub location: String,
     /// Whether the files have been deleted once already.
     pub emptied: bool,
+    record: Entry,
+}
+
+impl Deletion {
+    fn read(record: &Entry) -> Self {
+        Self {
+            location: record.location().unwrap_or_default().to_owned(),
+            emptied: is_emptied(record),
+            record: record.clone(),
+        }
+    }
+
+    /// Whether the folder can come to hold a table again, as one with a random name cannot.
+    pub fn may_be_reused(&self) -> bool {
+        !is_drawn_at_random(&self.location)
+    }
 }
 
 fn record_id(location: &str) -> String {
@@ -55,8 +71,8 @@ fn record_id(location: &str) -> String {
 
 fn record(location: &str, emptied: bool, due_in: Duration) -> Entry {
     let due = Utc::now()
-        .timestamp()
-        .saturating_add_unsigned(due_in.as_secs());
+        .timestamp_micros()
+        .saturating_add(due_in.as_micros().try_into().unwrap_or(i64::MAX));
     let properties = [("due", due.to_string()), ("emptied", emptied.to_string())];
     let properties = HashMap::from(properties.map(|(key, value)| (key.to_owned(), value)));
     Entry::table(&record_id(location), location).with_properties(&properties)
@@ -93,28 +109,28 @@ impl Deletions {
             .is_some_and(|record| !is_emptied(record)))
     }
 
-    pub async fn add(&self, locations: Vec<String>) -> Result<()> {
-        if locations.is_empty() {
-            return Ok(());
-        }
+    pub async fn still_holds(&self, deletion: &Deletion) -> Result<bool> {
+        Ok(self.pending().await?.get(deletion.record.id()) == Some(&deletion.record))
+    }
+
+    pub async fn add(&self, locations: impl Iterator<Item = String>) -> Result<Vec<Deletion>> {
         let records: Vec<_> = locations
-            .iter()
-            .map(|location| record(location, false, GRACE))
+            .map(|location| record(&location, false, GRACE))
             .collect();
-        self.records
-            .commit(move |edit| {
-                records
-                    .iter()
-                    .try_for_each(|record| edit.put(record.clone()))
-            })
-            .await
+        self.apply(
+            records
+                .iter()
+                .map(|record| (record.id().into(), Some(record.clone())))
+                .collect(),
+        )
+        .await?;
+        Ok(records.iter().map(Deletion::read).collect())
     }
 
     /// Notes that folders are empty, and keeps their records for as long as that may change.
     pub async fn mark_emptied(&self, locations: Vec<String>) -> Result<()> {
         let hold = |location: &str| match self.credentials {
             CredentialLife::None => None,
-            // Only a folder that is named after its table can come to hold a table again.
             CredentialLife::WhileTableLives(_) if is_drawn_at_random(location) => Some(GRACE),
             CredentialLife::WhileTableLives(life) | CredentialLife::Fixed(life) => {
                 Some(life + GRACE)
@@ -129,14 +145,20 @@ impl Deletions {
         self.apply(locations.iter().map(next).collect()).await
     }
 
-    pub async fn discard(&self, locations: Vec<String>) -> Result<()> {
-        self.apply(
-            locations
-                .iter()
-                .map(|location| (record_id(location), None))
-                .collect(),
-        )
-        .await
+    /// Removes records, but not one that a later drop of the same folder has replaced.
+    pub async fn discard(&self, deletions: Vec<Deletion>) -> Result<()> {
+        if deletions.is_empty() {
+            return Ok(());
+        }
+        let commit = self.records.commit(move |edit| {
+            for Deletion { record, .. } in &deletions {
+                if edit.get(record.id()) == Some(record) {
+                    edit.remove(record.id());
+                }
+            }
+            Ok(())
+        });
+        commit.await
     }
 
     async fn apply(&self, changes: Vec<(String, Option<Entry>)>) -> Result<()> {
@@ -154,7 +176,7 @@ impl Deletions {
     }
 
     pub async fn due(&self) -> Result<Vec<Deletion>> {
-        let (pending, now) = (self.pending().await?, Utc::now().timestamp());
+        let (pending, now) = (self.pending().await?, Utc::now().timestamp_micros());
         let due = move || {
             let is_due = |record: &&Entry| {
                 record
@@ -162,17 +184,10 @@ impl Deletions {
                     .and_then(|due| due.parse::<i64>().ok())
                     .is_none_or(|due| due <= now)
             };
-            let deletion = |record: &Entry| {
-                let location = record.location()?.to_owned();
-                Some(Deletion {
-                    location,
-                    emptied: is_emptied(record),
-                })
-            };
             pending
                 .descendants("", None)
                 .filter(is_due)
-                .filter_map(deletion)
+                .map(Deletion::read)
                 .collect()
         };
         Ok(tokio::task::spawn_blocking(due).await?)

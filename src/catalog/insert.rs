@@ -45,7 +45,10 @@ impl Catalog {
                 let role = scope.require(Role::Writer, id.parent(), &id)?;
                 self.limits.check_name(id.name())?;
                 let outcome = match self.find_table(&root, &id).await? {
-                    Some(row) => self.plain_part(row, role)?.fill(write_mode, rows).await,
+                    Some(row) => {
+                        self.fill(self.plain_part(row, role)?, write_mode, rows)
+                            .await
+                    }
                     None => {
                         self.create_plain(&id, role, write_mode, &properties, rows)
                             .await
@@ -104,12 +107,29 @@ impl Catalog {
             draft.move_to(part.table()?).await.map(|()| part)
         };
         match placed.await {
-            Ok(part) => Ok((part, draft.commit().await?)),
+            Ok(part) => Ok((part, self.commit(draft).await?)),
             Err(error) => {
-                scratch.location.delete_all().await?;
+                draft.abandon().await;
                 Err(error)
             }
         }
+    }
+
+    async fn fill(&self, part: Part, mode: WriteMode, rows: Rows) -> Result<(Part, u64)> {
+        let mut draft = part.draft(&Revision::default(), mode).await?;
+        draft.write(rows).await?;
+        Ok((part, self.commit(draft).await?))
+    }
+
+    /// Commits a draft, unless its table was dropped while the rows were arriving.
+    pub(super) async fn commit(&self, draft: Draft) -> Result<u64> {
+        let refusal = match self.is_live(draft.location()).await {
+            Ok(true) => return draft.commit().await,
+            Ok(false) => Error::Conflict("the table was dropped during this write".into()),
+            Err(error) => error,
+        };
+        draft.abandon().await;
+        Err(refusal)
     }
 }
 
@@ -153,12 +173,6 @@ impl Part {
         }
         Ok(Draft::new(self.table()?, base, mode))
     }
-
-    async fn fill(self, mode: WriteMode, rows: Rows) -> Result<(Self, u64)> {
-        let mut draft = self.draft(&Revision::default(), mode).await?;
-        draft.write(rows).await?;
-        Ok((self, draft.commit().await?))
-    }
 }
 
 impl Target {
@@ -175,7 +189,7 @@ impl Target {
         draft.write(rows).await?;
         Ok(Inserted {
             rows: draft.num_rows(),
-            version: Some(draft.commit().await?),
+            version: Some(self.catalog.commit(draft).await?),
         })
     }
 
@@ -183,9 +197,12 @@ impl Target {
     pub(super) async fn write_empty(&self, schema: SchemaRef) -> Result<Part> {
         let Some(partitioned) = &self.partitioned else {
             return match self
-                .whole()?
-                .clone()
-                .fill(WriteMode::Create, Rows::of(schema, Vec::new()))
+                .catalog
+                .fill(
+                    self.whole()?.clone(),
+                    WriteMode::Create,
+                    Rows::of(schema, Vec::new()),
+                )
                 .await
             {
                 Ok(_) | Err(Error::Conflict(_)) => self.whole().cloned(),

@@ -18,6 +18,7 @@ mod place;
 mod reads;
 mod removal;
 mod routed;
+mod sweeper;
 mod tables;
 mod target;
 mod versions;

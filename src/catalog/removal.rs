@@ -4,16 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use lance_table::io::commit::VERSIONS_DIR;
 
 use super::Catalog;
-use super::deletions::{Deletion, GRACE};
 use super::folders::v1_name;
 use super::locations::Claim;
-use super::mount::{MOUNT, is_mounted};
+use super::mount::MOUNT;
 use super::target::FAN_OUT;
 use crate::error::{Error, Result};
-use crate::manifest::{Edit, Entry, Kind, MANIFEST_DIR, Manifest, Snapshot};
+use crate::manifest::{Edit, Entry, Kind, Manifest, Snapshot};
 use crate::storage::Location;
 
 const ATTEMPTS: usize = 8;
@@ -35,13 +33,9 @@ impl Catalog {
                 .iter()
                 .filter_map(|row| self.folder_of(manifest, row))
                 .collect();
-            self.deletions
-                .add(
-                    folders
-                        .iter()
-                        .map(|folder| self.stored_text(folder))
-                        .collect(),
-                )
+            let records = self
+                .deletions
+                .add(folders.iter().map(|folder| self.stored_text(folder)))
                 .await?;
 
             let steps = steps.clone();
@@ -59,13 +53,25 @@ impl Catalog {
                 }
                 steps.1(edit, &rows).map(|()| Some(rows))
             });
-            if let Some(rows) = commit.await? {
-                self.empty(
-                    rows.iter()
-                        .filter_map(|row| self.folder_of(manifest, row))
-                        .collect(),
-                )
-                .await;
+            let outcome = commit.await;
+            // If the outcome is unknown, the sweeper finds out. Else the folders that stay must
+            // lose their records, or a later deregister would have them swept.
+            if let Err(unknown @ (Error::Unavailable(_) | Error::Internal(_))) = outcome {
+                return Err(unknown);
+            }
+            let removed = outcome.iter().flatten().flatten();
+            let gone: Vec<_> = removed
+                .filter_map(|row| self.folder_of(manifest, row))
+                .collect();
+            let doomed: HashSet<_> = gone.iter().map(|folder| self.stored_text(folder)).collect();
+            let spared = records
+                .into_iter()
+                .filter(|record| !doomed.contains(&record.location));
+            if let Err(cause) = self.deletions.discard(spared.collect()).await {
+                postponed(&cause);
+            }
+            if let Some(rows) = outcome? {
+                self.empty(gone).await;
                 return Ok(rows);
             }
         }
@@ -82,7 +88,7 @@ impl Catalog {
     }
 
     /// Deletes recorded folders whose rows are gone. What fails is left to the sweeper.
-    pub(super) async fn empty(&self, folders: Vec<Location>) {
+    async fn empty(&self, folders: Vec<Location>) {
         let outcomes: Vec<_> = folders
             .iter()
             .map(|folder| self.empty_one(folder))
@@ -106,93 +112,37 @@ impl Catalog {
         if root.is_some_and(|root| Claim::new(stored.clone(), folder).overlap(&root).is_some()) {
             return Ok(None);
         }
+        self.delete_folder(folder).await.map(|()| Some(stored))
+    }
+
+    pub(super) async fn delete_folder(&self, folder: &Location) -> Result<()> {
+        let stored = self.stored_text(folder);
         self.tables.forget(folder);
         self.mounts.forget(&stored);
         folder.delete_all().await?;
         if v1_name(&stored).is_some() {
             self.forget_folders().await;
         }
-        Ok(Some(stored))
-    }
-
-    /// Finishes the deletions that are due, for as long as the server runs.
-    pub async fn sweep_forever(self: Arc<Self>) {
-        loop {
-            if let Err(cause) = self.sweep().await {
-                postponed(&cause);
-            }
-            tokio::time::sleep(GRACE / 2).await;
-        }
-    }
-
-    async fn sweep(&self) -> Result<()> {
-        let due = self.deletions.due().await?;
-        for deletions in due.chunks(1024) {
-            let root = self.manifest().latest().await?;
-            let sweeps: Vec<_> = deletions
-                .iter()
-                .map(|deletion| self.sweep_one(&root, deletion))
-                .collect();
-            let outcomes: Vec<_> = stream::iter(sweeps).buffered(FAN_OUT).collect().await;
-            let (mut finished, mut unfinished) = (Vec::new(), Vec::new());
-            for (deletion, outcome) in deletions.iter().zip(outcomes) {
-                match outcome {
-                    Ok(None) => finished.push(deletion.location.clone()),
-                    Ok(Some(folder)) => unfinished.push(folder),
-                    Err(cause) => postponed(&cause),
-                }
-            }
-            self.empty(unfinished).await;
-            self.deletions.discard(finished).await?;
-        }
         Ok(())
     }
 
-    /// Ends a deletion, or gives its folder if that was never emptied.
-    async fn sweep_one(&self, root: &Snapshot, deletion: &Deletion) -> Result<Option<Location>> {
-        let folder = self
-            .storage
-            .locate(self.storage.root(), &deletion.location)?;
-        if self.is_in_use(root, &deletion.location, &folder).await? {
-            return Ok(None);
-        }
-        if !deletion.emptied {
-            return Ok(Some(folder));
-        }
-        // A dataset under the old name is a new V1 table, made without the catalog.
-        let reused =
-            v1_name(&deletion.location).is_some() && folder.child(VERSIONS_DIR).has_files().await?;
-        if !reused {
-            folder.delete_all().await?;
-        }
-        Ok(None)
-    }
-
-    /// Whether a row still holds the folder, as it does after a drop that failed.
-    async fn is_in_use(&self, root: &Snapshot, stored: &str, folder: &Location) -> Result<bool> {
-        if Claim::new(stored.to_owned(), folder)
-            .overlap(root)
-            .is_some()
-        {
-            return Ok(true);
-        }
-        let Some(relative) = folder.relative_to(self.storage.root()) else {
-            return Ok(false);
+    /// Refuses to let go of a table's row while a record would then have its files deleted.
+    pub(super) async fn require_no_deletion(&self, row: &Entry) -> Result<()> {
+        let Some(folder) = self.folder_of(self.manifest(), row) else {
+            return Ok(());
         };
-        let (top, partition) = relative.split_once('/').unwrap_or((relative, ""));
-        if !self
-            .storage
-            .root()
-            .join(top)?
-            .child(MANIFEST_DIR)
-            .has_files()
+        match self
+            .deletions
+            .pending()
             .await?
+            .table_at(&self.stored_text(&folder))
         {
-            return Ok(false);
+            Some(_) => Err(Error::Conflict(
+                "a drop of this table is under way or has just failed; try again in a minute"
+                    .into(),
+            )),
+            None => Ok(()),
         }
-        let inner = self.mounts.at(top)?.manifest.latest().await?;
-        Ok(is_mounted(root, top, &inner)
-            && (partition.is_empty() || inner.table_at(partition).is_some()))
     }
 }
 
@@ -205,6 +155,6 @@ fn files_of(row: &Entry) -> Option<String> {
     }
 }
 
-fn postponed(cause: &Error) {
+pub(super) fn postponed(cause: &Error) {
     tracing::warn!(%cause, "deleting dropped files failed and will be tried again");
 }

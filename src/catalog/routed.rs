@@ -13,6 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Properties;
 use super::target::{FAN_OUT, Part, Partitioned, Target};
 use crate::error::{Error, Result};
+use crate::id::DELIMITER;
 use crate::limits::within;
 use crate::partition::{self, Partition, tree};
 use crate::table::{Draft, Revision, Rows, WriteMode, size_of_batch};
@@ -197,67 +198,64 @@ impl Router<'_> {
     }
 
     async fn abandon(self) {
-        for outlet in self.outlets.into_values() {
-            let Some(draft) = outlet.draft else { continue };
+        for draft in self.outlets.into_values().filter_map(|outlet| outlet.draft) {
             draft.abandon().await;
-            if let Some(dir) = outlet.part.location.local_dir().filter(|_| outlet.is_new) {
-                // Only if empty: a commit that timed out may have given the folder a row after all.
-                let _ = tokio::fs::remove_dir(dir.join("data")).await;
-                let _ = tokio::fs::remove_dir(dir).await;
-            }
         }
     }
 
     async fn commit(self) -> Result<Vec<Written>> {
-        let drafts = self
-            .outlets
-            .into_iter()
-            .filter_map(|(values, outlet)| Some((values, outlet.part, outlet.draft?)));
-        let commit = |(values, part, draft): (_, _, Draft)| async move {
-            let rows = draft.num_rows();
-            draft.commit().await.map(|version| {
-                (
-                    values,
-                    Written {
-                        part,
-                        rows,
-                        version,
-                    },
-                )
-            })
-        };
-        let commits: Vec<_> = drafts.map(commit).collect();
-        let outcomes: Vec<_> = stream::iter(commits)
-            .buffer_unordered(FAN_OUT)
-            .collect()
-            .await;
-        let failure = outcomes
-            .iter()
-            .find_map(|outcome| outcome.as_ref().err().cloned());
-        let committed = outcomes.into_iter().flatten();
-        let Some(failure) = failure else {
-            return Ok(committed.map(|(_, written)| written).collect());
-        };
-        let layout = &self.partitioned.view.layout;
-        let name = |(values, written): (_, Written)| {
+        let (catalog, layout) = (&self.target.catalog, &self.partitioned.view.layout);
+        let mut commits = Vec::new();
+        for (values, Outlet { part, draft, .. }) in self.outlets {
             let partition = Partition {
                 spec: &layout.newest,
                 values,
-                entry: &written.part.entry,
+                entry: &part.entry,
             };
-            Ok(partition.segments(layout)?.join(crate::id::DELIMITER))
-        };
-        let names = committed.map(name).collect::<Result<Vec<_>>>()?;
-        if names.is_empty() {
-            return Err(failure);
+            let name = partition.segments(layout)?.join(DELIMITER);
+            commits.extend(draft.map(|draft| async move {
+                let rows = draft.num_rows();
+                (
+                    name,
+                    catalog.commit(draft).await.map(|version| Written {
+                        part,
+                        rows,
+                        version,
+                    }),
+                )
+            }));
         }
-        tracing::error!(cause = %failure, "an insert was applied in part");
-        Err(Error::InvalidState(format!(
-            "only the rows for {} were committed; send the others again ({})",
-            names.join(", "),
-            failure.public_message()
-        )))
+        settle(
+            stream::iter(commits)
+                .buffer_unordered(FAN_OUT)
+                .collect()
+                .await,
+        )
     }
+}
+
+/// All the commits, or an error that says which partitions took their rows.
+fn settle(outcomes: Vec<(String, Result<Written>)>) -> Result<Vec<Written>> {
+    let names = |test: fn(&Result<Written>) -> bool| {
+        let passing = outcomes.iter().filter(|(_, outcome)| test(outcome));
+        passing.map(|(name, _)| name.as_str()).collect::<Vec<_>>()
+    };
+    let committed = names(Result::is_ok);
+    if let Some(failure) = outcomes
+        .iter()
+        .find_map(|(_, outcome)| outcome.as_ref().err())
+        && !committed.is_empty()
+    {
+        tracing::error!(cause = %failure, "an insert was applied in part");
+        let unknown =
+            names(|outcome| matches!(outcome, Err(Error::Unavailable(_) | Error::Internal(_))));
+        return Err(Error::InvalidState(format!(
+            "the rows for {committed:?} were committed, those for {unknown:?} may have been, and \
+             no others were ({})",
+            failure.public_message()
+        )));
+    }
+    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
 }
 
 impl Outlet {

@@ -172,6 +172,9 @@ impl Catalog {
         if old.is_some() && mode != CreateMode::Overwrite {
             return Err(Error::TableExists(id.to_string()));
         }
+        if let Some(old) = &old {
+            self.require_no_deletion(old).await?;
+        }
         let part = self.plain_part(row.clone(), Role::Admin)?;
         if part.table()?.latest().await?.is_none() {
             return Err(Error::invalid(format!(
@@ -211,6 +214,7 @@ impl Catalog {
         let root = self.root_for_row_change(scope, id, "deregistered").await?;
         let old = self.require_table(&root, id).await?;
         let (has_row, known) = (root.get(old.id()).is_some(), old.clone());
+        self.require_no_deletion(&old).await?;
         // The marker goes first: without it, a crash after the commit would leave a V1 table.
         self.hide_folder(&old).await?;
         let row = self

@@ -131,10 +131,10 @@ impl Serve {
         if self
             .public_url
             .as_ref()
-            .is_some_and(|url| !matches!(url.scheme(), "http" | "https"))
+            .is_some_and(|url| !matches!(url.scheme(), "http" | "https") || url.path() != "/")
         {
             return Err(Error::invalid(
-                "--public-url must start with http:// or https://",
+                "--public-url takes http:// or https://, a host and a port, and no path",
             ));
         }
         Ok(())

@@ -86,7 +86,8 @@ fn with_defaults(mut flags: Command, file: Table) -> Result<Command, String> {
             .ok_or_else(|| format!("{key:?} takes one string, number or boolean"))?;
         let id = flag.get_id().clone();
         flags = flags.mut_arg(id, |flag| {
-            flag.default_values(values).hide_default_value(true)
+            let takes_values = flag.get_action().takes_values();
+            flag.default_values(values).hide_default_value(takes_values)
         });
         seen.push(long);
     }

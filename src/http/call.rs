@@ -224,10 +224,7 @@ async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields>
         .headers
         .get(CONTENT_LENGTH)
         .and_then(|length| length.to_str().ok()?.parse().ok());
-    if let Err(refusal) = check_size(declared.unwrap_or(0)) {
-        super::upload::discard(body.into_data_stream());
-        return Err(refusal);
-    }
+    check_size(declared.unwrap_or(0))?;
     let bytes = match Limited::new(body, limits.max_json_bytes).collect().await {
         Ok(collected) => collected.to_bytes(),
         Err(cause) if cause.is::<LengthLimitError>() => {

@@ -17,6 +17,7 @@ use tower::{Service, ServiceExt};
 use tracing::Instrument;
 
 use super::dialect;
+use super::drain::draining;
 use crate::error::Error;
 use crate::vending::Gateway;
 
@@ -74,7 +75,12 @@ impl Edge {
     }
 
     async fn api(&self, request: Request) -> Response {
-        self.0.api.clone().oneshot(request).await.into_response()
+        self.0
+            .api
+            .clone()
+            .oneshot(request.map(draining))
+            .await
+            .into_response()
     }
 
     async fn dispatch(&self, request: Request) -> Response {
@@ -82,6 +88,7 @@ impl Edge {
         if permit.is_err() && !PROBES.contains(&request.uri().path()) {
             let message =
                 "the server is at its limit of requests, set by --max-requests; try again shortly";
+            drop(draining(request.into_body()));
             return Error::Throttled(message.into()).into_response();
         }
         match self

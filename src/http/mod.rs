@@ -5,6 +5,7 @@
 mod call;
 mod dialect;
 mod download;
+mod drain;
 mod edge;
 mod handout;
 mod openapi;

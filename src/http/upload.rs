@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::{Buffer, MutableBuffer};
@@ -23,8 +22,6 @@ use crate::table::Rows;
 
 const CONTINUATION: [u8; 4] = [0xff; 4];
 const LARGEST_HEADER_BYTES: usize = 16 << 20;
-/// How long the rest of a refused body is read, so that its sender gets to read the refusal.
-const DISCARD_FOR: Duration = Duration::from_secs(5);
 
 pub struct Upload {
     body: Option<BodyDataStream>,
@@ -213,22 +210,6 @@ impl Upload {
             .last_chunk()
             .copied()
             .unwrap_or_default())
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        if let Some(body) = self.body.take() {
-            discard(body);
-        }
-    }
-}
-
-/// Reads on in a body that was refused. Most clients send all of it before they look for a reply.
-pub(super) fn discard(mut body: BodyDataStream) {
-    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-        let drain = async move { while let Some(Ok(_)) = body.next().await {} };
-        runtime.spawn(async { tokio::time::timeout(DISCARD_FOR, drain).await });
     }
 }
 

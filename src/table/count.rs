@@ -54,12 +54,12 @@ async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr
         .fields
         .iter()
         .filter(|field| needed.contains(&field.name.as_str()));
-    let columns: Vec<String> = fields
-        .map(|field| Filter::column(&field.name).as_str().to_owned())
+    let columns: Vec<_> = fields
+        .map(|field| (&field.name, Filter::column(&field.name).as_str().to_owned()))
         .collect();
 
     let mut scan = dataset.scan();
-    scan.project(&columns)?;
+    scan.project_with_transform(&columns)?;
     if let Some(test) = mask.pushdown() {
         scan.filter_expr(test);
     }

@@ -14,11 +14,11 @@ use lance_table::io::commit::{
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
-use super::handle::Table;
+use super::handle::{Table, found};
 use super::rows::Rows;
 use super::schema::difference;
 use crate::error::{Error, Result};
-use crate::storage::LanceAccess;
+use crate::storage::{LanceAccess, Location};
 
 /// Keeps each file under the 5 GiB that S3 can copy in one request, should the draft move.
 const LARGEST_FILE_BYTES: usize = 4 << 30;
@@ -115,18 +115,36 @@ impl Draft {
         Ok(())
     }
 
-    /// Commits, and gives the new version.
+    pub fn location(&self) -> &Location {
+        self.table.location()
+    }
+
+    /// Commits, and gives the new version. After a refusal the files are deleted; after a failure
+    /// of storage they stay, since the commit may have landed.
     pub async fn commit(mut self) -> Result<u64> {
         let table = self.table.clone();
         let _turn = table.commit_turn.lock().await;
-        if self.base.is_none() {
-            if let Some(version) = self.commit_first().await? {
-                return Ok(version);
+        let outcome = self.try_commit().await;
+        if matches!(outcome, Err(Error::Conflict(_))) {
+            self.abandon().await;
+        }
+        outcome
+    }
+
+    async fn try_commit(&mut self) -> Result<u64> {
+        if let Some(base) = &self.base {
+            self.require_ancestor(base).await?;
+        } else {
+            let failure = match self.commit_first().await {
+                Ok(version) => return Ok(version),
+                Err(failure) => failure,
+            };
+            // Lance has many words for losing the race for version 1, so storage is asked instead.
+            let winner = self.table.latest().await?.ok_or(failure)?;
+            if self.is_part_of(&winner).await? {
+                return Ok(1);
             }
-            if let Err(refusal) = self.build_on_winner().await {
-                self.abandon().await;
-                return Err(refusal);
-            }
+            self.build_on(winner)?;
         }
         let read_version = self.base.as_ref().map_or(0, |base| base.version_id());
         let fragments = self.fragments.clone();
@@ -138,14 +156,30 @@ impl Draft {
         let dataset = commit
             .execute(Transaction::new(read_version, operation, None))
             .await?;
-        Ok(table.keep(dataset)?.version_id())
+        Ok(self.table.keep(dataset)?.version_id())
     }
 
-    /// Commits version 1, or gives `None` if another writer did.
-    async fn commit_first(&self) -> Result<Option<u64>> {
-        let Some(schema) = &self.schema else {
-            return Ok(None);
+    /// Refuses to build on a version of a table that has since been dropped and made anew.
+    async fn require_ancestor(&self, base: &Dataset) -> Result<()> {
+        if base.manifest().branch.is_some() {
+            return Ok(());
+        }
+        let follows = |latest: Arc<Dataset>| {
+            latest.version_id() > base.version_id()
+                || latest.manifest().timestamp_nanos == base.manifest().timestamp_nanos
         };
+        let replaced =
+            || Error::Conflict("the table was replaced during this write; try again".into());
+        self.table
+            .latest()
+            .await?
+            .is_some_and(follows)
+            .then_some(())
+            .ok_or_else(replaced)
+    }
+
+    async fn commit_first(&self) -> Result<u64> {
+        let schema = self.schema.as_ref().ok_or_else(lost_race)?;
         let commit = CommitBuilder::new(self.destination())
             .with_session(self.table.access.session.clone())
             .with_commit_handler(Arc::new(FirstVersionOnly))
@@ -153,24 +187,31 @@ impl Draft {
             .with_skip_auto_cleanup(true)
             .with_max_retries(0);
         let transaction = Transaction::new(0, overwrite(schema, self.fragments.clone()), None);
-        match commit.execute(transaction).await {
-            // This dataset holds the restricted handler, so it is not kept for later writes.
-            Ok(dataset) => Ok(Some(dataset.version_id())),
-            Err(lance::Error::DatasetAlreadyExists { .. }) => Ok(None),
-            Err(error) => match error.into() {
-                Error::Conflict(_) => Ok(None),
-                other => Err(other),
-            },
-        }
+        // This dataset holds the restricted handler, so it is not kept for later writes.
+        Ok(commit.execute(transaction).await?.version_id())
     }
 
-    async fn build_on_winner(&mut self) -> Result<()> {
-        let lost = || Error::Conflict("another writer created the table first; try again".into());
-        let winner = self.table.latest().await?.ok_or_else(lost)?;
+    /// Whether version 1 is this draft's own, committed by a try that seemed to fail.
+    async fn is_part_of(&self, dataset: &Dataset) -> Result<bool> {
+        let Some(own) = self.fragments.first() else {
+            return Ok(false);
+        };
+        let first = found(Box::pin(dataset.checkout_version(1)).await)?;
+        let paths = |fragment: &Fragment| {
+            fragment
+                .files
+                .iter()
+                .map(|file| file.path.clone())
+                .collect::<Vec<_>>()
+        };
+        Ok(first.is_some_and(|first| first.fragments().first().map(paths) == Some(paths(own))))
+    }
+
+    fn build_on(&mut self, winner: Arc<Dataset>) -> Result<()> {
         let fits = |schema: &Schema| difference(winner.schema(), schema).is_none();
         match self.mode {
-            WriteMode::Create => return Err(lost()),
-            WriteMode::Append if !self.schema.as_ref().is_none_or(fits) => return Err(lost()),
+            WriteMode::Create => return Err(lost_race()),
+            WriteMode::Append if !self.schema.as_ref().is_none_or(fits) => return Err(lost_race()),
             WriteMode::Append | WriteMode::Overwrite => self.base = Some(winner),
         }
         Ok(())
@@ -188,7 +229,16 @@ impl Draft {
                 tracing::warn!(%cause, "an uncommitted file stays in storage");
             }
         }
+        if let Some(dir) = self.location().local_dir().filter(|_| self.base.is_none()) {
+            // These fail, as they should, if another writer has put anything there.
+            let _ = tokio::fs::remove_dir(dir.join("data")).await;
+            let _ = tokio::fs::remove_dir(dir).await;
+        }
     }
+}
+
+fn lost_race() -> Error {
+    Error::Conflict("another writer created the table first; try again".into())
 }
 
 fn overwrite(schema: &Schema, fragments: Vec<Fragment>) -> Operation {
