@@ -8,12 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use futures::future::try_join;
+use futures::TryStreamExt;
+use futures::future::{ready, try_join};
+use lance_table::io::commit::VERSIONS_DIR;
+use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::folder::{Folder, Tag, VersionFile};
+use super::folder::{DATA_DIR, Folder, Tag, VersionFile};
 use super::load::load;
+use super::prune::written_for;
 use super::version::Version;
 use crate::error::{Error, Result};
 
@@ -191,6 +195,14 @@ impl Tracker {
         if latest.is_none() {
             latest = self.fetch_listed().await?;
         }
+        if latest.is_none() && self.had_versions(base).await? {
+            // The first versions may have been committed since that listing.
+            let lost = || {
+                let cause = "it has data files and no version; restore it, or delete it whole";
+                self.folder.damaged(&self.folder.path(VERSIONS_DIR), &cause)
+            };
+            latest = Some(self.fetch_listed().await?.ok_or_else(lost)?);
+        }
         let learned = match (latest, &view) {
             (None, Some(view)) if view.version.number() == 0 => {
                 View::new(view.version.clone(), Tag::default(), began)
@@ -199,6 +211,21 @@ impl Tracker {
             (Some(file), _) => View::new(self.open(base, &file, began).await?, file.tag, began),
         };
         Ok(self.publish(base, learned))
+    }
+
+    /// Whether data files show that a folder without versions once had some. If it passed for
+    /// empty, commits would start over and pruning would delete what is left of the catalog.
+    async fn had_versions(&self, known: Option<&Arc<Version>>) -> Result<bool> {
+        let needed = known.map(|version| self.folder.files_of(&version.stored));
+        if needed.as_ref().is_some_and(Vec::is_empty) {
+            return Ok(false);
+        }
+        let is_proof = |path: Path| match &needed {
+            Some(needed) => ready(needed.contains(&path)),
+            // A file for version 1 can be that of a first commit that never landed.
+            None => ready(written_for(&path).is_some_and(|version| version > 1)),
+        };
+        self.folder.list(DATA_DIR).try_any(is_proof).await
     }
 
     /// The last of the unbroken run of versions after `view`, if there is any. The steps double

@@ -90,6 +90,24 @@ async fn a_damaged_file_is_reported_and_nothing_is_written_until_it_is_restored(
 }
 
 #[tokio::test]
+async fn data_files_without_any_version_are_damage_and_not_an_empty_catalog() {
+    let bucket = Bucket::default();
+    let running = bucket.open();
+    create(&running, "a").await.unwrap();
+    create(&running, "b").await.unwrap();
+    let versions = bucket.root().child("__manifest").child("_versions");
+    versions.delete_all().await.unwrap();
+    for manifest in [running, bucket.open()] {
+        let outcome = create(&manifest, "c").await;
+        assert!(
+            matches!(outcome, Err(Error::InvalidState(_))),
+            "{outcome:?}"
+        );
+    }
+    assert!(files(&bucket.root(), "_versions").await.is_empty());
+}
+
+#[tokio::test]
 async fn a_commit_does_not_build_on_a_deleted_or_replaced_folder() {
     for (replaced, expected) in [(false, &["new"][..]), (true, &["new", "other"])] {
         let bucket = Bucket::default();
