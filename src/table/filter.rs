@@ -49,20 +49,16 @@ impl Filter {
             .tokenize()
             .map_err(|cause| refuse(&cause))?;
         // A long chain parses into a tree so deep that merely dropping it overflows the stack.
-        check_depth(longest_chain(&tokens) / TOKENS_PER_LEVEL)?;
+        let chain = longest_chain(&tokens);
+        check_depth(chain / TOKENS_PER_LEVEL)?;
         let mut parser = Parser::new(&LanceSql)
             .with_recursion_limit(limits.max_filter_depth.saturating_add(2))
             .with_tokens(tokens);
         let parsed = parser
             .parse_expr()
             .and_then(|expr| parser.expect_token(&Token::EOF).map(|_| expr));
-        let expr = match parsed {
-            Ok(expr) => expr,
-            Err(cause) if cause.to_string().contains("recursion limit") => {
-                return check_depth(usize::MAX).map(|()| None);
-            }
-            Err(cause) => return Err(refuse(&cause)),
-        };
+        // The parser does not always say that its recursion limit is what stopped it.
+        let expr = parsed.or_else(|cause| check_depth(chain).and(Err(refuse(&cause))))?;
         let mut depth = Depth::default();
         let _ = expr.visit(&mut depth);
         check_depth(depth.deepest)?;
