@@ -73,10 +73,13 @@ impl Target {
         let query = Query {
             projection: Projection::Aliases(keys.iter().map(value).collect()),
             filter: update.filter.clone(),
+            // Lance refuses a scan that reads nothing, as one of literals would.
+            with_row_id: true,
             ..Query::default()
         };
         let mut batches = query.run(dataset).await?.batches;
-        while let Some(batch) = batches.try_next().await? {
+        while let Some(mut batch) = batches.try_next().await? {
+            batch.remove_column(batch.schema_ref().index_of(lance_core::ROW_ID)?);
             if own
                 .evaluate(&table::cast_columns(
                     &batch,

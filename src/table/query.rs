@@ -107,9 +107,19 @@ impl Query {
             .io_buffer_size(READ_AHEAD_BYTES)
             .batch_size_bytes(BATCH_BYTES)
             .prefilter(self.prefilter);
-        if let Some(nearest) = &self.nearest {
-            nearest.apply(&mut scanner, dataset, limit.unwrap_or(rows) + offset, rows)?;
+        let is_batch = match &self.nearest {
+            Some(nearest) => {
+                nearest.apply(&mut scanner, dataset, limit.unwrap_or(rows) + offset, rows)?
+            }
+            None => false,
+        };
+        if is_batch && offset > 0 {
+            return Err(Error::invalid(
+                "a batch of searches takes no offset; send each vector on its own",
+            ));
         }
+        // Each search of a batch has its own `k`, which a limit on the whole would cut short.
+        let limit = limit.filter(|_| !is_batch);
         if let Some(text) = &self.text {
             text.columns()
                 .iter()
@@ -170,13 +180,14 @@ impl Projection {
 }
 
 impl Nearest {
-    fn apply(&self, scanner: &mut Scanner, dataset: &Dataset, k: u64, rows: u64) -> Result<()> {
+    /// Tells whether this is a batch of searches.
+    fn apply(&self, scanner: &mut Scanner, dataset: &Dataset, k: u64, rows: u64) -> Result<bool> {
         let column = match &self.column {
             Some(column) => column.clone(),
             None => only_vector_column(dataset)?,
         };
         require_column(dataset.schema(), &column)?;
-        let (_, element) =
+        let (vector_type, element) =
             get_vector_type(dataset.schema(), &column).map_err(Error::blame_request)?;
         let size = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
         scanner
@@ -217,7 +228,7 @@ impl Nearest {
         scanner
             .distance_range(self.bounds.0, self.bounds.1)
             .use_index(!self.bypass_index);
-        Ok(())
+        Ok(self.vectors.len() > 1 && !matches!(vector_type, DataType::List(_)))
     }
 
     /// One vector as it is, and several as a list: the parts of one multi-vector query if the
