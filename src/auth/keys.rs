@@ -70,12 +70,27 @@ impl NewKey {
                 "a key takes 1 to {MOST_GRANTS} grants"
             )));
         }
+        if self
+            .grants
+            .iter()
+            .any(|grant| grant.selector.0.len() > limits.max_id_segments)
+        {
+            return Err(Error::invalid(
+                "a grant's selector has more keys than a namespace can have levels",
+            ));
+        }
         if self.ttl_seconds == Some(0) {
             return Err(Error::invalid(
                 "ttl_seconds must be at least 1, or left out",
             ));
         }
-        limits.check_name(&self.name)
+        let names = self
+            .grants
+            .iter()
+            .flat_map(|grant| grant.namespace.iter().chain(grant.selector.0.keys()));
+        names
+            .chain([&self.name])
+            .try_for_each(|name| limits.check_name(name))
     }
 
     fn require_within(&self, caller: &Scope) -> Result<()> {
@@ -166,6 +181,10 @@ impl Authenticator {
                 Ok(Some(key))
             }
         }
+    }
+
+    pub fn is_open_to_all(&self) -> bool {
+        self.open_to_all
     }
 
     pub async fn authenticate(&self, presented: Option<&str>) -> Result<Scope> {

@@ -44,11 +44,16 @@ impl Scope {
     }
 
     /// Whether a grant lies at or below `path`, so that the caller may browse its way there.
-    pub fn leads_through(&self, path: &[String]) -> bool {
+    fn leads_through(&self, path: &[String]) -> bool {
         self.0
             .grants
             .iter()
             .any(|grant| grant.namespace.starts_with(path))
+    }
+
+    /// Whether the caller may know of a namespace: a grant lies on it, above it or below it.
+    pub fn can_browse(&self, path: &[String]) -> bool {
+        self.leads_through(path) || self.grants_over(path).next().is_some()
     }
 
     pub fn is_unrestricted(&self) -> bool {

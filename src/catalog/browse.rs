@@ -41,7 +41,7 @@ impl Catalog {
         let selection = self.select(scope, id, mounted, Role::Reader, Error::NamespaceNotFound)?;
         let view = &mounted.view;
         let mut named = Vec::new();
-        for partition in selection.partitions(&view.layout, &view.snapshot)? {
+        for partition in selection.visible_partitions(&view.layout, &view.snapshot)? {
             let open = selection.asked().open_levels(partition.spec);
             let is_of_kind = (open.len() == 1) == (kind == Kind::Table);
             let Some(&level) = open.first().filter(|_| is_of_kind) else {

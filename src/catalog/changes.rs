@@ -157,8 +157,8 @@ impl Target {
                 .project(&kept.map(|(position, _)| position).collect::<Vec<_>>())?,
         );
         let admit = {
-            let schema = schema.clone();
-            move |batch| partition::admit(&layout, &schema, &selection, &batch)
+            let (schema, limits) = (schema.clone(), self.catalog.limits);
+            move |batch| partition::admit(&layout, &schema, &selection, &batch, &limits)
         };
         admit(arrow::array::RecordBatch::new_empty(rows.schema))?;
         Ok(Rows {

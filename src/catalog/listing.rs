@@ -9,7 +9,7 @@ use super::Catalog;
 use super::mount::{MOUNT, View};
 use super::place::{Place, require_namespace};
 use super::target::FAN_OUT;
-use crate::auth::{Role, Scope, denied};
+use crate::auth::{Role, Scope};
 use crate::error::Result;
 use crate::id::{DELIMITER, Id, segments_of};
 use crate::manifest::{Entry, Kind, Snapshot};
@@ -43,15 +43,8 @@ impl Catalog {
                     .map(|(name, _)| name));
             }
         };
-        let object_id = open_for_listing(scope, id, &root)?;
-        let path = id.segments();
-        let sees_all = scope.role_in(path).is_some();
-        let sees_mounts = scope.grants_over(path).next().is_some();
-        let visible = |row: &&Entry| {
-            sees_all
-                || scope.leads_through(&segments_of(row.id()))
-                || (sees_mounts && row.property(MOUNT).is_some())
-        };
+        let object_id = open_for_listing(id, &root)?;
+        let visible = |row: &&Entry| scope.can_browse(&segments_of(row.id()));
         let rows = root
             .children(&object_id, Kind::Namespace, paging.after())
             .filter(visible);
@@ -78,7 +71,7 @@ impl Catalog {
                 return self.names(page, include_declared).await;
             }
         };
-        let object_id = open_for_listing(scope, id, &root)?;
+        let object_id = open_for_listing(id, &root)?;
         let mut rows: Vec<Entry> = Vec::new();
         if scope.role_in(id.segments()).is_some() {
             rows.extend(
@@ -190,11 +183,8 @@ impl Catalog {
     }
 }
 
-/// Checks that a plain namespace exists and that the caller may see something of it.
-fn open_for_listing(scope: &Scope, id: &Id, root: &Arc<Snapshot>) -> Result<String> {
-    if scope.role_in(id.segments()).is_none() && !scope.leads_through(id.segments()) {
-        return Err(denied(Role::Reader, id));
-    }
+/// The object id of a plain namespace, which must exist.
+fn open_for_listing(id: &Id, root: &Arc<Snapshot>) -> Result<String> {
     let object_id = id.object_id()?;
     require_namespace(root, id.segments()).map(|()| object_id)
 }
@@ -288,7 +278,7 @@ impl Walk<'_> {
             .filter(|(_, row, _)| row == namespace)
             .map(|(.., name)| name);
         let mut found = Vec::new();
-        for partition in selection.partitions(&view.layout, &view.snapshot)? {
+        for partition in selection.visible_partitions(&view.layout, &view.snapshot)? {
             let name = [path.clone(), partition.segments(&view.layout)?]
                 .concat()
                 .join(DELIMITER);

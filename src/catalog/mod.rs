@@ -38,6 +38,9 @@ use crate::manifest::{Manifest, ManifestOptions};
 use crate::storage::Storage;
 use crate::table::Tables;
 
+/// Every replica keeps every row's properties in memory.
+const LARGEST_PROPERTIES: usize = 64 << 10;
+
 pub type Properties = HashMap<String, String>;
 
 /// What to do when the thing to be created exists.
@@ -88,8 +91,18 @@ impl Catalog {
     }
 }
 
-/// Refuses the properties through which Pennon itself marks rows.
+/// Refuses large properties, and those through which Pennon itself marks rows.
 fn check_properties(properties: &Properties) -> Result<()> {
+    if properties
+        .iter()
+        .map(|(key, value)| key.len() + value.len())
+        .sum::<usize>()
+        > LARGEST_PROPERTIES
+    {
+        return Err(Error::invalid(
+            "properties may take up to 64 KiB; keep larger values in the table",
+        ));
+    }
     match properties.keys().find(|key| key.starts_with("pennon.")) {
         Some(key) => Err(Error::invalid(format!(
             "properties that start with `pennon.` are reserved; rename {key:?}"

@@ -36,8 +36,8 @@ impl Catalog {
             };
         }
         self.limits.check_name(id.name())?;
-        check_properties(&properties)?;
         let layout = partition::define(&mut properties, id.segments().len(), &self.limits)?;
+        check_properties(&properties)?;
         if id.parent().is_empty() && self.folder_table(&root, id.name()).await?.is_some() {
             return Err(taken_by_table(&object_id));
         }
@@ -164,9 +164,6 @@ impl Catalog {
             Place::Plain(root) => {
                 // The namespaces on the way to a grant can be seen, but not their properties.
                 let role = scope.role_in(id.segments());
-                if role.is_none() && !scope.leads_through(id.segments()) {
-                    return Err(crate::auth::denied(Role::Reader, id));
-                }
                 let object_id = id.object_id()?;
                 require_namespace(&root, id.segments())?;
                 let properties = root
@@ -194,7 +191,7 @@ impl Catalog {
                 spec.to_json(&view.layout.schema)?,
             )]));
         }
-        let found = selection.partitions(&view.layout, &view.snapshot)?;
+        let found = selection.visible_partitions(&view.layout, &view.snapshot)?;
         let partition = found
             .first()
             .ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;

@@ -23,7 +23,7 @@ impl Catalog {
     pub(super) fn propose(&self, view: &View, values: &[ScalarValue]) -> Result<Entry> {
         for value in values {
             self.limits
-                .check_value(&crate::partition::value::text(value)?.unwrap_or_default())?;
+                .check_value(&crate::partition::value::exact_text(value)?)?;
         }
         let leaf = tree::plan(&view.snapshot, &view.layout.newest, values, None).pop();
         let leaf = leaf.ok_or_else(|| Error::internal("a plan without a leaf"))?;
@@ -134,7 +134,11 @@ impl Target {
         let Some(Partitioned { view, selection }) = self.partitioned else {
             return Err(Error::internal("not a partitioned target"));
         };
-        if selection.takes_everything() {
+        // A key may stand in for the selector here too, but only for one partition.
+        let names_one = selection
+            .only_partition(selection.spec(&view.layout)?)
+            .is_ok();
+        if selection.takes_everything() || (selection.asked().is_empty() && !names_one) {
             return Err(Error::invalid(
                 "the selector is empty; name the partitions to drop, or drop the namespace with behavior Cascade",
             ));

@@ -25,7 +25,7 @@ impl Catalog {
     /// Finds an id's place. The caller has some grant near it, and must still be checked.
     pub(super) async fn place(&self, scope: &Scope, id: &Id, role: Role) -> Result<Place> {
         let path = id.segments();
-        if !scope.leads_through(path) && scope.grants_over(path).next().is_none() {
+        if !scope.can_browse(path) {
             return Err(denied(role, id));
         }
         if self.read_only && role > Role::Reader {

@@ -119,11 +119,12 @@ impl Router<'_> {
         // An empty batch first, so that a wrong schema is refused even if no rows follow.
         let mut batches =
             stream::iter([Ok(RecordBatch::new_empty(rows.schema))]).chain(rows.batches);
-        let mut waiting = 0;
+        let (mut waiting, limits) = (0, self.target.catalog.limits);
         while let Some(batch) = batches.try_next().await? {
             let rules = rules.clone();
-            let routed =
-                tokio::task::spawn_blocking(move || partition::route(&rules.0, &rules.1, &batch));
+            let routed = tokio::task::spawn_blocking(move || {
+                partition::route(&rules.0, &rules.1, &batch, &limits)
+            });
             for (values, batch) in routed.await?? {
                 let bytes = size_of_batch(&batch);
                 let outlet = self.outlet(values)?;

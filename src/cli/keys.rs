@@ -183,7 +183,12 @@ impl Keys {
         let response = request.send().await.map_err(no_answer)?;
         if !response.status().is_success() {
             let refusal: ErrorResponse = response.json().await.map_err(no_answer)?;
-            return Err(Error::invalid(refusal.error.unwrap_or_default()));
+            let advice = if refusal.code == 16 {
+                " (here: --api-key, PENNON_API_KEY or PENNON_ADMIN_KEY)"
+            } else {
+                ""
+            };
+            return Err(Error::invalid(refusal.error.unwrap_or_default() + advice));
         }
         let reply: T = response.json().await.map_err(no_answer)?;
         say(&if self.json {

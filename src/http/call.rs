@@ -4,12 +4,14 @@
 //! merged before the request is read. The caller is known before any of its body is.
 
 use std::borrow::Cow;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
+use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, ORIGIN};
 use axum::http::request::Parts;
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Uri};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use percent_encoding::percent_decode_str;
@@ -85,6 +87,9 @@ impl FromRequestParts<Arc<App>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        if app.auth.is_open_to_all() {
+            require_local(&parts.headers)?;
+        }
         Ok(Self {
             scope: app.auth.authenticate(presented_key(&parts.headers)).await?,
             app: app.clone(),
@@ -159,6 +164,32 @@ impl<T: DeserializeOwned> Call<T> {
             caller,
         })
     }
+}
+
+/// Without keys, any web page that the operator visits could otherwise call the server: from its
+/// own origin, or under a name of its own that it points at the loopback address.
+fn require_local(headers: &HeaderMap) -> Result<()> {
+    let text = |name| {
+        headers
+            .get(name)
+            .map(|value| value.to_str().unwrap_or_default())
+    };
+    let is_loopback = |host: &str| {
+        host.parse::<Authority>().is_ok_and(|host| {
+            let name = host.host().trim_matches(['[', ']']);
+            name == "localhost"
+                || name
+                    .parse::<IpAddr>()
+                    .is_ok_and(|address| address.is_loopback())
+        })
+    };
+    let is_own = |origin: &str| origin.strip_prefix("http://") == text(HOST);
+    if text(HOST).is_none_or(is_loopback) && text(ORIGIN).is_none_or(is_own) {
+        return Ok(());
+    }
+    Err(Error::Denied(
+        "with --no-auth, call the server by its loopback address and not from a web page".into(),
+    ))
 }
 
 fn presented_key(headers: &HeaderMap) -> Option<&str> {
@@ -275,10 +306,16 @@ fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
                 ))
             })?,
         };
-        // Generated clients send a flag's default in one place and the caller's choice in the other.
-        let field = fields.entry(name).or_insert(Value::Null);
-        if field.is_null() || (*field == false && value.is_boolean()) {
-            *field = value;
+        match (fields.entry(name.as_ref()).or_insert(Value::Null), value) {
+            (field @ Value::Null, value) => *field = value,
+            // Generated clients send a flag's default in one place and the caller's choice in the other.
+            (Value::Bool(flag), Value::Bool(also)) => *flag |= also,
+            (field, value) if *field == value => {}
+            _ => {
+                return Err(Error::invalid(format!(
+                    "{name} is given twice, with two values; send one"
+                )));
+            }
         }
     }
     Ok(delimiter)

@@ -3,25 +3,34 @@
 //! Most clients send the whole body before they look for a reply, and reuse the connection after.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::body::Body;
 use bytes::Bytes;
 use http_body::{Body as HttpBody, Frame, SizeHint};
 use http_body_util::BodyExt;
+use tokio::time::{Sleep, sleep};
 
 const DRAIN_FOR: Duration = Duration::from_secs(5);
 
-/// `None` once the body has ended or failed.
-struct Draining(Option<Body>);
+/// A body that sends nothing for this long fails, and so gives up its place among the requests.
+const STALL: Duration = Duration::from_mins(1);
+
+struct Draining {
+    /// `None` once the body has ended or failed.
+    body: Option<Body>,
+    stall: Option<Pin<Box<Sleep>>>,
+}
 
 pub fn draining(body: Body) -> Body {
     if body.is_end_stream() {
-        body
-    } else {
-        Body::new(Draining(Some(body)))
+        return body;
     }
+    Body::new(Draining {
+        body: Some(body),
+        stall: None,
+    })
 }
 
 impl HttpBody for Draining {
@@ -33,17 +42,29 @@ impl HttpBody for Draining {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let polled = self
-            .0
+            .body
             .as_mut()
             .map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(context));
-        if matches!(polled, Poll::Ready(None | Some(Err(_)))) {
-            self.0 = None;
+        let frame = if let Poll::Ready(frame) = polled {
+            frame
+        } else {
+            ready!(
+                self.stall
+                    .get_or_insert_with(|| Box::pin(sleep(STALL)))
+                    .as_mut()
+                    .poll(context)
+            );
+            Some(Err(axum::Error::new("nothing was sent for a minute")))
+        };
+        self.stall = None;
+        if matches!(frame, None | Some(Err(_))) {
+            self.body = None;
         }
-        polled
+        Poll::Ready(frame)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0
+        self.body
             .as_ref()
             .map_or(SizeHint::with_exact(0), Body::size_hint)
     }
@@ -52,7 +73,7 @@ impl HttpBody for Draining {
 impl Drop for Draining {
     fn drop(&mut self) {
         if let Some((mut body, runtime)) = self
-            .0
+            .body
             .take()
             .zip(tokio::runtime::Handle::try_current().ok())
         {

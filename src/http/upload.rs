@@ -29,7 +29,7 @@ pub struct Upload {
     decoder: Decoder,
     max_batch_bytes: usize,
     /// Dictionaries stay in the decoder, so they count against every later batch.
-    delta_dictionary_bytes: usize,
+    dictionary_bytes: HashMap<i64, usize>,
 }
 
 struct Frame {
@@ -88,7 +88,7 @@ impl Upload {
             chunk: Bytes::new(),
             decoder: Decoder::default(),
             max_batch_bytes,
-            delta_dictionary_bytes: 0,
+            dictionary_bytes: HashMap::new(),
         }
     }
 
@@ -146,7 +146,9 @@ impl Upload {
         }
         let length = u32::from_le_bytes(length) as usize;
         if length > LARGEST_HEADER_BYTES {
-            return Err(malformed("a message has no usable length"));
+            return Err(malformed(
+                "it looks like text or JSON; send what pyarrow.ipc.new_stream writes",
+            ));
         }
         let header = self.read(length).await?;
         let message = parse(&header)?;
@@ -157,17 +159,15 @@ impl Upload {
 
         let decoded = decoded_size(&message, &body);
         self.check_size(decoded)?;
-        if message
-            .header_as_dictionary_batch()
-            .is_some_and(|batch| batch.isDelta())
-        {
-            self.delta_dictionary_bytes += decoded;
+        if let Some(batch) = message.header_as_dictionary_batch() {
+            let held = self.dictionary_bytes.entry(batch.id()).or_default();
+            *held = decoded + if batch.isDelta() { *held } else { 0 };
         }
         Ok(Some(Frame { header, body }))
     }
 
     fn check_size(&self, bytes: usize) -> Result<()> {
-        let bytes = bytes.saturating_add(self.delta_dictionary_bytes);
+        let bytes = bytes.saturating_add(self.dictionary_bytes.values().sum());
         within(
             "bytes in one Arrow batch",
             bytes,

@@ -19,6 +19,11 @@ pub fn define(
 ) -> Result<Option<Layout>> {
     let is_spec = |key: &String| key == PARTITION_BY || key.starts_with(SPEC_PREFIX);
     let specs: Vec<(String, String)> = properties.extract_if(|key, _| is_spec(key)).collect();
+    if specs.is_empty() && properties.contains_key(ARROW_SCHEMA) {
+        return Err(Error::invalid(
+            "arrow_schema is for a partitioned namespace; add partition_by",
+        ));
+    }
     if specs.is_empty() {
         return Ok(None);
     }

@@ -14,17 +14,19 @@ use super::selection::Selection;
 use super::spec::{Key, Spec};
 use crate::auth::Role;
 use crate::error::{Error, Result};
-use crate::table::{RowMask, conform};
+use crate::limits::{Limits, within};
+use crate::table::{RowMask, conform, conformed_size};
 
 /// Splits a batch by the partition values of the newest spec. Fails if a row is not selected.
 pub fn route(
     layout: &Layout,
     selection: &Selection,
     batch: &RecordBatch,
+    limits: &Limits,
 ) -> Result<Vec<(Vec<ScalarValue>, RecordBatch)>> {
     split(
         &layout.newest,
-        &admit(layout, &layout.arrow_schema, selection, batch)?,
+        &admit(layout, &layout.arrow_schema, selection, batch, limits)?,
     )
 }
 
@@ -35,7 +37,19 @@ pub fn admit(
     schema: &SchemaRef,
     selection: &Selection,
     batch: &RecordBatch,
+    limits: &Limits,
 ) -> Result<RecordBatch> {
+    let filled_in = selection
+        .rows()
+        .text_bytes()
+        .saturating_mul(batch.num_rows());
+    let bytes = conformed_size(batch, schema).saturating_add(filled_in);
+    within(
+        "bytes in one Arrow batch, with all its columns filled in",
+        bytes,
+        limits.max_batch_bytes,
+        "--max-batch-bytes",
+    )?;
     let batch = conform(batch, schema, |field, column| {
         fill(layout, selection, field, column)
     })?;

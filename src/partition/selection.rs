@@ -121,6 +121,24 @@ impl Selection {
         Ok(found)
     }
 
+    /// Those of [`Selection::partitions`] that may be named to the caller. In a partition that is
+    /// wider than the grant, a value that the grant does not fix may be another tenant's.
+    pub fn visible_partitions<'a>(
+        &self,
+        layout: &'a Layout,
+        snapshot: &'a Snapshot,
+    ) -> Result<Vec<Partition<'a>>> {
+        let mut found = self.partitions(layout, snapshot)?;
+        found.retain(|Partition { spec, values, .. }| {
+            let fixes_all = |(granted, _): &(Selector, Role)| {
+                let mut fields = spec.fields.iter().zip(values);
+                fields.all(|(field, value)| granted.value_of(&field.key).as_ref() == Some(value))
+            };
+            self.role_in(spec, values).is_some() || self.grants.iter().any(fixes_all)
+        });
+        Ok(found)
+    }
+
     /// What rows of a partition must pass, or `None` if all of them are selected.
     pub fn filter_in(&self, partition: &Partition) -> Option<RowFilter> {
         let rest: Vec<_> = self
@@ -153,6 +171,13 @@ impl Selection {
 
     pub fn rows(&self) -> &RowFilter {
         &self.selected
+    }
+}
+
+impl RowFilter {
+    /// The most bytes of text or binary that its values could put into one row.
+    pub(super) fn text_bytes(&self) -> usize {
+        self.0.iter().map(Selector::text_bytes).max().unwrap_or(0)
     }
 }
 

@@ -177,6 +177,13 @@ impl Selector {
         })
     }
 
+    pub(super) fn text_bytes(&self) -> usize {
+        self.tests
+            .iter()
+            .map(|(_, value)| value.size() - size_of::<ScalarValue>())
+            .sum()
+    }
+
     pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
         self.tests.iter().map(|(key, _)| key.source.as_str())
     }

@@ -2,7 +2,7 @@
 
 use arrow::array::{Array, StringArray};
 use arrow::compute::cast_with_options;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use arrow::util::display::array_value_to_string;
 use datafusion::scalar::ScalarValue;
 use serde_json::Value;
@@ -22,6 +22,7 @@ pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<Scal
                 .ok()
                 .and_then(|bytes| ScalarValue::Binary(Some(bytes)).cast_to(data_type).ok())
         }
+        _ if is_too_precise(text, data_type) => None,
         _ => {
             let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &STRICT);
             cast.ok()
@@ -45,6 +46,38 @@ pub fn text(value: &ScalarValue) -> Result<Option<String>> {
         .is_valid(0)
         .then(|| array_value_to_string(&array, 0))
         .transpose()?)
+}
+
+/// The text of a new partition's value, which must be one that a selector can name.
+pub fn exact_text(value: &ScalarValue) -> Result<String> {
+    let text = text(value)
+        .ok()
+        .filter(|text| parse("", text.as_deref(), &value.data_type()).as_ref() == Ok(value));
+    text.map(Option::unwrap_or_default).ok_or_else(|| {
+        Error::invalid(format!(
+            "a row's key, {value}, is out of range for {}; check its unit",
+            value.data_type()
+        ))
+    })
+}
+
+/// Whether a cast would round the text, and so select a value that was not asked for.
+fn is_too_precise(text: &str, data_type: &DataType) -> bool {
+    let kept = match data_type {
+        DataType::Date32 => return text.contains(':'),
+        DataType::Decimal128(_, scale) => usize::try_from(*scale).unwrap_or(0),
+        DataType::Timestamp(TimeUnit::Second, _) => 0,
+        DataType::Timestamp(TimeUnit::Millisecond, _) | DataType::Date64 => 3,
+        DataType::Timestamp(TimeUnit::Microsecond, _) => 6,
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => 9,
+        _ => return false,
+    };
+    let fraction = text.split_once('.').map_or("", |(_, fraction)| fraction);
+    fraction
+        .chars()
+        .take_while(char::is_ascii_digit)
+        .skip(kept)
+        .any(|digit| digit != '0')
 }
 
 /// Numbers and booleans as themselves, all else as its text.
@@ -78,6 +111,15 @@ mod tests {
             let text = text(&value).unwrap();
             assert_eq!(parse("k", text.as_deref(), &value.data_type()), Ok(value));
         }
+    }
+
+    #[test]
+    fn no_value_is_rounded_to_fit() {
+        let seconds = DataType::Timestamp(TimeUnit::Second, None);
+        assert!(parse("k", Some("1.230"), &DataType::Decimal128(9, 2)).is_ok());
+        assert!(parse("k", Some("1.234"), &DataType::Decimal128(9, 2)).is_err());
+        assert!(parse("k", Some("2026-01-31T00:00:00.9Z"), &seconds).is_err());
+        assert!(exact_text(&ScalarValue::TimestampSecond(Some(1_770_000_000_000), None)).is_err());
     }
 
     #[test]

@@ -12,6 +12,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use lance_datafusion::planner::Planner;
 
+use super::growth::refuse_growth;
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 
@@ -62,6 +63,7 @@ impl Filter {
         let mut depth = Depth::default();
         let _ = expr.visit(&mut depth);
         check_depth(depth.deepest)?;
+        refuse_growth(&expr)?;
         Ok(Some(Self(text.to_owned())))
     }
 
@@ -196,6 +198,22 @@ mod tests {
             "a = 1 UNION SELECT 1",
         ] {
             assert!(parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_few_bytes_of_sql_cannot_ask_for_gigabytes() {
+        assert!(parse("lpad(a, 8, '0') = repeat(repeat('0', 2), 4)").is_ok());
+        for text in [
+            "REPEAT('x', 30000000)",
+            "repeat(repeat('x', 1000), 1000)",
+            "rpad(a, n)",
+            "range(0, 1e9)",
+        ] {
+            assert!(
+                parse(text).unwrap_err().to_string().contains("literals"),
+                "{text}"
+            );
         }
     }
 

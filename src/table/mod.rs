@@ -7,12 +7,14 @@ mod commit;
 mod count;
 mod draft;
 mod filter;
+mod growth;
 mod handle;
 mod index_params;
 mod indexes;
 mod query;
 mod rows;
 pub mod schema;
+mod size;
 mod stats;
 mod versions;
 
@@ -25,7 +27,8 @@ pub use handle::{Revision, Table, Tables};
 pub use index_params::{distance_type, index_type};
 pub use indexes::{NewIndex, drop_index, list_indexes, metric_of};
 pub use query::{Nearest, Projection, Query, empty_dataset};
-pub use rows::{Rows, STRICT, cast_columns, conform, size_of_batch};
+pub use rows::{Rows, STRICT, cast_columns, conform};
+pub use size::{conformed_size, size_of_batch};
 pub use stats::Stats;
 pub use versions::{StagedVersion, Version};
 

@@ -116,22 +116,6 @@ pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBat
     Ok(RecordBatch::try_from_iter(columns)?)
 }
 
-/// The bytes that a batch's own rows take, for its buffers may be shared with other batches. Each
-/// column adds a little, so that many tiny batches also fill a budget.
-pub fn size_of_batch(batch: &RecordBatch) -> usize {
-    let size = |column: &ArrayRef| {
-        column
-            .to_data()
-            .get_slice_memory_size()
-            .unwrap_or_else(|_| column.get_array_memory_size())
-    };
-    batch
-        .columns()
-        .iter()
-        .map(|column| size(column) + 256)
-        .sum()
-}
-
 /// Whether two types are layouts of the same values, so that a cast that succeeds loses nothing.
 fn same_values(a: &DataType, b: &DataType) -> bool {
     use DataType::{

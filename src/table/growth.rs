@@ -1,0 +1,78 @@
+//! Bounds on the SQL functions whose result is as large as one of their arguments says.
+
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{Expr, Function, FunctionArguments, Visit, Visitor};
+
+use crate::error::{Error, Result};
+
+const MOST_GROWTH: u64 = 1_000;
+const SIZED_BY_SECOND_ARGUMENT: [&str; 7] = [
+    "array_repeat",
+    "array_resize",
+    "list_repeat",
+    "list_resize",
+    "lpad",
+    "repeat",
+    "rpad",
+];
+const SIZED_BY_EVERY_ARGUMENT: [&str; 2] = ["generate_series", "range"];
+
+/// Refuses sizes that are not small literals. Those of nested calls multiply.
+pub fn refuse_growth(sql: &impl Visit) -> Result<()> {
+    match sql.visit(&mut Growth(Vec::new())) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(()) => Err(Error::invalid(format!(
+            "the sizes given to repeat, lpad, range and their like must be literals that multiply \
+             to at most {MOST_GROWTH}"
+        ))),
+    }
+}
+
+/// The growth so far, at each level down to the expression being visited.
+struct Growth(Vec<u64>);
+
+impl Visitor for Growth {
+    type Break = ();
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+        let own = if let Expr::Function(call) = expr {
+            factor(call)
+        } else {
+            1
+        };
+        let growth = self.0.last().unwrap_or(&1).saturating_mul(own.max(1));
+        self.0.push(growth);
+        if growth > MOST_GROWTH {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0.pop();
+        ControlFlow::Continue(())
+    }
+}
+
+fn factor(call: &Function) -> u64 {
+    let (Some(name), FunctionArguments::List(list)) = (
+        call.name.0.first().and_then(|part| part.as_ident()),
+        &call.args,
+    ) else {
+        return 1;
+    };
+    let name = name.value.to_ascii_lowercase();
+    let mut sizes = list
+        .args
+        .iter()
+        .map(|size| size.to_string().parse().unwrap_or(u64::MAX));
+    if SIZED_BY_SECOND_ARGUMENT.contains(&name.as_str()) {
+        sizes.nth(1).unwrap_or(1)
+    } else if SIZED_BY_EVERY_ARGUMENT.contains(&name.as_str()) {
+        sizes.max().unwrap_or(1)
+    } else {
+        1
+    }
+}
