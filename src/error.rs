@@ -23,6 +23,10 @@ const CAUSED_BY_VALUES: [&str; 9] = [
     "Schema error",
 ];
 
+/// The Lance writer feature flag of a version that a batch holds. No Lance knows it, so all refuse
+/// to build on that version, and name the flags in their refusal.
+pub const HELD_FLAG: u64 = 1 << 62;
+
 /// Why a request failed. It is `Clone` because one probe or commit answers many requests.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -100,6 +104,10 @@ impl Error {
         }
     }
 
+    pub fn held() -> Self {
+        Self::Conflict("a batch is being committed to this table; try again".into())
+    }
+
     /// The spec's error code and the HTTP status that goes with it.
     pub fn code_and_status(&self) -> (i32, u16) {
         match self {
@@ -171,6 +179,7 @@ impl Error {
             Lance::SchemaMismatch { .. } | Lance::Schema { .. } => Self::SchemaMismatch(message),
             Lance::FieldNotFound { .. } => Self::ColumnNotFound(message),
             Lance::VersionNotFound { .. } => Self::VersionNotFound(message),
+            Lance::NotSupported { .. } if names_held_flag(&message) => Self::held(),
             Lance::NotSupported { .. } => Self::Unsupported(message),
             Lance::CommitConflict { .. }
             | Lance::RetryableCommitConflict { .. }
@@ -191,6 +200,13 @@ impl Error {
             _ => Self::Internal(message),
         }
     }
+}
+
+fn names_held_flag(message: &str) -> bool {
+    let flags = message
+        .rsplit_once("Flags: ")
+        .map(|(_, flags)| flags.parse::<u64>());
+    matches!(flags, Some(Ok(flags)) if flags & HELD_FLAG != 0)
 }
 
 /// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.

@@ -35,6 +35,9 @@ pub struct Limits {
     /// Most partitions that one request may create
     #[arg(long, value_name = "N", default_value_t = 1_000)]
     pub max_new_partitions: usize,
+    /// Most operations in one batch commit
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    pub max_commit_operations: usize,
     /// Most requests in progress; further ones get 429
     #[arg(long, value_name = "N", default_value_t = 4_096)]
     pub max_requests: usize,

@@ -59,6 +59,13 @@ def send_plausible(api, method, route, id):
         "rename": {"new_table_name": "renamed"},
         "version/create": {"version": 2, "manifest_path": "somewhere"},
         "version/delete": {"ranges": RANGES},
+        "restore": {"version": 1},
+        "tags/version": {"tag": "t"},
+        "tags/create": {"tag": "t", "version": 1},
+        "tags/update": {"tag": "t", "version": 1},
+        "tags/delete": {"tag": "t"},
+        "branches/create": {"name": "b"},
+        "branches/delete": {"name": "b"},
     }.get(route.partition("{id}/")[2], {})
     path = re.sub(r"{\w+}", "x", route.replace("{id}", id))
     return api.send(method, path, body if method == "POST" else None)

@@ -1,7 +1,5 @@
 """The version operations, managed versioning, and manifests that point outside their table."""
 
-import uuid
-
 import lance
 import pyarrow as pa
 import pytest
@@ -9,31 +7,7 @@ import pytest
 from support import clients, codes, s3
 from support.api import ApiError, grant, refused
 from support.data import SCHEMA, ids, partitioned, rows, rows_of, unique
-
-
-def manifest_name(version):
-    return f"_versions/{2**64 - 1 - version:020}.manifest"
-
-
-class Files:
-    """The files of a table, through the credentials that `api` gets for it."""
-
-    def __init__(self, api, id):
-        described = api.table(id, "describe")
-        self.client = s3.client(described["storage_options"])
-        self.bucket, self.prefix = s3.split(described["location"])
-
-    def read(self, path):
-        return self.client.get_object(Bucket=self.bucket, Key=f"{self.prefix}/{path}")[
-            "Body"
-        ].read()
-
-    def write(self, path, content):
-        self.client.put_object(Bucket=self.bucket, Key=f"{self.prefix}/{path}", Body=content)
-        return f"{self.prefix}/{path}"
-
-    def stage(self, version, content):
-        return self.write(f"{manifest_name(version)}-{uuid.uuid4()}", content)
+from support.staging import Files, manifest_name, stage_row
 
 
 @pytest.fixture
@@ -51,12 +25,11 @@ def table_with_versions(api, count):
 
 def staged_second_version(api):
     """A table at version 1, and the request that publishes a version 2 with one more row."""
-    name = table_with_versions(api, 2)
-    files = Files(api, name)
-    manifest = files.read(manifest_name(2))
-    api.table(name, "version/delete", ranges=[{"start_version": 2, "end_version": -1}])
+    name = table_with_versions(api, 1)
+    request = stage_row(api, name, 2)
+    del request["id"]
     assert api.count(name) == 1
-    return name, {"version": 2, "manifest_path": files.stage(2, manifest)}
+    return name, request
 
 
 def test_versions_are_listed_in_either_order_and_in_pages(api):
@@ -100,6 +73,16 @@ def test_a_version_that_another_writer_took_is_a_conflict(api):
     with refused(codes.CONFLICT):
         api.table(name, "version/create", **request)
     assert api.count(name, "id = 7") == 1
+
+
+def test_what_a_request_says_of_its_manifest_is_checked(admin):
+    name, request = staged_second_version(admin)
+    for field, value in [("manifest_size", 1), ("e_tag", "another")]:
+        with refused(codes.INVALID_INPUT, field):
+            admin.table(name, "version/create", **request, **{field: value})
+    with refused(codes.UNSUPPORTED, "metadata"):
+        admin.table(name, "version/create", **request, metadata={"a": "b"})
+    assert admin.versions(name) == [1]
 
 
 def test_only_a_lance_manifest_is_published(api):

@@ -3,12 +3,15 @@
 //! Every public method takes a [`Scope`](crate::auth::Scope) and checks it before it reveals or
 //! changes anything. A dataset is reached only through a [`Target`].
 
+mod batch;
 mod browse;
 mod changes;
 mod deletions;
 mod describe;
 mod folders;
+mod history;
 mod insert;
+mod journal;
 mod listing;
 mod locations;
 mod mount;
@@ -26,10 +29,12 @@ mod versions;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use batch::Batch;
 pub use browse::PartitionInfo;
 pub use deletions::CredentialLife;
 pub use describe::Details;
 pub use namespaces::DropBehavior;
+pub use tables::Removed;
 pub use target::{Part, Target};
 
 use crate::error::{Error, Result};
@@ -67,6 +72,7 @@ impl Catalog {
         storage: Storage,
         options: &ManifestOptions,
         credentials: CredentialLife,
+        tables: Tables,
         limits: Limits,
     ) -> Result<Self> {
         Ok(Self {
@@ -74,7 +80,7 @@ impl Catalog {
             mounts: mount::Mounts::new(storage.root().clone(), options.clone()),
             folders: folders::Folders::default(),
             deletions: deletions::Deletions::new(&storage, options, credentials)?,
-            tables: Tables::default(),
+            tables,
             storage,
             limits,
             read_only: options.read_only,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::journal::BATCHES;
 use super::locations::fresh_folder;
 use super::mount::{GUARD, MOUNT, MOUNTED_AT};
 use super::place::{Place, require_namespace};
@@ -166,9 +167,10 @@ impl Catalog {
                 let role = scope.role_in(id.segments());
                 let object_id = id.object_id()?;
                 require_namespace(&root, id.segments())?;
-                let properties = root
+                let mut properties = root
                     .get(&object_id)
                     .map_or_else(|| root.metadata().clone(), Entry::properties);
+                properties.remove(BATCHES);
                 return Ok(role.map(|_| properties).unwrap_or_default());
             }
         };
@@ -182,6 +184,7 @@ impl Catalog {
             let mut properties = row.unwrap_or_default();
             properties.extend(view.snapshot.metadata().clone());
             properties.remove(MOUNTED_AT);
+            properties.remove(BATCHES);
             return Ok(properties);
         }
         let (asked, spec) = (selection.asked(), selection.spec(&view.layout)?);

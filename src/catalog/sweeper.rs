@@ -26,6 +26,7 @@ impl Catalog {
             if let Err(cause) = self.sweep().await {
                 postponed(&cause);
             }
+            self.finish_batches().await;
             tokio::time::sleep(GRACE / 2).await;
         }
     }

@@ -250,7 +250,7 @@ impl Catalog {
             .unwrap_or_default())
     }
 
-    fn removed(&self, row: &Entry) -> Removed {
+    pub(super) fn removed(&self, row: &Entry) -> Removed {
         Removed {
             location: self.location_of(self.storage.root(), row).ok(),
             properties: row.properties(),
@@ -258,7 +258,7 @@ impl Catalog {
     }
 
     /// The root, once it is clear that `id` is a plain table's and the caller administers it.
-    async fn root_for_row_change(
+    pub(super) async fn root_for_row_change(
         &self,
         scope: &Scope,
         id: &Id,
@@ -276,7 +276,7 @@ impl Catalog {
     }
 }
 
-fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
+pub(super) fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
     require_namespace(root, id.parent())?;
     match root.get(&id.to_string()).map(Entry::kind) {
         None => Ok(()),
@@ -308,7 +308,7 @@ fn require_rowless(root: &Snapshot, known: &Entry) -> Result<()> {
     taken.map_or(Ok(()), |_| Err(Error::TableNotFound(known.id().into())))
 }
 
-fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
+pub(super) fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
     if !has_row {
         return require_rowless(root, known).map(|()| known.clone());
     }

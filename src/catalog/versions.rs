@@ -37,10 +37,16 @@ impl Part {
                     ..branch.clone()
                 })
                 .await?;
+            if newest.is_none() {
+                table.require_branch(branch.branch.as_deref()).await?;
+            }
             let older = newest.clone().filter(|newest| newest.number > 1);
             return Ok(paging.cut(newest.into_iter().chain(older), key));
         }
         let mut versions = table.versions(branch.branch.as_deref()).await?;
+        if versions.is_empty() {
+            table.require_branch(branch.branch.as_deref()).await?;
+        }
         versions.retain(|version| last.is_none_or(|last| version.number <= last));
         if descending {
             versions.reverse();
@@ -71,13 +77,34 @@ impl Part {
     }
 
     pub async fn create_version(&self, staged: &StagedVersion) -> Result<Version> {
-        self.table()?.publish(staged, self.required_schema()).await
+        let table = self.table()?;
+        table
+            .publish(&table.vet(staged, self.required_schema()).await?)
+            .await
     }
 
+    /// Deletes the manifests of the versions in `ranges`, and gives their number.
     pub async fn delete_versions(&self, branch: &Revision, ranges: &[Range<u64>]) -> Result<usize> {
+        let doomed = self.versions_to_delete(branch, ranges).await?;
+        let table = self.table()?;
+        table
+            .delete_versions(branch.branch.as_deref(), &doomed)
+            .await?;
+        Ok(doomed.len())
+    }
+
+    pub(super) async fn versions_to_delete(
+        &self,
+        branch: &Revision,
+        ranges: &[Range<u64>],
+    ) -> Result<Vec<Version>> {
         self.require_unpinned()?;
-        self.table()?
-            .delete_versions(branch.branch.as_deref(), ranges)
-            .await
+        let (table, branch) = (self.table()?, branch.branch.as_deref());
+        table.require_branch(branch).await?;
+        // Taking a held version back needs the one before it.
+        table.require_unheld(branch).await?;
+        let mut versions = table.versions(branch).await?;
+        versions.retain(|version| ranges.iter().any(|range| range.contains(&version.number)));
+        Ok(versions)
     }
 }

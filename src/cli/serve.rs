@@ -22,6 +22,7 @@ use crate::limits::Limits;
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
 use crate::storage::{Storage, StorageOptions};
+use crate::table::Tables;
 use crate::vending::{VendingOptions, Vendor};
 
 #[derive(clap::Args)]
@@ -173,7 +174,14 @@ impl Serve {
         let mut auth =
             Authenticator::new(&storage, &options, self.admin_key.as_ref(), self.no_auth)?;
         let root = storage.root().to_string();
-        let catalog = Arc::new(Catalog::new(storage, &options, credentials, self.limits)?);
+        let tables = Tables::new(vendor.uris());
+        let catalog = Arc::new(Catalog::new(
+            storage,
+            &options,
+            credentials,
+            tables,
+            self.limits,
+        )?);
         catalog
             .check_ready()
             .await

@@ -3,6 +3,9 @@
 //! Lance opens base paths and external blobs through its session's registry, and reads `file`
 //! stores directly, past any wrapper and without fsync. So each location gets a session whose
 //! registry serves that location alone, with a store that Lance does not take for a local one.
+//!
+//! Lance also writes a dataset's URI into the manifests of its branches, where clients must be able
+//! to follow it. So it is given the URI that they know, and the registry maps that to the location.
 
 use std::sync::Arc;
 
@@ -16,6 +19,7 @@ use lance_io::object_store::{
     ObjectStore, ObjectStoreParams, ObjectStoreProvider, ObjectStoreRegistry,
 };
 use lance_table::io::commit::{CommitHandler, ConditionalPutCommitHandler};
+use object_store::path::Path;
 use url::Url;
 
 use super::area::{Backend, origin_of, split_uri};
@@ -43,22 +47,32 @@ impl LanceCaches {
 #[derive(Debug, Clone)]
 pub struct LanceAccess {
     pub location: Location,
+    /// As clients know it.
     pub uri: String,
     pub session: Arc<Session>,
     pub store: Arc<ObjectStore>,
+    provider: Arc<OnlyLocation>,
 }
 
 impl LanceAccess {
+    #[cfg(test)]
     pub fn new(location: &Location, caches: &LanceCaches) -> Result<Self> {
-        let uri = location.uri();
-        let url = Url::parse(&uri).map_err(Error::internal)?;
-        let store = lance_store(location, &url)?;
+        Self::known_as(location, location.uri(), caches)
+    }
+
+    pub fn known_as(location: &Location, uri: String, caches: &LanceCaches) -> Result<Self> {
+        let parse = |uri: &str| Url::parse(uri).map_err(Error::internal);
+        let (real, known) = (parse(&location.uri())?, parse(&uri)?);
+        let store = lance_store(location, &real)?;
         let provider = Arc::new(OnlyLocation {
             location: location.clone(),
+            known_as: split_uri(&uri)?,
             store: store.clone(),
         });
         let registry = ObjectStoreRegistry::empty();
-        registry.insert(url.scheme(), provider);
+        for url in [real, known] {
+            registry.insert(url.scheme(), provider.clone());
+        }
         let session = Session::with_cache_backends(
             CacheSpec::Backend(caches.index.clone()),
             CacheSpec::Backend(caches.metadata.clone()),
@@ -69,6 +83,7 @@ impl LanceAccess {
             uri,
             session: Arc::new(session),
             store: Arc::new(store),
+            provider,
         })
     }
 
@@ -96,15 +111,8 @@ impl LanceAccess {
 
     /// Refuses a URI from a dataset's manifest that leads out of the dataset.
     pub fn confine(&self, uri: &str) -> Result<()> {
-        confine(&self.location, uri)
+        self.provider.path_of(uri).map(drop)
     }
-}
-
-fn confine(location: &Location, uri: &str) -> Result<()> {
-    let inside = split_uri(uri)
-        .ok()
-        .and_then(|(origin, path)| location.find(&origin, &path));
-    inside.map(drop).ok_or_else(points_outside)
 }
 
 fn lance_store(location: &Location, url: &Url) -> Result<ObjectStore> {
@@ -135,15 +143,35 @@ fn lance_store(location: &Location, url: &Url) -> Result<ObjectStore> {
 #[derive(Debug)]
 struct OnlyLocation {
     location: Location,
+    /// The origin and path that clients have for `location`.
+    known_as: (String, Path),
     store: ObjectStore,
+}
+
+impl OnlyLocation {
+    /// The path in the store of a URI inside the location, in either of its spellings.
+    fn path_of(&self, uri: &str) -> Result<Path> {
+        let (origin, path) = split_uri(uri).map_err(|_| points_outside())?;
+        let (known_origin, known_path) = &self.known_as;
+        if origin == *known_origin
+            && let Some(rest) = path.prefix_match(known_path)
+        {
+            return Ok(self.location.path().parts().chain(rest).collect());
+        }
+        let inside = self.location.find(&origin, &path).is_some();
+        inside.then_some(path).ok_or_else(points_outside)
+    }
 }
 
 #[async_trait]
 impl ObjectStoreProvider for OnlyLocation {
     async fn new_store(&self, url: Url, _: &ObjectStoreParams) -> lance::Result<ObjectStore> {
-        confine(&self.location, url.as_str())
-            .map_err(|refusal| lance::Error::io_source(refusal.into()))?;
-        Ok(self.store.clone())
+        self.extract_path(&url).map(|_| self.store.clone())
+    }
+
+    fn extract_path(&self, url: &Url) -> lance::Result<Path> {
+        self.path_of(url.as_str())
+            .map_err(|refusal| lance::Error::io_source(refusal.into()))
     }
 
     fn calculate_object_store_prefix(
@@ -152,5 +180,30 @@ impl ObjectStoreProvider for OnlyLocation {
         _: Option<&std::collections::HashMap<String, String>>,
     ) -> lance::Result<String> {
         Ok(origin_of(url))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::memory::InMemory;
+
+    use super::*;
+
+    #[test]
+    fn both_spellings_reach_the_location_and_neither_leaves_it() {
+        let table = Location::in_store(Arc::new(InMemory::new())).child("t");
+        let caches = LanceCaches::new(1 << 20, 1 << 20);
+        let access = LanceAccess::known_as(&table, "s3://pennon/t".into(), &caches).unwrap();
+        for base in ["s3://pennon/t", "memory://test/root/t"] {
+            let path = |rest| access.provider.path_of(&format!("{base}{rest}"));
+            assert_eq!(path(""), Ok("root/t".into()));
+            assert_eq!(path("/tree/b"), Ok("root/t/tree/b".into()));
+            for outside in ["2", "/..", "/../u", "/%2E%2E/u", "/..%2Fu", "?x"] {
+                assert_eq!(path(outside), Err(points_outside()), "{base}{outside}");
+            }
+        }
+        for mixed in ["s3://pennon/root/t", "s3://other/t", "memory://test/t"] {
+            assert_eq!(access.confine(mixed), Err(points_outside()));
+        }
     }
 }

@@ -14,7 +14,7 @@ use lance_table::io::commit::{
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
-use super::handle::{Table, found};
+use super::handle::{Revision, Table, found};
 use super::rows::Rows;
 use super::schema::difference;
 use crate::error::{Error, Result};
@@ -159,11 +159,9 @@ impl Draft {
         Ok(self.table.keep(dataset)?.version_id())
     }
 
-    /// Refuses to build on a version of a table that has since been dropped and made anew.
+    /// Refuses to build on a version of a table or branch that has since been dropped and made anew.
     async fn require_ancestor(&self, base: &Dataset) -> Result<()> {
-        if base.manifest().branch.is_some() {
-            return Ok(());
-        }
+        let branch = Revision::on_branch(base.manifest().branch.as_deref())?;
         let follows = |latest: Arc<Dataset>| {
             latest.version_id() > base.version_id()
                 || latest.manifest().timestamp_nanos == base.manifest().timestamp_nanos
@@ -171,7 +169,7 @@ impl Draft {
         let replaced =
             || Error::Conflict("the table was replaced during this write; try again".into());
         self.table
-            .latest()
+            .open(&branch)
             .await?
             .is_some_and(follows)
             .then_some(())

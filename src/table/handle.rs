@@ -4,6 +4,7 @@
 //! version. What the cache saves is reading and decoding that version again.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use lance::Dataset;
@@ -11,6 +12,8 @@ use lance::dataset::refs::Ref;
 use lance_table::io::commit::ManifestLocation;
 use tokio::sync::Mutex;
 
+use super::held::is_held;
+use super::refs::RefKind;
 use crate::error::{Error, Result};
 use crate::storage::{LanceAccess, LanceCaches, Location};
 
@@ -18,10 +21,15 @@ const OPEN_TABLES: u64 = 4096;
 const INDEX_CACHE_BYTES: usize = 1 << 30;
 const METADATA_CACHE_BYTES: usize = 256 << 20;
 
+/// How often, and how long each time, an open waits for a batch to let go of the table.
+const HELD_WAITS: usize = 20;
+const HELD_WAIT: Duration = Duration::from_millis(50);
+
 #[derive(Clone)]
 pub struct Tables {
     open: moka::sync::Cache<Location, Arc<Table>>,
     caches: LanceCaches,
+    uri_of: Arc<dyn Fn(&Location) -> String + Send + Sync>,
 }
 
 /// The dataset at one location, which may not have been written yet.
@@ -46,9 +54,8 @@ impl Revision {
             return Err(Error::invalid("give either tag, or version and branch"));
         }
         let branch = branch.filter(|name| *name != "main");
-        branch
-            .map(lance::dataset::refs::check_valid_branch)
-            .transpose()?;
+        branch.map(|name| RefKind::Branch.check(name)).transpose()?;
+        tag.map(|name| RefKind::Tag.check(name)).transpose()?;
         let version = version.map(u64::try_from).transpose();
         Ok(Self {
             branch: branch.map(str::to_owned),
@@ -67,9 +74,7 @@ impl Revision {
 
     pub(super) fn not_found(&self) -> Error {
         match self {
-            Self { tag: Some(tag), .. } => {
-                Error::TagNotFound(format!("the table has no tag {tag:?}"))
-            }
+            Self { tag: Some(tag), .. } => RefKind::Tag.not_found(tag),
             Self {
                 version: Some(version),
                 ..
@@ -77,26 +82,26 @@ impl Revision {
             Self {
                 branch: Some(branch),
                 ..
-            } => Error::BranchNotFound(format!("the table has no branch {branch:?}")),
+            } => RefKind::Branch.not_found(branch),
             _ => Error::VersionNotFound("the table is declared and has no version yet".into()),
         }
     }
 }
 
-impl Default for Tables {
-    fn default() -> Self {
+impl Tables {
+    /// `uri_of` gives a location as clients know it.
+    pub fn new(uri_of: impl Fn(&Location) -> String + Send + Sync + 'static) -> Self {
         Self {
             open: moka::sync::Cache::new(OPEN_TABLES),
             caches: LanceCaches::new(INDEX_CACHE_BYTES, METADATA_CACHE_BYTES),
+            uri_of: Arc::new(uri_of),
         }
     }
-}
 
-impl Tables {
     pub fn at(&self, location: &Location) -> Result<Arc<Table>> {
         let table = self.open.try_get_with_by_ref(location, || {
             Ok(Arc::new(Table {
-                access: LanceAccess::new(location, &self.caches)?,
+                access: LanceAccess::known_as(location, (self.uri_of)(location), &self.caches)?,
                 latest: ArcSwapOption::empty(),
                 commit_turn: Mutex::default(),
             }))
@@ -131,6 +136,16 @@ impl Table {
 
     /// The latest version of the main branch, if there is one.
     pub async fn latest(&self) -> Result<Option<Arc<Dataset>>> {
+        for _ in 0..HELD_WAITS {
+            match self.newest().await? {
+                Some(dataset) if is_held(dataset.manifest()) => tokio::time::sleep(HELD_WAIT).await,
+                settled => return Ok(settled),
+            }
+        }
+        self.newest().await
+    }
+
+    async fn newest(&self) -> Result<Option<Arc<Dataset>>> {
         if let Some(held) = self.latest.load_full() {
             let Some(head) = self.head(self.location()).await? else {
                 return Ok(None);
@@ -151,13 +166,24 @@ impl Table {
             return Ok(latest);
         }
         let reference = match &revision.tag {
-            Some(tag) => Ref::Tag(tag.clone()),
+            Some(name) => {
+                let tag = self.tag(name).await?;
+                Ref::Version(tag.branch, Some(tag.version))
+            }
             None => Ref::Version(revision.branch.clone(), revision.version),
         };
         let latest = latest.ok_or_else(|| revision.not_found())?;
         let dataset = found(Box::pin(latest.checkout_version(reference)).await)?;
-        self.keep(dataset.ok_or_else(|| revision.not_found())?)
-            .map(Some)
+        match dataset {
+            Some(dataset) => self.keep(dataset).map(Some),
+            None => Err(self.why_missing(revision).await),
+        }
+    }
+
+    /// The error for a revision that is not there: its branch may be what is missing.
+    pub(super) async fn why_missing(&self, revision: &Revision) -> Error {
+        let branch = self.require_branch(revision.branch.as_deref()).await;
+        branch.err().unwrap_or_else(|| revision.not_found())
     }
 
     /// Vets a dataset that was loaded or committed, and remembers it if it is the newest seen.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows who is calling: a [`Table`] is handed out by the catalog, once authorized.
 
+mod branches;
 mod change;
 mod commit;
 mod count;
@@ -9,9 +10,12 @@ mod draft;
 mod filter;
 mod growth;
 mod handle;
+mod held;
 mod index_params;
 mod indexes;
 mod query;
+mod refs;
+mod restore;
 mod rows;
 pub mod schema;
 mod size;
@@ -27,10 +31,11 @@ pub use handle::{Revision, Table, Tables};
 pub use index_params::{distance_type, index_type};
 pub use indexes::{NewIndex, drop_index, list_indexes, metric_of};
 pub use query::{Nearest, Projection, Query, empty_dataset};
+pub use refs::RefKind;
 pub use rows::{Rows, STRICT, cast_columns, conform};
 pub use size::{conformed_size, size_of_batch};
 pub use stats::Stats;
-pub use versions::{StagedVersion, Version};
+pub use versions::{LARGEST_MANIFEST_BYTES, StagedVersion, Version, Vetted};
 
 /// Lance plans queries by deep recursion, which outgrows a thread's default stack of 2 MiB.
 pub const THREAD_STACK_BYTES: usize = 16 << 20;

@@ -3,8 +3,6 @@
 //! Storage is the only record: a version exists when its manifest file does. So a client that goes
 //! through these operations and one that commits directly race for the same file, and one wins.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_core::datatypes::Schema;
@@ -12,14 +10,16 @@ use lance_table::format::{Manifest, is_detached_version};
 use lance_table::io::commit::{ManifestNamingScheme, VERSIONS_DIR};
 use lance_table::io::manifest::read_manifest;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStoreExt, PutMode};
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode, PutPayload};
 
 use super::handle::{Revision, Table, found};
+use super::held::is_held;
+use super::refs::RefKind;
 use super::schema::difference;
 use crate::error::{Error, Result};
 use crate::storage::Location;
 
-const LARGEST_MANIFEST_BYTES: u64 = 256 << 20;
+pub const LARGEST_MANIFEST_BYTES: u64 = 256 << 20;
 
 /// One committed version. Its path is relative to the table.
 #[derive(Debug, Clone)]
@@ -39,11 +39,35 @@ pub struct StagedVersion {
     pub path: String,
     /// How to name the first manifest. Later ones follow it.
     pub naming: ManifestNamingScheme,
+    /// What the client says of the file, which must still be so.
+    pub size: Option<i64>,
+    pub e_tag: Option<String>,
+}
+
+/// The bytes of a staged manifest that passed every check, and where they would go.
+pub struct Vetted {
+    pub branch: Option<String>,
+    pub number: u64,
+    pub bytes: Bytes,
+    /// Whether it follows the latest version.
+    pub(super) is_next: bool,
+    pub(super) manifest_flags: u64,
+    pub(super) target: Path,
+    source: Path,
+}
+
+impl Vetted {
+    pub(super) fn taken(&self) -> Error {
+        Error::Conflict(format!(
+            "version {} is taken or out of turn; rebase on the latest version and try again",
+            self.number
+        ))
+    }
 }
 
 impl Table {
     /// The folder that holds the files of a branch.
-    fn chain(&self, branch: Option<&str>) -> Result<Location> {
+    pub(super) fn chain(&self, branch: Option<&str>) -> Result<Location> {
         match branch {
             Some(name) => self.location().child("tree").join(name),
             None => Ok(self.location().clone()),
@@ -96,17 +120,23 @@ impl Table {
     }
 
     pub async fn require_version(&self, revision: &Revision) -> Result<Version> {
-        self.version(revision)
-            .await?
-            .ok_or_else(|| revision.not_found())
+        match self.version(revision).await? {
+            Some(version) => Ok(version),
+            None => Err(self.why_missing(revision).await),
+        }
     }
 
-    /// Makes a staged manifest the next version, if it keeps to this table and to `schema`.
-    pub async fn publish(
-        &self,
-        staged: &StagedVersion,
-        schema: Option<&Schema>,
-    ) -> Result<Version> {
+    pub async fn require_branch(&self, branch: Option<&str>) -> Result<()> {
+        match branch {
+            Some(name) if self.head(&self.chain(branch)?).await?.is_none() => {
+                Err(RefKind::Branch.not_found(name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads a staged manifest, and checks that it keeps to this table and to `schema`.
+    pub async fn vet(&self, staged: &StagedVersion, schema: Option<&Schema>) -> Result<Vetted> {
         let chain = self.chain(staged.branch.as_deref())?;
         let source = self.location().join(&staged.path)?.path().clone();
         let head = self.head(&chain).await?;
@@ -115,14 +145,19 @@ impl Table {
             .map_or(staged.naming, |head| head.naming_scheme);
         let target = naming.manifest_path(chain.path(), staged.number);
 
-        let bytes = self.read_staged(&source).await?;
-        let manifest = self.decode(&bytes).await?;
+        let bytes = self.read_staged(&source, staged).await?;
+        let manifest = decode(&bytes).await?;
         if manifest.version != staged.number || manifest.branch != staged.branch {
             return Err(Error::invalid(format!(
                 "the manifest at manifest_path is version {} of {:?}; send those as version and branch",
                 manifest.version,
                 manifest.branch.as_deref().unwrap_or("main")
             )));
+        }
+        if is_held(&manifest) {
+            return Err(Error::invalid(
+                "the manifest at manifest_path is a copy of one that a batch holds; stage a new one",
+            ));
         }
         self.confine(&manifest)?;
         if let Some(difference) = schema.and_then(|schema| difference(&manifest.schema, schema)) {
@@ -131,40 +166,74 @@ impl Table {
             )));
         }
 
-        // A branch starts at the version that it was made from, the main one at 1.
-        let first = if staged.branch.is_some() {
-            staged.number
-        } else {
-            1
+        let mut files = manifest.fragments.iter().flat_map(|it| &it.files);
+        let next = match (head, &staged.branch) {
+            (Some(head), _) => head.version.saturating_add(1),
+            (None, None) => 1,
+            // A branch starts with no files of its own, so this one was deleted under its writer.
+            (None, Some(name)) if files.any(|file| file.base_id.is_none()) => {
+                return Err(RefKind::Branch.not_found(name));
+            }
+            // It starts at the version that it was made from.
+            (None, Some(name)) => RefKind::Branch.check_new(name).map(|()| staged.number)?,
         };
-        let next = head.map_or(first, |head| head.version.saturating_add(1));
-        let store = &self.access.store.inner;
-        let created = staged.number == next
-            && match store
-                .put_opts(&target, bytes.clone().into(), PutMode::Create.into())
-                .await
-            {
-                Ok(_) => true,
-                Err(object_store::Error::AlreadyExists { .. }) => false,
-                Err(error) => return Err(error.into()),
-            };
+        Ok(Vetted {
+            branch: staged.branch.clone(),
+            number: staged.number,
+            bytes,
+            is_next: staged.number == next,
+            manifest_flags: manifest.writer_feature_flags,
+            target,
+            source,
+        })
+    }
+
+    /// Makes a vetted manifest the next version.
+    pub async fn publish(&self, vetted: &Vetted) -> Result<Version> {
+        self.claim(vetted, vetted.bytes.clone()).await?;
+        self.published(vetted).await
+    }
+
+    /// Puts `bytes` in the place of a vetted version, unless another writer came first.
+    pub(super) async fn claim(&self, vetted: &Vetted, bytes: Bytes) -> Result<()> {
+        let created = vetted.is_next && self.create(&vetted.target, bytes.clone()).await?;
         // Finding the same bytes there means that an earlier try of this call succeeded.
-        if !created && self.read(&target).await?.as_ref() != Some(&bytes) {
-            return Err(Error::Conflict(format!(
-                "version {} is taken or out of turn; rebase on the latest version and try again",
-                staged.number
-            )));
+        if created
+            || self
+                .read(&vetted.target)
+                .await?
+                .is_some_and(|(_, found)| found == bytes)
+        {
+            return Ok(());
         }
-        if is_staging_file(&source)
-            && let Err(cause) = store.delete(&source).await
+        Err(vetted.taken())
+    }
+
+    /// Clears away the staged file of a version that now stands, and describes that version.
+    pub async fn published(&self, vetted: &Vetted) -> Result<Version> {
+        if is_staging_file(&vetted.source)
+            && let Err(cause) = self.access.store.inner.delete(&vetted.source).await
         {
             tracing::debug!(%cause, "a staged manifest stays in storage");
         }
-        let version = self.version_at(&target).await?;
+        let version = self.version_at(&vetted.target).await?;
         version.ok_or_else(|| Error::Conflict("the new version was deleted at once".into()))
     }
 
-    async fn read(&self, path: &Path) -> Result<Option<Bytes>> {
+    /// Writes a file unless there is one, and says whether it did.
+    pub(super) async fn create(&self, path: &Path, content: impl Into<PutPayload>) -> Result<bool> {
+        let store = &self.access.store.inner;
+        match store
+            .put_opts(path, content.into(), PutMode::Create.into())
+            .await
+        {
+            Ok(_) => Ok(true),
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(super) async fn read(&self, path: &Path) -> Result<Option<(ObjectMeta, Bytes)>> {
         let Some(file) = found(self.access.store.inner.get(path).await.map_err(Into::into))? else {
             return Ok(None);
         };
@@ -173,36 +242,41 @@ impl Table {
                 "a manifest may take up to 256 MiB; compact the table",
             ));
         }
-        Ok(Some(file.bytes().await?))
+        Ok(Some((file.meta.clone(), file.bytes().await?)))
     }
 
-    async fn read_staged(&self, path: &Path) -> Result<Bytes> {
-        let bytes = self.read(path).await?;
-        bytes.ok_or_else(|| Error::invalid("there is no file at manifest_path; write it first"))
+    async fn read_staged(&self, path: &Path, staged: &StagedVersion) -> Result<Bytes> {
+        // No store takes a longer name, and a file system would report it as a fault of its own.
+        let is_possible =
+            path.as_ref().len() <= 1024 && path.parts().all(|it| it.as_ref().len() <= 255);
+        let read = if is_possible {
+            self.read(path).await?
+        } else {
+            None
+        };
+        let (file, bytes) = read
+            .ok_or_else(|| Error::invalid("there is no file at manifest_path; write it first"))?;
+        let differs = |field| {
+            Err(Error::invalid(format!(
+                "{field} is not that of the file at manifest_path; stage the manifest again"
+            )))
+        };
+        if staged
+            .size
+            .is_some_and(|size| u64::try_from(size) != Ok(file.size))
+        {
+            return differs("manifest_size");
+        }
+        match staged.e_tag.as_ref().zip(file.e_tag) {
+            Some((given, found)) if given.trim_matches('"') != found.trim_matches('"') => {
+                differs("e_tag")
+            }
+            _ => Ok(bytes),
+        }
     }
 
-    /// Decodes the very bytes that will be published, since the client can swap the staged file.
-    async fn decode(&self, bytes: &Bytes) -> Result<Manifest> {
-        let (store, path) = (
-            lance_io::object_store::ObjectStore::memory(),
-            Path::from("staged"),
-        );
-        store.inner.put(&path, bytes.clone().into()).await?;
-        let decoded = tokio::spawn(async move { read_manifest(&store, &path, None).await }).await;
-        decoded
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| Error::invalid("the file at manifest_path is not a Lance manifest"))
-    }
-
-    /// Deletes the manifests of the versions in `ranges`, and gives their number.
-    pub async fn delete_versions(
-        &self,
-        branch: Option<&str>,
-        ranges: &[Range<u64>],
-    ) -> Result<usize> {
-        let mut doomed = self.versions(branch).await?;
-        doomed.retain(|version| ranges.iter().any(|range| range.contains(&version.number)));
+    /// Deletes the manifests of these versions of a branch.
+    pub async fn delete_versions(&self, branch: Option<&str>, doomed: &[Version]) -> Result<()> {
         let paths = doomed
             .iter()
             .map(|version| Ok(self.location().join(&version.path)?.path().clone()));
@@ -214,12 +288,26 @@ impl Table {
             .child("latest_version_hint.json");
         let store = &self.access.store.inner;
         found(store.delete(hint.path()).await.map_err(Into::into))?;
-        store
-            .delete_stream(stream::iter(paths).map(Ok).boxed())
-            .try_collect::<Vec<_>>()
-            .await?;
-        Ok(doomed.len())
+        let mut outcomes = store.delete_stream(stream::iter(paths).map(Ok).boxed());
+        while let Some(outcome) = outcomes.next().await {
+            found(outcome.map_err(Into::into))?;
+        }
+        Ok(())
     }
+}
+
+/// Decodes the very bytes that will be published, since the client can swap the staged file.
+pub(super) async fn decode(bytes: &Bytes) -> Result<Manifest> {
+    let (store, path) = (
+        lance_io::object_store::ObjectStore::memory(),
+        Path::from("staged"),
+    );
+    store.inner.put(&path, bytes.clone().into()).await?;
+    let decoded = tokio::spawn(async move { read_manifest(&store, &path, None).await }).await;
+    decoded
+        .ok()
+        .and_then(Result::ok)
+        .ok_or_else(|| Error::invalid("the file at manifest_path is not a Lance manifest"))
 }
 
 /// Whether this is Lance's `<version>.manifest-<uuid>`, which nothing refers to once published.

@@ -80,10 +80,13 @@ impl Vendor {
 
     /// A location as clients see it.
     pub fn address(&self, location: &Location) -> Address {
-        match self.routes.of(location) {
-            Some(route) => route.address(location),
-            None => Address::real(location),
-        }
+        self.routes.address(location)
+    }
+
+    /// The URI of any location as clients see it, for those who keep no vendor.
+    pub fn uris(&self) -> impl Fn(&Location) -> String + use<> {
+        let routes = self.routes.clone();
+        move |location| routes.address(location).uri
     }
 
     /// The location behind a URI of the gateway.

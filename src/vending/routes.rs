@@ -136,6 +136,13 @@ impl Routes {
         self.iter().find(|route| route.area.contains(location))
     }
 
+    pub fn address(&self, location: &Location) -> Address {
+        match self.of(location) {
+            Some(route) => route.address(location),
+            None => Address::real(location),
+        }
+    }
+
     /// The location that the gateway serves under a bucket and key.
     pub fn locate(&self, bucket: &str, key: &str) -> Option<Location> {
         self.iter()

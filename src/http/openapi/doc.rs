@@ -81,6 +81,29 @@ stand_ins!(
     UpdateTableResponse,
 );
 
+stand_ins!(
+    BatchCommitTablesRequest,
+    BatchCommitTablesResponse,
+    BatchCreateTableVersionsRequest,
+    BatchCreateTableVersionsResponse,
+    CreateTableBranchRequest,
+    CreateTableBranchResponse,
+    CreateTableTagRequest,
+    CreateTableTagResponse,
+    DeleteTableBranchRequest,
+    DeleteTableBranchResponse,
+    DeleteTableTagRequest,
+    DeleteTableTagResponse,
+    GetTableTagVersionRequest,
+    GetTableTagVersionResponse,
+    ListTableBranchesResponse,
+    ListTableTagsResponse,
+    RestoreTableRequest,
+    RestoreTableResponse,
+    UpdateTableTagRequest,
+    UpdateTableTagResponse,
+);
+
 /// Arrow IPC bytes.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]

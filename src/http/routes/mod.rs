@@ -1,8 +1,10 @@
 //! Every route, grouped by what it works on. A route and its documentation are declared together.
 
+mod batches;
 mod changes;
 mod data;
 mod health;
+mod history;
 mod indexes;
 pub mod keys;
 mod namespaces;
@@ -35,6 +37,8 @@ pub fn all() -> Routes {
         .merge(changes::routes())
         .merge(indexes::routes())
         .merge(versions::routes())
+        .merge(history::routes())
+        .merge(batches::routes())
         .merge(partitions::routes())
         .merge(keys::routes())
         .merge(health::routes())

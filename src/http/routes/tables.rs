@@ -11,7 +11,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
-use crate::catalog::{CreateMode, Details};
+use crate::catalog::{CreateMode, Details, Part, Removed};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller, choice};
 use crate::http::dialect::Dialect;
@@ -25,6 +25,7 @@ pub fn routes() -> Routes {
         .routes(routes!(describe))
         .routes(routes!(exists))
         .routes(routes!(declare))
+        .routes(routes!(create_empty))
         .routes(routes!(register))
         .routes(routes!(rename))
         .routes(routes!(deregister))
@@ -124,15 +125,30 @@ async fn declare(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableRes
         .catalog
         .declare_table(&caller.scope, id, location.as_deref(), properties)
         .await?;
-    Ok(Json(DeclareTableResponse {
+    declared(&caller, &part, body.vend_credentials)
+        .await
+        .map(Json)
+}
+
+pub(super) async fn declared(
+    caller: &Caller,
+    part: &Part,
+    vend: Option<bool>,
+) -> Result<DeclareTableResponse> {
+    Ok(DeclareTableResponse {
         location: Some(caller.uri_of(part.location())),
-        storage_options: caller
-            .credentials(&part, body.vend_credentials != Some(false))
-            .await?,
+        storage_options: caller.credentials(part, vend != Some(false)).await?,
         properties: Some(part.properties()),
         managed_versioning: Some(part.required_schema().is_some()),
         ..Default::default()
-    }))
+    })
+}
+
+/// The name that DeclareTable had in earlier versions of the spec.
+#[utoipa::path(post, path = "/v1/table/{id}/create-empty", operation_id = "CreateEmptyTable", tag = "Tables",
+    request_body = doc::DeclareTableRequest, responses((status = OK, body = doc::DeclareTableResponse)))]
+async fn create_empty(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableResponse>> {
+    declare(call).await
 }
 
 /// Gives a name to a dataset that is already in the root or in an allowed location.
@@ -193,12 +209,16 @@ async fn deregister(call: Call<DeregisterTableRequest>) -> Result<Json<Deregiste
         .catalog
         .deregister_table(&caller.scope, &id)
         .await?;
-    Ok(Json(DeregisterTableResponse {
+    Ok(Json(deregistered(&caller, &id, removed)))
+}
+
+pub(super) fn deregistered(caller: &Caller, id: &Id, removed: Removed) -> DeregisterTableResponse {
+    DeregisterTableResponse {
         id: Some(id.segments().into()),
         location: removed.location.map(|location| caller.uri_of(&location)),
         properties: Some(removed.properties),
         ..Default::default()
-    }))
+    }
 }
 
 /// Deletes a table, or the partitions that a selector names, with all their files.

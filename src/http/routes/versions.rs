@@ -2,6 +2,8 @@
 //!
 //! Clients name a manifest by its path from the top of the bucket that they were given.
 
+use std::ops::Range;
+
 use axum::Json;
 use lance_namespace::models::{
     BatchDeleteTableVersionsRequest, BatchDeleteTableVersionsResponse, CreateTableVersionRequest,
@@ -85,12 +87,7 @@ async fn delete(
     call: Call<BatchDeleteTableVersionsRequest>,
 ) -> Result<Json<BatchDeleteTableVersionsResponse>> {
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
-    let ranges = call
-        .body
-        .ranges
-        .iter()
-        .map(range)
-        .collect::<Result<Vec<_>>>()?;
+    let ranges = ranges(&call.body)?;
     let deleted = call
         .target(Role::Admin)
         .await?
@@ -104,14 +101,14 @@ async fn delete(
 }
 
 /// What every manifest path of this table starts with.
-fn folder_of(caller: &Caller, part: &Part) -> String {
+pub(super) fn folder_of(caller: &Caller, part: &Part) -> String {
     let path = caller.app.vendor.address(part.location()).path;
     path.parts()
         .map(|part| [part.as_ref(), "/"].concat())
         .collect()
 }
 
-fn shown(folder: &str, version: Version) -> TableVersion {
+pub(super) fn shown(folder: &str, version: Version) -> TableVersion {
     TableVersion {
         version: signed(version.number),
         manifest_path: [folder, &version.path].concat(),
@@ -122,14 +119,14 @@ fn shown(folder: &str, version: Version) -> TableVersion {
     }
 }
 
-fn staged(folder: &str, request: &CreateTableVersionRequest) -> Result<StagedVersion> {
+pub(super) fn staged(folder: &str, request: &CreateTableVersionRequest) -> Result<StagedVersion> {
     if request
         .metadata
         .as_ref()
         .is_some_and(|metadata| !metadata.is_empty())
     {
         return Err(Error::Unsupported(
-            "a version keeps no metadata here; put it in the transaction's properties".into(),
+            "a version keeps no metadata here; leave metadata out, and put it in the transaction's properties".into(),
         ));
     }
     let revision = Revision::new(request.branch.as_deref(), Some(request.version), None)?;
@@ -151,10 +148,16 @@ fn staged(folder: &str, request: &CreateTableVersionRequest) -> Result<StagedVer
         number: revision.version.unwrap_or_default(),
         path: path.into(),
         naming: choice("naming_scheme", request.naming_scheme.as_deref(), &schemes)?,
+        size: request.manifest_size,
+        e_tag: request.e_tag.clone(),
     })
 }
 
-fn range(given: &VersionRange) -> Result<std::ops::Range<u64>> {
+pub(super) fn ranges(request: &BatchDeleteTableVersionsRequest) -> Result<Vec<Range<u64>>> {
+    request.ranges.iter().map(range).collect()
+}
+
+fn range(given: &VersionRange) -> Result<Range<u64>> {
     let end = if given.end_version == -1 {
         Ok(u64::MAX)
     } else {

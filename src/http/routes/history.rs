@@ -1,0 +1,182 @@
+//! Tags, branches and restoring.
+
+use axum::Json;
+use lance_namespace::models::{
+    BranchContents, CreateTableBranchRequest, CreateTableBranchResponse, CreateTableTagRequest,
+    CreateTableTagResponse, DeleteTableBranchRequest, DeleteTableBranchResponse,
+    DeleteTableTagRequest, DeleteTableTagResponse, GetTableTagVersionRequest,
+    GetTableTagVersionResponse, ListTableBranchesRequest, ListTableBranchesResponse,
+    ListTableTagsRequest, ListTableTagsResponse, RestoreTableRequest, RestoreTableResponse,
+    TagContents, UpdateTableTagRequest, UpdateTableTagResponse,
+};
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::error::Result;
+use crate::http::call::Call;
+use crate::http::openapi::doc;
+use crate::http::reply::{signed, to_the_end};
+use crate::page::Paging;
+use crate::table::Revision;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(restore))
+        .routes(routes!(list_tags))
+        .routes(routes!(tag_version))
+        .routes(routes!(create_tag))
+        .routes(routes!(update_tag))
+        .routes(routes!(delete_tag))
+        .routes(routes!(list_branches))
+        .routes(routes!(create_branch))
+        .routes(routes!(delete_branch))
+}
+
+/// Adds a version that holds what an earlier one held.
+#[utoipa::path(post, path = "/v1/table/{id}/restore", operation_id = "RestoreTable", tag = "History",
+    request_body = doc::RestoreTableRequest, responses((status = OK, body = doc::RestoreTableResponse)))]
+async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableResponse>> {
+    let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
+    let target = call.target(Role::Admin).await?;
+    let commit = to_the_end(async move { target.whole()?.restore(&revision).await }).await?;
+    Ok(Json(RestoreTableResponse {
+        transaction_id: commit.transaction_id,
+        ..Default::default()
+    }))
+}
+
+/// Lists the tags of a table, on all its branches.
+#[utoipa::path(post, path = "/v1/table/{id}/tags/list", operation_id = "ListTableTags", tag = "History",
+    params(doc::Paging), responses((status = OK, body = doc::ListTableTagsResponse)))]
+async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTagsResponse>> {
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let page = call
+        .target(Role::Reader)
+        .await?
+        .whole()?
+        .tags(&paging)
+        .await?;
+    let tags = page.items.into_iter().map(|(name, tag)| {
+        let shown = TagContents {
+            branch: tag.branch,
+            version: signed(tag.version),
+            manifest_size: signed(tag.manifest_size),
+        };
+        (name, shown)
+    });
+    Ok(Json(ListTableTagsResponse {
+        page_token: page.token,
+        ..ListTableTagsResponse::new(tags.collect())
+    }))
+}
+
+/// Gives the version and branch that a tag points at.
+#[utoipa::path(post, path = "/v1/table/{id}/tags/version", operation_id = "GetTableTagVersion", tag = "History",
+    request_body = doc::GetTableTagVersionRequest, responses((status = OK, body = doc::GetTableTagVersionResponse)))]
+async fn tag_version(
+    call: Call<GetTableTagVersionRequest>,
+) -> Result<Json<GetTableTagVersionResponse>> {
+    let tag = call
+        .target(Role::Reader)
+        .await?
+        .whole()?
+        .tag(&call.body.tag)
+        .await?;
+    Ok(Json(GetTableTagVersionResponse {
+        branch: tag.branch,
+        ..GetTableTagVersionResponse::new(signed(tag.version))
+    }))
+}
+
+/// Gives a version a name.
+#[utoipa::path(post, path = "/v1/table/{id}/tags/create", operation_id = "CreateTableTag", tag = "History",
+    request_body = doc::CreateTableTagRequest, responses((status = OK, body = doc::CreateTableTagResponse)))]
+async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTableTagResponse>> {
+    let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
+    let target = call.target(Role::Writer).await?;
+    target
+        .whole()?
+        .create_tag(&call.body.tag, &revision)
+        .await?;
+    Ok(Json(CreateTableTagResponse::default()))
+}
+
+/// Points a tag at another version.
+#[utoipa::path(post, path = "/v1/table/{id}/tags/update", operation_id = "UpdateTableTag", tag = "History",
+    request_body = doc::UpdateTableTagRequest, responses((status = OK, body = doc::UpdateTableTagResponse)))]
+async fn update_tag(call: Call<UpdateTableTagRequest>) -> Result<Json<UpdateTableTagResponse>> {
+    let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
+    let target = call.target(Role::Writer).await?;
+    target.whole()?.move_tag(&call.body.tag, &revision).await?;
+    Ok(Json(UpdateTableTagResponse::default()))
+}
+
+/// Deletes a tag. Its version stays.
+#[utoipa::path(post, path = "/v1/table/{id}/tags/delete", operation_id = "DeleteTableTag", tag = "History",
+    request_body = doc::DeleteTableTagRequest, responses((status = OK, body = doc::DeleteTableTagResponse)))]
+async fn delete_tag(call: Call<DeleteTableTagRequest>) -> Result<Json<DeleteTableTagResponse>> {
+    let target = call.target(Role::Admin).await?;
+    target.whole()?.delete_tag(&call.body.tag).await?;
+    Ok(Json(DeleteTableTagResponse::default()))
+}
+
+/// Lists the branches of a table, other than the main one.
+#[utoipa::path(post, path = "/v1/table/{id}/branches/list", operation_id = "ListTableBranches", tag = "History",
+    params(doc::Paging), responses((status = OK, body = doc::ListTableBranchesResponse)))]
+async fn list_branches(
+    call: Call<ListTableBranchesRequest>,
+) -> Result<Json<ListTableBranchesResponse>> {
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let page = call
+        .target(Role::Reader)
+        .await?
+        .whole()?
+        .branches(&paging)
+        .await?;
+    let branches = page.items.into_iter().map(|(name, branch)| {
+        let shown = BranchContents {
+            parent_branch: branch.parent_branch,
+            parent_version: signed(branch.parent_version),
+            create_at: signed(branch.create_at),
+            manifest_size: signed(branch.manifest_size),
+            metadata: Some(branch.metadata).filter(|metadata| !metadata.is_empty()),
+        };
+        (name, shown)
+    });
+    Ok(Json(ListTableBranchesResponse {
+        page_token: page.token,
+        ..ListTableBranchesResponse::new(branches.collect())
+    }))
+}
+
+/// Starts a branch at a version, by default the latest of the main branch. No data is copied.
+#[utoipa::path(post, path = "/v1/table/{id}/branches/create", operation_id = "CreateTableBranch", tag = "History",
+    request_body = doc::CreateTableBranchRequest, responses((status = OK, body = doc::CreateTableBranchResponse)))]
+async fn create_branch(
+    call: Call<CreateTableBranchRequest>,
+) -> Result<Json<CreateTableBranchResponse>> {
+    let from = Revision::new(
+        call.body.from_branch.as_deref(),
+        call.body.from_version,
+        None,
+    )?;
+    let (target, name) = (call.target(Role::Writer).await?, call.body.name);
+    let commit =
+        to_the_end(async move { target.whole()?.create_branch(&name, &from).await }).await?;
+    Ok(Json(CreateTableBranchResponse {
+        transaction_id: commit.transaction_id,
+        ..Default::default()
+    }))
+}
+
+/// Deletes a branch and its files, unless a tag or another branch rests on it.
+#[utoipa::path(post, path = "/v1/table/{id}/branches/delete", operation_id = "DeleteTableBranch", tag = "History",
+    request_body = doc::DeleteTableBranchRequest, responses((status = OK, body = doc::DeleteTableBranchResponse)))]
+async fn delete_branch(
+    call: Call<DeleteTableBranchRequest>,
+) -> Result<Json<DeleteTableBranchResponse>> {
+    let (target, name) = (call.target(Role::Admin).await?, call.body.name);
+    to_the_end(async move { target.whole()?.delete_branch(&name).await }).await?;
+    Ok(Json(DeleteTableBranchResponse::default()))
+}
