@@ -205,11 +205,17 @@ impl Catalog {
             Err(object_store::Error::NotFound { .. }) => Plan::default(),
             Err(error) => return Err(error.into()),
         };
-        self.settle_batch(batch, &plan, committed).await?;
-        if committed || age > WATCH {
+        let settled = self.settle_batch(batch, &plan, committed).await;
+        let is_over = match &settled {
+            Ok(()) => committed || age > WATCH,
+            Err(Error::Unavailable(_)) => false,
+            // A client has damaged its table, and no later try would do better.
+            Err(_) => age > WATCH,
+        };
+        if is_over {
             self.forget_batch(batch).await;
         }
-        Ok(())
+        settled
     }
 }
 

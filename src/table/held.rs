@@ -21,13 +21,15 @@ use chrono::Utc;
 use lance::dataset::transaction::{Operation, Transaction};
 use lance_io::object_store::ObjectStore;
 use lance_table::format::{IndexMetadata, Manifest};
-use lance_table::io::commit::{ManifestLocation, write_manifest_file_to_path};
-use lance_table::io::manifest::{read_manifest, read_manifest_indexes};
+use lance_table::io::commit::{
+    ManifestLocation, ManifestNamingScheme, write_manifest_file_to_path,
+};
+use lance_table::io::manifest::read_manifest_indexes;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use uuid::Uuid;
 
-use super::handle::{Table, found};
+use super::handle::Table;
 use super::versions::{Vetted, decode};
 use crate::error::{Error, HELD_FLAG, Result};
 
@@ -123,17 +125,14 @@ impl Table {
             return Ok(());
         };
         if !stand && head.version == number {
-            let before = ManifestLocation {
-                version: number.saturating_sub(1),
-                path: path(number.saturating_sub(1)),
-                size: None,
-                e_tag: None,
-                ..head.clone()
-            };
-            if let Some(undo) = self.undoing(decode(&bytes).await?, &before).await? {
-                self.create(&path(number.saturating_add(1)), undo).await?;
-            } else {
-                tracing::error!(table = %chain, number, "a version of a failed batch stands, since a client deleted the one before it");
+            let before = self.read(&path(number.saturating_sub(1))).await?;
+            // A client can have put anything there, and Lance may panic on it.
+            let undo = tokio::spawn(undoing(bytes.clone(), before.map(|(_, bytes)| bytes)));
+            match undo.await.map_err(Error::from).flatten() {
+                Ok(undo) => drop(self.create(&path(number.saturating_add(1)), undo).await?),
+                Err(cause) => {
+                    tracing::error!(%cause, table = %chain, number, "a failed batch's version stands");
+                }
             }
         }
         self.access
@@ -143,41 +142,48 @@ impl Table {
             .await?;
         Ok(())
     }
+}
 
-    /// The manifest that follows `held` and has the content of the version before it. Before the
-    /// first version there were no rows.
-    async fn undoing(&self, held: Manifest, before: &ManifestLocation) -> Result<Option<Bytes>> {
-        let (store, number) = (&self.access.store, held.version);
-        if before.version == 0 {
-            let operation = Operation::Overwrite {
-                fragments: Vec::new(),
-                schema: held.schema.clone(),
-                config_upsert_values: None,
-                initial_bases: None,
-            };
-            let mut empty = held;
-            empty.fragments = Arc::default();
-            return encode_after(number, empty, Vec::new(), operation)
-                .await
-                .map(Some);
-        }
-        let Some(mut manifest) = found(read_manifest(store, &before.path, None).await)? else {
-            return Ok(None);
+/// The manifest that follows `held` and has the content of the one `before` it. Before the first
+/// version there were no rows.
+async fn undoing(held: Bytes, before: Option<Bytes>) -> Result<Bytes> {
+    let mut held = decode(&held).await?;
+    let number = held.version;
+    if number == 1 {
+        let operation = Operation::Overwrite {
+            fragments: Vec::new(),
+            schema: held.schema.clone(),
+            config_upsert_values: None,
+            initial_bases: None,
         };
-        let indices = read_manifest_indexes(store, before, &manifest).await?;
-        // Ids that the held version gave out are not used again.
-        manifest.max_fragment_id = manifest.max_fragment_id.max(held.max_fragment_id);
-        manifest.next_row_id = manifest.next_row_id.max(held.next_row_id);
-        if let Some(id) = &mut manifest.max_allocated_field_id {
-            *id = held.max_field_id().max(*id);
-        }
-        let operation = Operation::Restore {
-            version: before.version,
-        };
-        encode_after(number, manifest, indices, operation)
-            .await
-            .map(Some)
+        held.fragments = Arc::default();
+        return encode_after(number, held, Vec::new(), operation).await;
     }
+    let before = before.ok_or_else(|| Error::internal("a client deleted the version before"))?;
+    let mut manifest = decode(&before).await?;
+    let indices = indices_of(before, &manifest).await?;
+    // Ids that the held version gave out are not used again.
+    manifest.max_fragment_id = manifest.max_fragment_id.max(held.max_fragment_id);
+    manifest.next_row_id = manifest.next_row_id.max(held.next_row_id);
+    if let Some(id) = &mut manifest.max_allocated_field_id {
+        *id = held.max_field_id().max(*id);
+    }
+    let version = manifest.version;
+    encode_after(number, manifest, indices, Operation::Restore { version }).await
+}
+
+async fn indices_of(file: Bytes, manifest: &Manifest) -> Result<Vec<IndexMetadata>> {
+    let (memory, path) = (ObjectStore::memory(), Path::from("manifest"));
+    memory.inner.put(&path, file.into()).await?;
+    let location = ManifestLocation {
+        version: manifest.version,
+        path,
+        size: None,
+        naming_scheme: ManifestNamingScheme::V2,
+        e_tag: None,
+        identity: None,
+    };
+    Ok(read_manifest_indexes(&memory, &location, manifest).await?)
 }
 
 /// Encodes `manifest` as the version after `number`. A commit through Lance would refuse the hold.
