@@ -80,7 +80,7 @@ impl Catalog {
         let selection = self.select(scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
         let (view, (namespace, _)) = (&mounted.view, mounted.split(id));
         let found = selection
-            .partitions(&view.layout, &view.snapshot)?
+            .visible_partitions(&view.layout, &view.snapshot)?
             .into_iter();
         let named = found
             .map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
