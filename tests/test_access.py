@@ -23,6 +23,25 @@ OPERATIONS = {
     "count": ("reader", lambda api, ns: api.count(f"{ns}$t")),
     "list versions": ("reader", lambda api, ns: api.versions(f"{ns}$t")),
     "describe version": ("reader", lambda api, ns: api.table(f"{ns}$t", "version/describe")),
+    "query": ("reader", lambda api, ns: api.table(f"{ns}$t", "analyze_plan", k=1)),
+    "statistics": ("reader", lambda api, ns: api.table(f"{ns}$t", "stats")),
+    "list indexes": ("reader", lambda api, ns: api.table(f"{ns}$t", "index/list")),
+    "update": ("writer", lambda api, ns: api.table(f"{ns}$t", "update", updates=[["id", "1"]])),
+    "delete": ("writer", lambda api, ns: api.table(f"{ns}$t", "delete", predicate="true")),
+    "merge": (
+        "writer",
+        lambda api, ns: api.call(
+            "POST",
+            f"/v1/table/{ns}$t/merge_insert",
+            rows([1]),
+            on="id",
+            when_not_matched_insert_all=True,
+        ),
+    ),
+    "create index": (
+        "writer",
+        lambda api, ns: api.table(f"{ns}$t", "create_index", column="id", index_type="BTREE"),
+    ),
     "declare": ("writer", lambda api, ns: api.table(f"{ns}$u", "declare")),
     "create": ("writer", lambda api, ns: api.create(f"{ns}$u", rows([1]))),
     "insert": ("writer", lambda api, ns: api.insert(f"{ns}$t", rows([1]))),
@@ -55,6 +74,10 @@ def send_plausible(api, method, route, id):
     body = {
         "create": rows([1]) if route.startswith("/v1/table/{id}/create") else {},
         "insert": rows([1]),
+        "merge_insert": rows([1]),
+        "update": {"updates": [["id", "1"]]},
+        "delete": {"predicate": "true"},
+        "explain_plan": {"query": {"k": 1}},
         "register": {"location": "somewhere"},
         "rename": {"new_table_name": "renamed"},
         "version/create": {"version": 2, "manifest_path": "somewhere"},
@@ -120,6 +143,12 @@ def test_an_operation_needs_its_role(admin, ns, operation):
             call(admin.with_key(grant(ns, lower)), ns)
     assert (admin.tables(ns), admin.namespaces(ns), admin.count(f"{ns}$t")) == (["t"], ["n"], 1)
     call(admin.with_key(grant(ns, least)), ns)
+
+
+def test_only_an_admin_drops_an_index(admin, ns):
+    admin.create(f"{ns}$t", rows([0]))
+    with refused(codes.DENIED):
+        admin.with_key(grant(ns, "writer")).table(f"{ns}$t", "index/id_idx/drop")
 
 
 def test_a_reader_changes_no_version(admin, ns):
@@ -201,7 +230,7 @@ def test_a_grant_with_a_selector_covers_no_plain_table(admin, ns):
 
 
 def test_a_grant_on_a_key_that_the_namespace_lacks_covers_nothing(admin, contexts):
-    with refused(codes.INVALID, "tennant"):
+    with refused(codes.INVALID_INPUT, "tennant"):
         admin.with_key(grant(contexts, "reader", tennant="acme"))
     on_the_root = {"namespace": [], "selector": {"tennant": "acme"}, "role": "reader"}
     key = admin.with_key(on_the_root)
