@@ -48,6 +48,8 @@ OPERATIONS = {
     "create namespace": ("admin", lambda api, ns: api.namespace(f"{ns}$m", "create")),
     "drop namespace": ("admin", lambda api, ns: api.namespace(f"{ns}$n", "drop")),
     "drop": ("admin", lambda api, ns: api.table(f"{ns}$t", "drop")),
+    "drop columns": ("admin", lambda api, ns: api.table(f"{ns}$t", "drop_columns", columns=["id"])),
+    "schema metadata": ("admin", lambda api, ns: api.table(f"{ns}$t", "schema_metadata/update")),
     "deregister": ("admin", lambda api, ns: api.table(f"{ns}$t", "deregister")),
     "rename": ("admin", lambda api, ns: api.table(f"{ns}$t", "rename", new_table_name="u")),
 }
@@ -89,7 +91,17 @@ def send_plausible(api, method, route, id):
         "tags/delete": {"tag": "t"},
         "branches/create": {"name": "b"},
         "branches/delete": {"name": "b"},
+        "add_columns": {"new_columns": [{"name": "n", "expression": "1"}]},
+        "alter_columns": {"alterations": [{"path": "id", "rename": "n"}]},
+        "drop_columns": {"columns": ["id"]},
+        "update_field_metadata": {"updates": [{"path": "id", "metadata": {}}]},
+        "backfill_column": {"column": "id"},
+        "alter": {"actions": []},
     }.get(route.partition("{id}/")[2], {})
+    if route == "/v1/materialized_view/{id}/create":
+        body = {"kind": "query", "source_query": "SELECT 1 AS n", "output_schema": ""}
+    if route.startswith("/v1/transaction/"):
+        id += "$1"
     path = re.sub(r"{\w+}", "x", route.replace("{id}", id))
     return api.send(method, path, body if method == "POST" else None)
 

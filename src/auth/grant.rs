@@ -62,6 +62,17 @@ impl Grant {
         }
     }
 
+    /// What both grants allow, if anything.
+    pub(super) fn shared_with(&self, other: &Self) -> Option<Self> {
+        let mut shared = Self {
+            namespace: self.namespace.clone().max(other.namespace.clone()),
+            selector: self.selector.clone(),
+            role: self.role.min(other.role),
+        };
+        shared.selector.0.extend(other.selector.0.clone());
+        (self.includes(&shared) && other.includes(&shared)).then_some(shared)
+    }
+
     /// Whether everything that `other` allows is allowed by this grant.
     pub(super) fn includes(&self, other: &Self) -> bool {
         let kept = |(key, value)| other.selector.0.get(key) == Some(value);
@@ -99,6 +110,21 @@ mod tests {
             grant(&["a"], &json!({"tenant": null}), "reader"),
         ] {
             assert!(!own.includes(&wider), "{wider:?}");
+        }
+    }
+
+    #[test]
+    fn two_grants_share_only_what_both_allow() {
+        let own = grant(&["a"], &json!({"tenant": "acme"}), "admin");
+        let both = grant(&["a", "b"], &json!({"tenant": "acme", "n": 1}), "reader");
+        let other = grant(&["a", "b"], &json!({"n": 1}), "reader");
+        assert_eq!(own.shared_with(&other), Some(both.clone()));
+        assert_eq!(other.shared_with(&own), Some(both));
+        for apart in [
+            grant(&["b"], &json!({}), "admin"),
+            grant(&["a"], &json!({"tenant": "globex"}), "admin"),
+        ] {
+            assert_eq!(own.shared_with(&apart), None);
         }
     }
 

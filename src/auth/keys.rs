@@ -229,13 +229,18 @@ impl Authenticator {
 
     /// Whether the key with this id would be accepted now.
     pub async fn is_valid(&self, id: &str) -> Result<bool> {
+        Ok(self.scope_of(id).await?.is_some())
+    }
+
+    /// The scope of a key that would be accepted now, for work that it asked for earlier.
+    pub async fn scope_of(&self, id: &str) -> Result<Option<Scope>> {
         if id == GIVEN_ADMIN {
-            return Ok(self.open_to_all || self.admin_hash.is_some());
+            let is_given = self.open_to_all || self.admin_hash.is_some();
+            return Ok(is_given.then(|| self.admin.clone()));
         }
-        match self.row(id).await? {
-            Some(row) => Ok(!KeyInfo::from_row(&row)?.has_expired()),
-            None => Ok(false),
-        }
+        let key = self.row(id).await?.as_ref().map(KeyInfo::from_row);
+        let key = key.transpose()?.filter(|key| !key.has_expired());
+        Ok(key.map(|key| Scope(Arc::new(key))))
     }
 
     async fn row(&self, id: &str) -> Result<Option<Entry>> {

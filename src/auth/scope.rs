@@ -23,6 +23,20 @@ impl Scope {
         &self.0
     }
 
+    /// This caller, with only what `grants` allow as well.
+    #[must_use]
+    pub fn within(&self, grants: &[Grant]) -> Self {
+        if grants == self.0.grants {
+            return self.clone();
+        }
+        let own = self.0.grants.iter();
+        let shared = own.flat_map(|own| grants.iter().filter_map(|other| own.shared_with(other)));
+        Self(Arc::new(KeyInfo {
+            grants: shared.collect(),
+            ..self.key().clone()
+        }))
+    }
+
     /// The grants on `path` and on the namespaces above it.
     pub fn grants_over<'a>(&'a self, path: &'a [String]) -> impl Iterator<Item = &'a Grant> {
         let grants = self.0.grants.iter();

@@ -81,7 +81,7 @@ impl Catalog {
         }
     }
 
-    async fn create_plain(
+    pub(super) async fn create_plain(
         &self,
         id: &Id,
         role: Role,

@@ -6,11 +6,13 @@
 mod batch;
 mod browse;
 mod changes;
+mod columns;
 mod deletions;
 mod describe;
 mod folders;
 mod history;
 mod insert;
+pub mod jobs;
 mod journal;
 mod listing;
 mod locations;
@@ -31,6 +33,7 @@ use std::sync::Arc;
 
 pub use batch::Batch;
 pub use browse::PartitionInfo;
+pub use columns::Changed;
 pub use deletions::CredentialLife;
 pub use describe::Details;
 pub use namespaces::DropBehavior;

@@ -15,6 +15,7 @@ use url::Url;
 use super::logging::Logging;
 use super::say;
 use crate::auth::{Authenticator, signing_key};
+use crate::catalog::jobs::{JobOptions, Jobs};
 use crate::catalog::{Catalog, CredentialLife};
 use crate::error::{Error, Result};
 use crate::http::{self, App};
@@ -69,6 +70,8 @@ pub struct Serve {
     logging: Logging,
     #[command(flatten)]
     limits: Limits,
+    #[command(flatten)]
+    jobs: JobOptions,
 }
 
 impl Serve {
@@ -94,6 +97,7 @@ impl Serve {
         let app = self.assemble(address).await?;
         if !self.read_only {
             tokio::spawn(app.catalog.clone().sweep_forever());
+            tokio::spawn(app.jobs.clone().run_forever());
         }
         let service = http::service(app);
         say(&format!("listening on http://{address}"));
@@ -190,7 +194,14 @@ impl Serve {
             say(&format!("administrator key: {}", key.expose()));
         }
         tracing::info!(root, %address, "serving");
+        let auth = Arc::new(auth);
         Ok(App {
+            jobs: Arc::new(Jobs::new(
+                catalog.clone(),
+                auth.clone(),
+                &options,
+                self.jobs,
+            )?),
             catalog,
             auth,
             vendor,

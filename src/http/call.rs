@@ -22,7 +22,7 @@ use super::App;
 use super::dialect::Dialect;
 use super::upload::Upload;
 use crate::auth::{Role, Scope};
-use crate::catalog::Target;
+use crate::catalog::{Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
 use crate::limits::{Limits, within};
@@ -75,6 +75,9 @@ pub struct Call<T> {
 
 /// A call whose fields are in the query string and whose body is an Arrow stream.
 pub struct ArrowCall<T>(pub Call<T>, pub Upload);
+
+/// A call whose fields are in the query string and whose body is a map of text, all of it data.
+pub struct MapCall<T>(pub Call<T>, pub Properties);
 
 impl<T> Call<T> {
     pub async fn target(&self, role: Role) -> Result<Target> {
@@ -134,6 +137,18 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for ArrowCall<T> {
         let upload = Upload::new(body, app.limits.max_batch_bytes);
         let caller = Caller::from_request_parts(&mut parts, app).await?;
         Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, upload))
+    }
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for MapCall<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let caller = Caller::from_request_parts(&mut parts, app).await?;
+        let pairs = read_json(&parts, body, &app.limits).await?;
+        let pairs = read_as("the body", Value::Object(pairs))?;
+        Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, pairs))
     }
 }
 

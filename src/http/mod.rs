@@ -25,6 +25,7 @@ pub use routes::keys::{CreatedKey, KeyList};
 
 use crate::auth::Authenticator;
 use crate::catalog::Catalog;
+use crate::catalog::jobs::Jobs;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::storage::Location;
@@ -33,7 +34,8 @@ use crate::vending::{Standing, Vendor};
 /// Everything that handlers share.
 pub struct App {
     pub catalog: Arc<Catalog>,
-    pub auth: Authenticator,
+    pub auth: Arc<Authenticator>,
+    pub jobs: Arc<Jobs>,
     pub vendor: Vendor,
     pub limits: Limits,
     pub read_only: bool,

@@ -1,5 +1,6 @@
 //! Writing rows: data files first, then one commit that makes them all visible.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -39,6 +40,8 @@ pub struct Draft {
     /// The schema that the files were written with, unless they follow that of `base`.
     schema: Option<Schema>,
     fragments: Vec<Fragment>,
+    /// The most rows in a fragment, if not Lance's default.
+    pub rows_per_file: Option<NonZeroUsize>,
 }
 
 impl Draft {
@@ -50,6 +53,7 @@ impl Draft {
             mode,
             schema: None,
             fragments: Vec::new(),
+            rows_per_file: None,
         }
     }
 
@@ -75,13 +79,17 @@ impl Draft {
     }
 
     pub async fn write(&mut self, rows: Rows) -> Result<()> {
+        let defaults = self.table.access.write_params();
         let params = WriteParams {
             mode: match self.mode {
                 WriteMode::Append => lance::dataset::WriteMode::Append,
                 WriteMode::Create | WriteMode::Overwrite => lance::dataset::WriteMode::Overwrite,
             },
             max_bytes_per_file: LARGEST_FILE_BYTES,
-            ..self.table.access.write_params()
+            max_rows_per_file: self
+                .rows_per_file
+                .map_or(defaults.max_rows_per_file, NonZeroUsize::get),
+            ..defaults
         };
         let insert = InsertBuilder::new(self.destination()).with_params(&params);
         let written = rows.feed(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));

@@ -63,6 +63,26 @@ stand_ins!(
 );
 
 stand_ins!(
+    AlterTableAddColumnsRequest,
+    AlterTableAddColumnsResponse,
+    AlterTableAlterColumnsRequest,
+    AlterTableAlterColumnsResponse,
+    AlterTableBackfillColumnsRequest,
+    AlterTableBackfillColumnsResponse,
+    AlterTableDropColumnsRequest,
+    AlterTableDropColumnsResponse,
+    AlterTransactionRequest,
+    AlterTransactionResponse,
+    CreateMaterializedViewRequest,
+    CreateMaterializedViewResponse,
+    DescribeTransactionRequest,
+    DescribeTransactionResponse,
+    RefreshMaterializedViewRequest,
+    RefreshMaterializedViewResponse,
+    UpdateFieldMetadataResponse,
+);
+
+stand_ins!(
     AnalyzeTableQueryPlanRequest,
     CreateTableIndexRequest,
     CreateTableIndexResponse,

@@ -2,10 +2,12 @@
 
 mod batches;
 mod changes;
+mod columns;
 mod data;
 mod health;
 mod history;
 mod indexes;
+mod jobs;
 pub mod keys;
 mod namespaces;
 mod partitions;
@@ -39,6 +41,8 @@ pub fn all() -> Routes {
         .merge(versions::routes())
         .merge(history::routes())
         .merge(batches::routes())
+        .merge(columns::routes())
+        .merge(jobs::routes())
         .merge(partitions::routes())
         .merge(keys::routes())
         .merge(health::routes())

@@ -1,0 +1,226 @@
+//! A table's schema: its columns and their metadata.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::DataType;
+use axum::Json;
+use lance::arrow::json::JsonDataType;
+use lance::dataset::ColumnAlteration;
+use lance_namespace::models::{
+    AddColumnsEntry, AlterColumnsEntry, AlterTableAddColumnsRequest, AlterTableAddColumnsResponse,
+    AlterTableAlterColumnsRequest, AlterTableAlterColumnsResponse, AlterTableDropColumnsRequest,
+    AlterTableDropColumnsResponse, UpdateFieldMetadataResponse,
+};
+use lance_namespace::schema::convert_json_arrow_type;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::catalog::{Changed, Properties};
+use crate::error::{Error, Result};
+use crate::http::call::{Call, MapCall};
+use crate::http::openapi::doc;
+use crate::http::reply::signed;
+use crate::limits::Limits;
+use crate::table::{Expression, FieldUpdate, Revision, SchemaChange};
+
+/// For the entries of one request, which are checked against each other.
+const MOST_ENTRIES: usize = 1000;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(add))
+        .routes(routes!(alter))
+        .routes(routes!(drop_columns))
+        .routes(routes!(update_schema_metadata))
+        .routes(routes!(update_field_metadata))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct OnBranch {
+    branch: Option<String>,
+}
+
+// The upstream model cannot carry the null that deletes a key.
+#[derive(Deserialize, ToSchema)]
+struct UpdateFieldMetadataRequest {
+    branch: Option<String>,
+    updates: Vec<UpdateFieldMetadataEntry>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct UpdateFieldMetadataEntry {
+    path: String,
+    /// A null deletes its key.
+    metadata: HashMap<String, Option<String>>,
+    /// Whether the field's other keys are deleted.
+    replace: Option<bool>,
+}
+
+/// Adds columns, each from a SQL `expression` evaluated now or `computed` by later backfills.
+#[utoipa::path(post, path = "/v1/table/{id}/add_columns", operation_id = "AlterTableAddColumns", tag = "Schema",
+    request_body = doc::AlterTableAddColumnsRequest, responses((status = OK, body = doc::AlterTableAddColumnsResponse)))]
+async fn add(
+    call: Call<AlterTableAddColumnsRequest>,
+) -> Result<Json<AlterTableAddColumnsResponse>> {
+    let change = additions(&call.body.new_columns, &call.caller.app.limits)?;
+    let changed = apply(&call, call.body.branch.as_deref(), change).await?;
+    let version = signed(changed.version());
+    Ok(Json(AlterTableAddColumnsResponse::new(version)))
+}
+
+/// Renames columns, casts them, or changes whether they take nulls.
+#[utoipa::path(post, path = "/v1/table/{id}/alter_columns", operation_id = "AlterTableAlterColumns", tag = "Schema",
+    request_body = doc::AlterTableAlterColumnsRequest, responses((status = OK, body = doc::AlterTableAlterColumnsResponse)))]
+async fn alter(
+    call: Call<AlterTableAlterColumnsRequest>,
+) -> Result<Json<AlterTableAlterColumnsResponse>> {
+    let entries = entries("alterations", &call.body.alterations)?.iter();
+    let alterations = entries.map(|entry| alteration(entry, &call.caller.app.limits));
+    let change = SchemaChange::Alter(alterations.collect::<Result<_>>()?);
+    let changed = apply(&call, call.body.branch.as_deref(), change).await?;
+    let version = signed(changed.version());
+    Ok(Json(AlterTableAlterColumnsResponse::new(version)))
+}
+
+/// Drops columns. Their values stay in earlier versions.
+#[utoipa::path(post, path = "/v1/table/{id}/drop_columns", operation_id = "AlterTableDropColumns", tag = "Schema",
+    request_body = doc::AlterTableDropColumnsRequest, responses((status = OK, body = doc::AlterTableDropColumnsResponse)))]
+async fn drop_columns(
+    call: Call<AlterTableDropColumnsRequest>,
+) -> Result<Json<AlterTableDropColumnsResponse>> {
+    let change = SchemaChange::Drop(entries("columns", &call.body.columns)?.to_vec());
+    let changed = apply(&call, call.body.branch.as_deref(), change).await?;
+    let commit = changed.commit().await;
+    Ok(Json(AlterTableDropColumnsResponse {
+        transaction_id: commit.transaction_id,
+        ..AlterTableDropColumnsResponse::new(signed(commit.version))
+    }))
+}
+
+/// Replaces the schema's metadata with the body, in which every key is data.
+#[utoipa::path(post, path = "/v1/table/{id}/schema_metadata/update", operation_id = "UpdateTableSchemaMetadata", tag = "Schema",
+    params(OnBranch), request_body = HashMap<String, String>, responses((status = OK, body = HashMap<String, String>)))]
+async fn update_schema_metadata(
+    MapCall(call, pairs): MapCall<OnBranch>,
+) -> Result<Json<Properties>> {
+    let change = SchemaChange::SchemaMetadata(pairs);
+    let changed = apply(&call, call.body.branch.as_deref(), change).await?;
+    Ok(Json(changed.schema_metadata()))
+}
+
+/// Sets and deletes keys in the metadata of fields.
+#[utoipa::path(post, path = "/v1/table/{id}/update_field_metadata", operation_id = "UpdateFieldMetadata", tag = "Schema",
+    request_body = UpdateFieldMetadataRequest, responses((status = OK, body = doc::UpdateFieldMetadataResponse)))]
+async fn update_field_metadata(
+    call: Call<UpdateFieldMetadataRequest>,
+) -> Result<Json<UpdateFieldMetadataResponse>> {
+    let entries = entries("updates", &call.body.updates)?;
+    let paths: Vec<_> = entries.iter().map(|entry| entry.path.clone()).collect();
+    let updates = entries.iter().map(|entry| FieldUpdate {
+        path: entry.path.clone(),
+        entries: entry.metadata.clone(),
+        replace: entry.replace == Some(true),
+    });
+    let change = SchemaChange::FieldMetadata(updates.collect());
+    let changed = apply(&call, call.body.branch.as_deref(), change).await?;
+    Ok(Json(UpdateFieldMetadataResponse {
+        fields: Some(changed.field_metadata(&paths)?),
+        ..UpdateFieldMetadataResponse::new(signed(changed.version()))
+    }))
+}
+
+async fn apply<T>(call: &Call<T>, branch: Option<&str>, change: SchemaChange) -> Result<Changed> {
+    let branch = Revision::on_branch(branch)?;
+    let target = call.target(Role::Admin).await?;
+    target.change_schema(branch, change).await
+}
+
+fn entries<'a, T>(field: &str, given: &'a [T]) -> Result<&'a [T]> {
+    let counted = Some(given).filter(|given| (1..=MOST_ENTRIES).contains(&given.len()));
+    counted.ok_or_else(|| Error::invalid(format!("{field} takes 1 to {MOST_ENTRIES} entries")))
+}
+
+/// The refusal of a field that carries Python code.
+pub(super) fn pickled(field: &str) -> Error {
+    Error::Unsupported(format!(
+        "{field} needs a pickled Python function, which this server never runs, since loading one \
+         executes the caller's code; use SQL, or compute the values in the client"
+    ))
+}
+
+fn additions(given: &[AddColumnsEntry], limits: &Limits) -> Result<SchemaChange> {
+    let (mut evaluated, mut computed) = (Vec::new(), Vec::new());
+    for entry in entries("new_columns", given)? {
+        if matches!(entry.virtual_column, Some(Some(_))) {
+            return Err(pickled("virtual_column"));
+        }
+        let name = &entry.name;
+        limits.check_name(name)?;
+        let texts = (entry.expression.clone(), entry.computed.clone());
+        let (columns, text) = match (texts.0.flatten(), texts.1.flatten()) {
+            (Some(text), None) => (&mut evaluated, text),
+            (None, Some(text)) => (&mut computed, text),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "column {name:?} needs exactly one of `expression` and `computed`"
+                )));
+            }
+        };
+        columns.push((name.clone(), Expression::parse(name, &text, limits)?));
+    }
+    match (evaluated.is_empty(), computed.is_empty()) {
+        (_, true) => Ok(SchemaChange::Add(evaluated)),
+        (true, _) => Ok(SchemaChange::Declare(computed)),
+        _ => Err(Error::invalid(
+            "send columns with `expression` and columns with `computed` in separate requests",
+        )),
+    }
+}
+
+fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<ColumnAlteration> {
+    if matches!(entry.virtual_column, Some(Some(_))) {
+        return Err(pickled("virtual_column"));
+    }
+    let (rename, nullable) = (entry.rename.clone().flatten(), entry.nullable.flatten());
+    let data_type = entry.data_type.as_ref().map(data_type).transpose()?;
+    match &rename {
+        Some(name) => limits.check_name(name)?,
+        None if nullable.is_none() && data_type.is_none() => {
+            return Err(Error::invalid(format!(
+                "the alteration of {:?} needs rename, nullable or data_type",
+                entry.path
+            )));
+        }
+        None => {}
+    }
+    Ok(ColumnAlteration {
+        path: entry.path.clone(),
+        rename,
+        nullable,
+        data_type,
+    })
+}
+
+/// The spec sends a JsonArrowDataType, the reference server takes its name alone, and LanceDB has
+/// names of its own, such as `string` and `double`.
+fn data_type(given: &Value) -> Result<DataType> {
+    let object = match given {
+        Value::String(name) => json!({"type": name}),
+        other => other.clone(),
+    };
+    let of_spec = || convert_json_arrow_type(&serde_json::from_value(object.clone()).ok()?).ok();
+    let of_lancedb = || {
+        let parsed: JsonDataType = serde_json::from_value(object.clone()).ok()?;
+        DataType::try_from(&parsed).ok()
+    };
+    // Both readers panic on some malformed types.
+    let read = std::panic::catch_unwind(|| of_spec().or_else(of_lancedb));
+    read.ok().flatten().ok_or_else(|| {
+        Error::invalid(r#"data_type is not a JsonArrowDataType, such as {"type": "int64"}"#)
+    })
+}
