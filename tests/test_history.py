@@ -158,6 +158,19 @@ def test_a_branch_is_deleted_with_its_files_once_nothing_rests_on_it(table):
     assert (table.ids(("a", None)), table.ids(("a/b", None))) == ([1, 2, 5], [1, 2])
 
 
+def test_a_branch_behind_the_gateway_uses_the_index_and_deletions_of_its_parent(plain):
+    api = plain.writer
+    plain.open().create_scalar_index("id", "BTREE")
+    api.insert(plain.id, rows([3, 4]))
+    api.table(plain.id, "delete", predicate="id = 3")
+    api.table(plain.id, "branches/create", name="dev")
+    assert api.count(plain.id, "id = 2", branch="dev") == 1
+    api.table(plain.id, "update", predicate="id = 4", updates=[["id", "5"]], branch="dev")
+    api.table(plain.id, "delete", predicate="id = 1", branch="dev")
+    assert ids(plain.open(("dev", None)).to_table(filter="id < 9")) == [2, 5]
+    assert plain.ids() == [1, 2, 4]
+
+
 def test_a_branch_shows_nothing_of_the_server_s_directory(gateway_server, plain):
     plain.writer.table(plain.id, "branches/create", name="dev")
     plain.writer.insert(plain.id, rows([3]), branch="dev")
