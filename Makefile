@@ -8,6 +8,9 @@ BENCH_ARGS ?=
 
 TOOLS := .tools
 VENV := $(TOOLS)/venv
+FETCH := $(VENV)/bin/python scripts/fetch_program.py
+NODE_CLIENT := $(TOOLS)/node-client
+NPM := PATH="$(CURDIR)/$(TOOLS)/node/bin:$$PATH" npm --no-audit --no-fund --ignore-scripts
 
 # Lance's build scripts run `protoc`. A fetched one goes last on PATH, and PROTOC stays unset:
 # cargo rebuilds Lance whenever that variable changes.
@@ -18,7 +21,7 @@ CARGO := $(if $(PROTOC_IF_MISSING),PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" )cargo
 BUILD_IF_NEEDED := $(if $(PENNON_BIN),,build)
 BIN := $(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/debug/pennon)
 
-.PHONY: bench soak wrk release demo test test-rust test-python crash simulate lint lint-rust lint-python build openapi tools pins
+.PHONY: bench soak wrk release demo test test-rust test-python crash simulate fuzz-api lint lint-rust lint-python build openapi tools pins
 .DELETE_ON_ERROR:
 
 demo: $(BUILD_IF_NEEDED) $(VENV)/clients.installed
@@ -29,16 +32,17 @@ test: test-rust test-python
 test-rust: $(PROTOC_IF_MISSING)
 	$(CARGO) test --locked
 
-# Without MinIO the other tests still run; those that need it say so, and fail when CI is set.
+# Without MinIO or Node.js the other tests run; those that need one say so, and fail when CI is set.
 test-python: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
-	-$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
+	-$(FETCH) minio $(TOOLS)/minio
+	-@$(MAKE) --no-print-directory --silent $(NODE_CLIENT)/installed
 	PENNON_BIN="$(BIN)" $(VENV)/bin/pytest -n auto --maxprocesses 4 $(PYTEST_ARGS)
 
 BENCH = PENNON_BIN="$(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/release/pennon)" \
 	PYTHONPATH=tests $(VENV)/bin/python -m benches
 
 bench: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
-	-$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
+	-$(FETCH) minio $(TOOLS)/minio
 	$(BENCH) $(BENCH_ARGS)
 
 soak: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
@@ -52,12 +56,23 @@ wrk:
 PENNON_CRASH_ROUNDS ?= 100
 PENNON_SIM_SEEDS ?= 100
 
-crash: $(BUILD_IF_NEEDED) tools
+crash: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
+	$(FETCH) minio $(TOOLS)/minio
 	PENNON_BIN="$(BIN)" PENNON_CRASH_ROUNDS=$(PENNON_CRASH_ROUNDS) \
 		$(VENV)/bin/pytest -rP tests/test_crashes.py $(PYTEST_ARGS)
 
 simulate: $(PROTOC_IF_MISSING)
 	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib manifest::simulation
+
+# Longer runs of the two random tests of the API. Each run takes a new seed unless one is given.
+PENNON_SEED ?= $(shell date +%s)
+PENNON_FUZZ_EXAMPLES ?= 50
+PENNON_DIFFERENTIAL_STEPS ?= 2000
+
+fuzz-api: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
+	PENNON_BIN="$(BIN)" PENNON_SEED=$(PENNON_SEED) PENNON_FUZZ_EXAMPLES=$(PENNON_FUZZ_EXAMPLES) \
+		PENNON_DIFFERENTIAL_STEPS=$(PENNON_DIFFERENTIAL_STEPS) $(VENV)/bin/pytest --timeout 0 \
+		tests/test_schemathesis.py tests/test_differential.py $(PYTEST_ARGS)
 
 lint: lint-python lint-rust
 
@@ -81,15 +96,16 @@ openapi: $(BUILD_IF_NEEDED)
 	"$(BIN)" openapi > $(TOOLS)/openapi.json
 	mv $(TOOLS)/openapi.json openapi/pennon.json
 
-tools: $(PROTOC_IF_MISSING) $(VENV)/dev.installed
-	$(VENV)/bin/python scripts/fetch_minio.py $(TOOLS)/minio
+tools: $(PROTOC_IF_MISSING) $(VENV)/dev.installed $(NODE_CLIENT)/installed
+	$(FETCH) minio $(TOOLS)/minio
 
-# Resolves the dependency groups of pyproject.toml again. Needs uv.
+# Resolves the dependency groups of pyproject.toml, and tests/node/package.json, again. Needs uv.
 pins:
 	for group in clients dev protoc; do \
 		uv pip compile --quiet --universal --python-version 3.11 --no-annotate --upgrade \
 			--custom-compile-command 'make pins' --group $$group -o requirements/$$group.txt || exit; \
 	done
+	cd tests/node && $(NPM) update --package-lock-only --omit-lockfile-registry-resolved
 
 # Two pip runs must not share the virtual environment.
 .NOTPARALLEL:
@@ -105,3 +121,10 @@ $(VENV)/%.installed: requirements/%.txt $(VENV)/pyvenv.cfg
 $(TOOLS)/bin/protoc: scripts/protoc $(VENV)/protoc.installed
 	mkdir -p $(@D)
 	cp $< $@
+
+$(NODE_CLIENT)/installed: tests/node/package.json tests/node/package-lock.json | $(VENV)/dev.installed
+	-$(FETCH) node $(TOOLS)/node
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && $(NPM) --engine-strict --loglevel error ci
+	@touch $@

@@ -11,10 +11,12 @@ pytest.register_assert_rewrite("support")
 from support.api import Api
 from support.data import unique
 from support.minio import Minio, find_minio
+from support.node import find_node
 from support.roots import Bucket, Directory, Root
 from support.server import Server
 
 NO_MINIO = "MINIO IS MISSING, so buckets and STS were NOT tested; run `make tools`"
+NO_NODE = "NODE.JS OR ITS LANCEDB IS MISSING, so that client was NOT tested; run `make tools`"
 
 
 def pytest_configure() -> None:
@@ -30,18 +32,27 @@ def pytest_configure() -> None:
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    if not find_minio():
-        terminalreporter.write_sep("!", NO_MINIO, red=True, bold=True)
+    for program, warning in [(find_minio(), NO_MINIO), (find_node(), NO_NODE)]:
+        if not program:
+            terminalreporter.write_sep("!", warning, red=True, bold=True)
+
+
+def required(program: str | None, warning: str) -> str:
+    if not program:
+        if os.environ.get("CI"):
+            pytest.fail(warning, pytrace=False)
+        pytest.skip(warning)
+    return program
+
+
+@pytest.fixture(scope="session")
+def node() -> str:
+    return required(find_node(), NO_NODE)
 
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Minio]:
-    program = find_minio()
-    if not program:
-        if os.environ.get("CI"):
-            pytest.fail(NO_MINIO, pytrace=False)
-        pytest.skip(NO_MINIO)
-    running = Minio(program, tmp_path_factory.mktemp("minio"))
+    running = Minio(required(find_minio(), NO_MINIO), tmp_path_factory.mktemp("minio"))
     yield running
     running.stop()
 

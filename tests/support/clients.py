@@ -14,9 +14,16 @@ def _properties(api: Api) -> dict[str, str]:
     return {"uri": api.url} | ({"headers.x-api-key": api.key} if api.key else {})
 
 
-def connect(api: Api) -> Any:
-    """LanceDB."""
-    return lancedb.connect_namespace("rest", _properties(api))
+def connect(api: Api, pushdown: list[str] | None = None) -> Any:
+    """LanceDB. It works on storage itself, but for the operations named in `pushdown`."""
+    return lancedb.connect_namespace(
+        "rest", _properties(api), namespace_client_pushdown_operations=pushdown
+    )
+
+
+def remote(api: Api) -> Any:
+    """LanceDB, sending all its work to the server."""
+    return lancedb.connect("db://pennon", api_key=api.key, region="local", host_override=api.url)
 
 
 def rest_namespace(api: Api) -> Any:
