@@ -4,7 +4,6 @@ Random names reach nothing but a 404, so most requests are pointed at a real tab
 given some of its columns, tags and versions. `make fuzz-api` runs many more, from a new seed.
 """
 
-import copy
 import itertools
 import json
 import os
@@ -210,7 +209,7 @@ def test_no_request_gets_a_5xx_or_a_reply_outside_the_document(fuzzed, document,
     statuses = []
     for original, mix in itertools.product(cases, range(MIXES + 1)):
         parts = {part: getattr(original, part) for part in ("path_parameters", "query", "body")}
-        case = operation.Case(media_type=original.media_type, **copy.deepcopy(parts))
+        case = operation.Case(media_type=original.media_type, **parts)
         kind = chance.choice(["plain", "partition"])
         if mix:
             world.mix_into(case, chance, kind)
