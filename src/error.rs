@@ -11,12 +11,13 @@ use datafusion::error::DataFusionError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// How Arrow and DataFusion begin the errors that a caller's expression or values cause.
-const CAUSED_BY_VALUES: [&str; 9] = [
+const CAUSED_BY_VALUES: [&str; 10] = [
     "Arithmetic overflow",
     "Cast error",
     "Compute error",
     "Divide by zero",
     "Error during planning",
+    "Execution error",
     "Invalid argument error",
     "Optimizer rule",
     "Parser error",
@@ -210,7 +211,7 @@ fn names_held_flag(message: &str) -> bool {
 }
 
 /// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.
-fn without_source_locations(message: &str) -> String {
+pub fn without_source_locations(message: &str) -> String {
     let kept: Vec<&str> = message
         .split(", ")
         .filter(|part| !part.contains(".rs:"))

@@ -113,6 +113,16 @@ def test_racing_merges_create_a_partition_and_keep_every_row(admin):
     assert agents(table) == {n: f"a{n}" for n in range(4)}
 
 
+def test_a_refused_merge_creates_no_partition(admin):
+    name = partitioned(admin)
+    table = Subject(f"{name}$tenant=acme", admin)
+    with rejected(codes.TABLE_NOT_FOUND):
+        table.merge(rows([1]), **UPSERT, branch="nope")
+    with rejected(codes.INVALID_INPUT, "nope"):
+        table.merge(rows([1]), **UPSERT, when_matched_update_all_filt="target.nope = 1")
+    assert admin.partitions(name) == []
+
+
 def test_a_merge_writes_a_table_that_is_only_declared(admin, ns):
     table = Subject(f"{ns}$t", admin)
     admin.table(table.id, "declare")

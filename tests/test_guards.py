@@ -1,4 +1,4 @@
-"""Requests that are small or innocent to look at, and would do great harm if taken at their word."""
+"""Requests that look harmless, and would do great harm if taken at their word."""
 
 import pyarrow as pa
 import pytest

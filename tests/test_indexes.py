@@ -154,6 +154,9 @@ def test_a_bad_index_is_refused_with_its_cause(table):
         table.client.create_table_scalar_index(
             table.id, {"column": "vector", "index_type": "IVF_FLAT"}
         )
+    with rejected(codes.INVALID_INPUT, "Lance's own"):
+        reserved = {"column": "id", "index_type": "BTREE", "name": "__lance_frag_reuse"}
+        table.client.create_table_index(table.id, reserved)
     with refused(codes.INVALID_INPUT, "num_workers"):
         table.api.table(table.id, "create_index", column="text", index_type="FTS", num_workers=999)
     assert table.dataset().version == 1

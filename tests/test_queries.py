@@ -105,6 +105,7 @@ def test_a_plain_full_text_query_ranks_as_pylance_does(table):
         ({"vector": NEAR_3, "distance_type": "far"}, codes.INVALID_INPUT, "cosine"),
         ({"filter": "nope = 1"}, codes.INVALID_INPUT, "nope"),
         ({"filter": "CAST(text AS INT) = 1"}, codes.INVALID_INPUT, "red fox"),
+        ({"filter": "chr(id - 5) = tenant"}, codes.INVALID_INPUT, "Execution error"),
         ({"full_text_query": {}}, codes.INVALID_INPUT, "string_query"),
         ({"version": 99}, codes.VERSION_NOT_FOUND, "99"),
     ],
@@ -171,3 +172,11 @@ def test_batches_with_different_dictionaries_make_one_file(open_server, size, ke
         == lance.dataset(admin.table(id, "describe")["location"]).to_table().to_pylist()
     )
     assert pa.types.is_dictionary(found["role"].type) == kept
+
+
+def test_dictionaries_that_overflow_their_keys_together_arrive_as_plain_values(admin, ns):
+    table, kind = Subject(f"{ns}$t", admin), pa.dictionary(pa.int8(), pa.string())
+    words = [f"word {n}" for n in range(200)]
+    admin.create(table.id, pa.table({"word": pa.array(words[:100], kind)}))
+    admin.insert(table.id, pa.table({"word": pa.array(words[100:], kind)}))
+    assert table.query()["word"].to_pylist() == words

@@ -108,7 +108,7 @@ impl Target {
     ) -> Result<(Commit, MergeStats)> {
         let is_unwritten = match self.whole() {
             Ok(part) => part.open(branch).await?.is_none(),
-            Err(Error::TableNotFound(_)) => true,
+            Err(Error::TableNotFound(_)) if branch.is_latest() => true,
             Err(refusal) => return Err(refusal),
         };
         if is_unwritten {
@@ -122,15 +122,17 @@ impl Target {
     /// Writes the first version with no rows, so that merges which race for it still match.
     async fn merge_into_nothing(&self, merge: &Merge, rows: Rows) -> Result<(Commit, MergeStats)> {
         let rows = self.own_rows(rows)?;
-        if let Some(column) = merge
-            .on
-            .iter()
-            .find(|column| rows.schema.index_of(column).is_err() && !column.contains(['.', '`']))
-        {
-            return Err(Error::ColumnNotFound(format!(
-                "the rows have no column {column:?} to match on"
-            )));
-        }
+        // A dry run first, so that a merge that cannot work creates nothing.
+        let schema = self
+            .partitioned
+            .as_ref()
+            .map_or(&rows.schema, |partitioned| {
+                &partitioned.view.layout.arrow_schema
+            });
+        let no_rows = Rows::of(rows.schema.clone(), Vec::new());
+        merge
+            .run(Arc::new(table::empty_dataset(schema).await?), no_rows)
+            .await?;
         let part = self.write_empty(rows.schema.clone()).await?;
         merge
             .run(Arc::new(part.to_change(&Revision::default()).await?), rows)

@@ -155,6 +155,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for MapCall<T> {
 impl<T: DeserializeOwned> Call<T> {
     fn new(caller: Caller, uri: &Uri, mut fields: Fields) -> Result<Self> {
         let delimiter = merge_query(uri, &mut fields)?;
+        caller.dialect.rename(uri.path(), &mut fields);
         // These two repeat what the headers carry.
         fields.remove("identity");
         fields.remove("context");

@@ -5,9 +5,11 @@
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use axum::http::header::CONTENT_LENGTH;
-use axum::http::{StatusCode, Uri};
+use axum::http::{HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
+use lance_index::scalar::inverted::query::FtsQuery;
 use lance_namespace::models::JsonArrowSchema;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::Fields;
@@ -41,8 +43,15 @@ pub(super) async fn serve(
     }
     request.extensions_mut().insert(Dialect::Remote);
     let mut response = api(request).await;
-    if matches!(response.extensions().get(), Some(Error::TableExists(_))) {
+    announce(&mut response);
+    // The client knows a duplicate by status 400, and takes most 404s for a missing table.
+    if let Some(Error::TableExists(_) | Error::ColumnNotFound(_) | Error::NoRoute(_)) =
+        response.extensions().get()
+    {
         *response.status_mut() = StatusCode::BAD_REQUEST;
+    }
+    if path.ends_with("/update/") {
+        return rewrite(response, |reply| json!({"version": reply.get("version"), "rows_updated": reply.get("updated_rows")})).await;
     }
     if path == TABLES {
         return rewrite(response, |mut list| {
@@ -60,6 +69,14 @@ pub(super) async fn serve(
         .await;
     }
     response
+}
+
+/// Tells the client which revision of its protocol to speak. Below this one it would send a
+/// structured full-text query as its bare terms, and above it uploads in parts.
+pub fn announce(response: &mut Response) {
+    response
+        .headers_mut()
+        .insert("phalanx-version", HeaderValue::from_static("0.3.0"));
 }
 
 /// The client lists the root's tables where the spec lists all, and pages by a table's name.
@@ -103,10 +120,21 @@ async fn rewrite(response: Response, change: impl FnOnce(Value) -> Value) -> Res
 }
 
 impl Dialect {
-    /// Puts the fields of a query into the spec's shapes.
-    pub fn query(self, fields: &mut Fields) {
+    /// Puts the fields of a query into the spec's shapes. A structured full-text query comes in
+    /// Lance's own, and is taken out.
+    pub fn query(self, fields: &mut Fields) -> Result<Option<FtsQuery>> {
         if self == Self::Spec {
-            return;
+            return Ok(None);
+        }
+        let tree = fields
+            .get("full_text_query")
+            .and_then(|text| text.get("query"))
+            .filter(|tree| tree.is_object());
+        let tree = tree.map(FtsQuery::deserialize).transpose();
+        let tree =
+            tree.map_err(|cause| Error::invalid(format!("full_text_query is malformed: {cause}")))?;
+        if tree.is_some() {
+            fields.remove("full_text_query");
         }
         for (name, value) in fields {
             *value = match (name.as_str(), value.take()) {
@@ -119,23 +147,25 @@ impl Dialect {
                 ("full_text_query", query) if query.get("query").is_some_and(Value::is_string) => {
                     json!({"string_query": query})
                 }
-                ("full_text_query", query) if query.get("query").is_some() => {
-                    json!({"structured_query": query})
-                }
                 ("k", k) if k.as_u64() > Some(i32::MAX as u64) => json!(i32::MAX),
                 (_, same) => same,
             };
         }
+        Ok(tree)
     }
 
-    /// Puts the fields of a new index into the spec's shapes.
-    pub fn index(self, fields: &mut Fields) {
-        if self == Self::Spec {
-            return;
-        }
-        fields.entry("replace").or_insert(true.into());
-        if let Some(metric) = fields.remove("metric_type") {
-            fields.insert("distance_type".into(), metric);
+    /// Gives the fields of an operation the spec's names, and LanceDB's defaults.
+    pub(super) fn rename(self, path: &str, fields: &mut Fields) {
+        let (theirs, ours) = match (self, path.rsplit('/').next()) {
+            (Self::Remote, Some("create_index")) => {
+                fields.entry("replace").or_insert(true.into());
+                ("metric_type", "distance_type")
+            }
+            (Self::Remote, Some("rename")) => ("new_namespace", "new_namespace_id"),
+            _ => return,
+        };
+        if let Some(value) = fields.remove(theirs) {
+            fields.insert(ours.into(), value);
         }
     }
 

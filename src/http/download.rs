@@ -20,15 +20,16 @@ pub const ARROW_FILE: &str = "application/vnd.apache.arrow.file";
 const HELD_BACK_BYTES: usize = 4 << 20;
 
 pub async fn arrow_file(rows: Rows) -> Result<Response> {
-    let Rows {
-        schema,
-        mut batches,
-    } = rows;
+    let (schema, mut batches) = (rows.schema, rows.batches.fuse());
     let (mut first, mut bytes) = (Vec::new(), 0);
     while bytes < HELD_BACK_BYTES {
         let Some(batch) = batches.try_next().await? else {
+            // This fails if the dictionaries together have more values than their keys can number.
+            let Ok(whole) = concat_batches(&schema, &first) else {
+                break;
+            };
             let mut writer = FileWriter::try_new(Vec::with_capacity(bytes), &schema)?;
-            writer.write(&concat_batches(&schema, &first)?)?;
+            writer.write(&whole)?;
             return Ok(([(CONTENT_TYPE, ARROW_FILE)], writer.into_inner()?).into_response());
         };
         bytes += size_of_batch(&batch);

@@ -104,6 +104,12 @@ impl Edge {
                 }))
                 .await
             }
+            // LanceDB's remote client lists a namespace by the spec's own route.
+            None if request.uri().path().ends_with("/table/list") => {
+                let mut response = self.api(request).await;
+                dialect::announce(&mut response);
+                response
+            }
             None => self.api(request).await,
         }
     }

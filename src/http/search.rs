@@ -34,7 +34,7 @@ struct Order {
 }
 
 pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Query)> {
-    caller.dialect.query(&mut fields);
+    let tree = caller.dialect.query(&mut fields)?;
     fields.entry("vector").or_insert(json!({}));
     let extras = ["order_by", "search_effort", "approx_mode"]
         .into_iter()
@@ -54,7 +54,8 @@ pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Quer
         text: asked
             .full_text_query
             .map(|query| text(*query))
-            .transpose()?,
+            .transpose()?
+            .or(tree.map(FullTextSearchQuery::new_query)),
         order: extras
             .order_by
             .into_iter()

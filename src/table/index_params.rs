@@ -18,7 +18,7 @@ use lance_index::vector::sq::builder::SQBuildParams;
 use lance_linalg::distance::DistanceType;
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, without_source_locations};
 
 const TYPES: [(&str, IndexType); 16] = [
     ("BTREE", IndexType::BTree),
@@ -154,7 +154,11 @@ impl Settings {
 
     fn text(&mut self) -> Result<InvertedIndexParams> {
         let params = serde_path_to_error::deserialize(self.take(&TEXT_SETTINGS));
-        params.map_err(|cause| Error::invalid(format!("a full-text setting is malformed: {cause}")))
+        params.map_err(|cause| {
+            Error::invalid(without_source_locations(&format!(
+                "a full-text setting is malformed: {cause}"
+            )))
+        })
     }
 
     fn vector(
@@ -238,7 +242,7 @@ impl Settings {
     fn hnsw(&mut self) -> Result<HnswBuildParams> {
         let defaults = HnswBuildParams::default();
         Ok(HnswBuildParams {
-            m: self.number("m", 2..=1024)?.unwrap_or(defaults.m),
+            m: self.number("m", 4..=1024)?.unwrap_or(defaults.m),
             ef_construction: self
                 .number("ef_construction", 1..=1 << 16)?
                 .unwrap_or(defaults.ef_construction),

@@ -48,6 +48,11 @@ impl NewIndex {
         let column = dataset.schema().field_path(field)?;
         let params = resolve(self.kind, self.settings, &dataset, &column)?;
         let name = self.name.unwrap_or_else(|| format!("{column}_idx"));
+        if name.starts_with("__") {
+            return Err(Error::invalid(
+                "index names that start with `__` are Lance's own; give another name",
+            ));
+        }
         if !self.replace && !dataset.load_indices_by_name(&name).await?.is_empty() {
             return Err(Error::IndexExists(name));
         }

@@ -53,12 +53,8 @@ async fn create_scalar(call: Call<Fields>) -> Result<Json<CreateTableIndexRespon
     build(call, false).await
 }
 
-async fn build(
-    mut call: Call<Fields>,
-    takes_vectors: bool,
-) -> Result<Json<CreateTableIndexResponse>> {
+async fn build(call: Call<Fields>, takes_vectors: bool) -> Result<Json<CreateTableIndexResponse>> {
     let target = call.target(Role::Writer).await?;
-    call.caller.dialect.index(&mut call.body);
     let CreateRequest {
         column,
         index_type: kind,

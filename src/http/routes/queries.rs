@@ -65,9 +65,13 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
         ));
     }
     let (mut revision, query) = read_query(&call.caller, query)?;
-    revision.branch = revision
-        .branch
-        .or(Revision::on_branch(branch.as_deref())?.branch);
+    let outer = Revision::on_branch(branch.as_deref())?.branch;
+    if outer.is_some() && revision.branch.is_some() && outer != revision.branch {
+        return Err(Error::invalid(
+            "the query's branch differs from the request's; send one",
+        ));
+    }
+    revision.branch = revision.branch.or(outer);
     Ok(Json(
         target
             .explain(&revision, &query, verbose == Some(true))
