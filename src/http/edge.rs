@@ -1,7 +1,6 @@
 //! What every request passes: an id, admission, the choice of API or gateway, and the log.
 
 use std::convert::Infallible;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -49,12 +48,8 @@ impl Edge {
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let request_id = id.to_str().unwrap_or_default();
 
-        let work = self
-            .dispatch(request)
-            .instrument(tracing::debug_span!("request", request_id));
-        let outcome = AssertUnwindSafe(work).catch_unwind().await;
-        let mut response =
-            outcome.unwrap_or_else(|_| Error::internal("a handler panicked").into_response());
+        let span = tracing::debug_span!("request", request_id);
+        let mut response = self.dispatch(request).instrument(span).await;
 
         // The path is logged as it was sent, still percent-encoded, and the query not at all.
         let (status, path) = (response.status().as_u16(), uri.path());

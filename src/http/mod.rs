@@ -14,11 +14,14 @@ mod routes;
 mod search;
 mod upload;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use axum::Router;
 use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use tower_http::catch_panic::CatchPanicLayer;
 
 pub use openapi::document;
 pub use routes::keys::{CreatedKey, KeyList};
@@ -59,9 +62,14 @@ pub fn service(app: App) -> edge::Edge {
                 request.method()
             ))
         })
+        .layer(CatchPanicLayer::custom(panicked))
         .with_state(app.clone());
     let gateway = app.vendor.gateway(app.clone(), app.read_only);
     edge::Edge::new(api, gateway, app.limits.max_requests)
+}
+
+fn panicked(_: Box<dyn Any + Send>) -> Response {
+    Error::internal("a handler panicked").into_response()
 }
 
 #[async_trait]
