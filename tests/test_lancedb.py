@@ -342,12 +342,13 @@ def test_remote_writes_to_a_branch(table):
 def test_remote_adds_alters_and_drops_columns(admin, ns, plain):
     assert plain.add_columns({"twice": "id * 2"}).version == 2
     plain.alter_columns({"path": "twice", "rename": "double"})
-    plain.alter_columns({"path": "double", "data_type": pa.float32()})
-    plain.alter_columns({"path": "id", "data_type": pa.string()})
+    plain.alter_columns({"path": "double", "data_type": pa.int32()})
+    plain.alter_columns({"path": "tenant", "data_type": pa.large_string()})
     plain.update_field_metadata({"path": "double", "metadata": {"unit": "m"}})
     plain.drop_columns(["text", "vector"])
     stored = clients.dataset(admin, f"{ns}$t").to_table()
-    assert stored.to_pylist()[2] == {"id": "3", "tenant": "acme", "double": 6.0}
+    assert stored.to_pylist()[2] == {"id": 3, "tenant": "acme", "double": 6}
+    assert stored.schema.types == [pa.int64(), pa.large_string(), pa.int32()]
     assert plain.schema == stored.schema
     assert plain.schema.field("double").metadata == {b"unit": b"m"}
 

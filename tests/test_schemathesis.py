@@ -47,12 +47,17 @@ DESTRUCTIVE = re.compile(
 # After these, the next operation does.
 CHANGING = re.compile("AlterTable|Delete|Drop|Restore|CreateTable$")
 SQL = ["id > 1", "tenant = 'acme'", "id * 2", "agent || 'x'", "id / 0", "NULL", "vector"]
+ALTERATIONS = [{"rename": "extra"}, {"nullable": False}, {"data_type": {"type": "int8"}}]
 REAL = {
     **dict.fromkeys(["column", "path", "vector_column"], SCHEMA.names),
     **dict.fromkeys(["filter", "predicate", "where", "expression", "computed"], SQL),
     **dict.fromkeys(["version", "from_version", "start_version", "end_version", "k"], (1, 2, 2)),
     **dict.fromkeys(["branch", "from_branch"], ("side", "main")),
     "columns": [["agent"], {"column_names": ["id"]}],
+    "new_columns": [
+        [{"name": "extra", kind: sql}] for kind in ("expression", "computed") for sql in SQL
+    ],
+    "alterations": [[{"path": name} | change] for name in SCHEMA.names for change in ALTERATIONS],
     "on": [["id"], ["id", "tenant"]],
     "updates": [[["agent", "'x'"]], [["id", "id + 1"]], [{"path": "id", "metadata": {"a": "b"}}]],
     "single_vector": [[1, 0]],
@@ -225,7 +230,6 @@ def test_no_request_gets_a_5xx_or_a_reply_outside_the_document(fuzzed, document,
             world.made.pop(kind)
     if CHANGING.match(name):
         world.made.clear()
-    print(name, statuses)
     assert set(statuses) - {401, 403, 404} or name == "RevokeKey", (
         "no request reached the operation"
     )
