@@ -317,4 +317,6 @@ def test_a_store_that_ignores_conditional_writes_is_read_and_gets_no_commit(stor
         with refused(codes.UNSUPPORTED, "conditional writes"):
             api.namespace("b", "create")
         assert_all_end_in({codes.UNSUPPORTED}, changes(api))
+        with refused(codes.UNSUPPORTED, "conditional writes"):
+            api.table("a$kept", "delete", predicate="id = 0")
     assert commits == []

@@ -278,7 +278,9 @@ impl Part {
     /// The latest version of a branch, as a copy of its own for Lance to change.
     pub(super) async fn to_change(&self, branch: &Revision) -> Result<Dataset> {
         self.require_unpinned()?;
-        Ok(Arc::unwrap_or_clone(self.written(branch).await?))
+        let dataset = self.written(branch).await?;
+        self.location.require_conditional_writes().await?;
+        Ok(Arc::unwrap_or_clone(dataset))
     }
 
     pub(super) fn require_unpinned(&self) -> Result<()> {

@@ -42,7 +42,6 @@ impl Queue {
             merging: JoinSet::new(),
             merge: None,
             last_loss: None,
-            store_checked: false,
         };
         tokio::spawn(committer.run());
         Self(sender)
@@ -107,7 +106,6 @@ struct Committer {
     /// A written merge, for the next commit to include.
     merge: Option<Arc<Merge>>,
     last_loss: Option<Instant>,
-    store_checked: bool,
 }
 
 impl Committer {
@@ -163,10 +161,7 @@ impl Committer {
                 }
                 continue;
             };
-            if !self.store_checked {
-                self.tracker.folder.check_conditional_writes().await?;
-                self.store_checked = true;
-            }
+            self.tracker.folder.check_conditional_writes().await?;
             // Also for an attempt that fails: on a full disk, pruning is what makes room.
             self.pruner.wake();
             match land(&self.tracker, &mut self.turn, &base, &draft).await? {

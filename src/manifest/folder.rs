@@ -146,20 +146,14 @@ impl Folder {
         match within(limit, self.store.put_opts(path, bytes.into(), mode)).await? {
             Ok(written) => Ok(Some(Tag(written.e_tag))),
             Err(StoreError::AlreadyExists { .. } | StoreError::Precondition { .. }) => Ok(None),
-            Err(StoreError::NotImplemented { .. } | StoreError::NotSupported { .. }) => {
-                Err(no_conditional_writes())
-            }
             Err(error) => Err(error.into()),
         }
     }
 
     /// Refuses a store that would let two replicas both write one version.
     pub async fn check_conditional_writes(&self) -> Result<()> {
-        let path = self.data_path(&format!("{}.probe", uuid::Uuid::new_v4().simple()));
-        self.create(&path, Bytes::from_static(b"first")).await?;
-        let second = self.create(&path, Bytes::from_static(b"second")).await;
-        self.discard(vec![path]).await;
-        second?.map_or(Ok(()), |_| Err(no_conditional_writes()))
+        let trial = self.location.require_conditional_writes();
+        within(WRITE_TIMEOUT * 2, trial).await?
     }
 
     /// Deletes files, whether or not they exist.
@@ -219,14 +213,6 @@ pub(super) fn parse_version(path: &Path) -> Option<(ManifestNamingScheme, u64)> 
     let name = path.filename()?;
     let naming = ManifestNamingScheme::detect_scheme(name)?;
     Some((naming, naming.parse_version(name)?))
-}
-
-fn no_conditional_writes() -> Error {
-    Error::Unsupported(
-        "the storage does not honour conditional writes (If-None-Match), so concurrent commits \
-         could overwrite each other; use a store that does, or serve it with --read-only"
-            .into(),
-    )
 }
 
 fn transfer_time(bytes: u64) -> Duration {

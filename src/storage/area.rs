@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use object_store::ObjectStore;
 use object_store::list::PaginatedListStore;
@@ -26,6 +27,8 @@ pub struct Area {
     pub(super) store: Arc<dyn ObjectStore>,
     /// The same client as `store`, when that is a bucket's.
     pub(super) cloud: Option<Arc<dyn Cloud>>,
+    /// Whether put-if-absent has been seen to work.
+    pub(super) honours_conditions: AtomicBool,
 }
 
 /// What every bucket can do and a directory cannot.
@@ -81,6 +84,7 @@ impl Area {
             backend,
             store,
             cloud,
+            honours_conditions: false.into(),
         })
     }
 }

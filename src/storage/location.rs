@@ -32,7 +32,7 @@ pub fn escape_path(path: &Path) -> impl fmt::Display {
 /// A folder of a directory or bucket: a root, a manifest, a table.
 #[derive(Clone)]
 pub struct Location {
-    area: Arc<Area>,
+    pub(super) area: Arc<Area>,
     path: Path,
 }
 
@@ -51,6 +51,7 @@ impl Location {
             backend: Backend::Memory,
             store,
             cloud: None,
+            honours_conditions: false.into(),
         }))
     }
 

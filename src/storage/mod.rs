@@ -4,6 +4,7 @@
 //! paths outside that location and makes a local write durable before it returns.
 
 mod area;
+mod conditional;
 mod confined;
 mod lance_access;
 mod listing;

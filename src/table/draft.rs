@@ -130,6 +130,10 @@ impl Draft {
     /// Commits, and gives the new version. After a refusal the files are deleted; after a failure
     /// of storage they stay, since the commit may have landed.
     pub async fn commit(mut self) -> Result<u64> {
+        if let Err(refusal) = self.location().require_conditional_writes().await {
+            self.abandon().await;
+            return Err(refusal);
+        }
         let table = self.table.clone();
         let _turn = table.commit_turn.lock().await;
         let outcome = self.try_commit().await;

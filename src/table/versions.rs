@@ -222,6 +222,7 @@ impl Table {
 
     /// Writes a file unless there is one, and says whether it did.
     pub(super) async fn create(&self, path: &Path, content: impl Into<PutPayload>) -> Result<bool> {
+        self.location().require_conditional_writes().await?;
         let store = &self.access.store.inner;
         match store
             .put_opts(path, content.into(), PutMode::Create.into())
