@@ -208,6 +208,35 @@ def test_a_create_of_unknown_outcome_deletes_nothing_that_others_wrote(storage, 
     assert stored_ids(other, "a$t") == [2]
 
 
+def test_a_drop_that_loses_to_another_does_not_bring_the_table_back(storage, serve):
+    winner, loser = serve(storage.root).admin, serve(storage.root).admin
+    winner.create("t", rows([1]))
+    recording, deleting, checked = threading.Event(), threading.Event(), threading.Event()
+
+    def hold_the_loser_s_record_and_the_winner_s_delete(sent):
+        if sent.command == "PUT" and "/deletions/" in sent.target and not recording.is_set():
+            recording.set()
+            deleting.wait(PROMPTLY_SECONDS)
+        elif sent.target.endswith("/t.lance/") and not deleting.is_set():
+            deleting.set()
+            checked.wait(PROMPTLY_SECONDS)
+        sent.forward()
+
+    with (
+        storage.following(hold_the_loser_s_record_and_the_winner_s_delete),
+        ThreadPoolExecutor(2) as pool,
+    ):
+        try:
+            lost = pool.submit(outcome, lambda: loser.table("t", "drop"))
+            assert recording.wait(PROMPTLY_SECONDS)
+            won = pool.submit(outcome, lambda: winner.table("t", "drop"))
+            assert lost.result() == codes.TABLE_NOT_FOUND
+            assert loser.tables() == []
+        finally:
+            checked.set()
+    assert won.result() == OK
+
+
 def read_file(root, name):
     if isinstance(root, Directory):
         return (root.path / name).read_bytes()

@@ -137,10 +137,10 @@ def test_one_of_many_drops_of_a_table_wins_and_no_file_stays(replicas, root):
     assert {name.split("/")[0] for name in root.files()} == {"__manifest", "_pennon"}
 
 
-@pytest.mark.parametrize("flags", [[], ["--vending", "none"]], ids=["vending", "no vending"])
 @pytest.mark.parametrize("recreated", [False, True], ids=["dropped", "recreated"])
-def test_an_upload_that_outlasts_a_drop_leaves_no_trace(serve, root, flags, recreated):
-    api = serve(root, *flags).admin
+def test_an_upload_that_outlasts_a_drop_leaves_no_trace(serve, root, recreated):
+    # With no credentials to outlive the drop, a new table gets the folder of the old one.
+    api = serve(root, "--vending", "none").admin
     api.create("t", rows([1]))
     stream = arrow_stream(rows([2, 3]))
 
@@ -149,14 +149,16 @@ def test_an_upload_that_outlasts_a_drop_leaves_no_trace(serve, root, flags, recr
         api.count("t")
         api.table("t", "drop")
         if recreated:
+            # The new table gets further than the old one did.
             api.create("t", rows([4]))
+            api.insert("t", rows([5]))
         yield stream[-8:]
 
     result = outcome(lambda: api.insert("t", upload()))
     assert api.tables() == (["t"] if recreated else [])
     if recreated:
         # An insert that succeeds may have come before the drop, or after the create.
-        assert api.count("t", "id > 0") in ({1, 3} if result == OK else {1})
+        assert api.count("t", "id > 0") in ({2, 4} if result == OK else {2})
 
 
 def test_a_stock_writer_among_replicas_loses_nothing(replicas, root):

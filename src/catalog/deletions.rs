@@ -75,7 +75,14 @@ fn record(location: &str, emptied: bool, due_in: Duration) -> Entry {
         .saturating_add(due_in.as_micros().try_into().unwrap_or(i64::MAX));
     let properties = [("due", due.to_string()), ("emptied", emptied.to_string())];
     let properties = HashMap::from(properties.map(|(key, value)| (key.to_owned(), value)));
-    Entry::table(&record_id(location), location).with_properties(&properties)
+    // Each drop has a record of its own, so that one that fails cannot discard that of another.
+    // The `-` sorts it before an emptied record of the same folder, for lookups by location.
+    let id = if emptied {
+        record_id(location)
+    } else {
+        format!("-{}", uuid::Uuid::new_v4().simple())
+    };
+    Entry::table(&id, location).with_properties(&properties)
 }
 
 fn is_emptied(record: &Entry) -> bool {
@@ -128,7 +135,7 @@ impl Deletions {
     }
 
     /// Notes that folders are empty, and keeps their records for as long as that may change.
-    pub async fn mark_emptied(&self, locations: Vec<String>) -> Result<()> {
+    pub async fn mark_emptied(&self, deletions: Vec<Deletion>) -> Result<()> {
         let hold = |location: &str| match self.credentials {
             CredentialLife::None => None,
             CredentialLife::WhileTableLives(_) if is_drawn_at_random(location) => Some(GRACE),
@@ -136,13 +143,11 @@ impl Deletions {
                 Some(life + GRACE)
             }
         };
-        let next = |location: &String| {
-            (
-                record_id(location),
-                hold(location).map(|hold| record(location, true, hold)),
-            )
+        let next = |deletion: &Deletion| {
+            let held = hold(&deletion.location).map(|hold| record(&deletion.location, true, hold));
+            (deletion.record.id().to_owned(), held)
         };
-        self.apply(locations.iter().map(next).collect()).await
+        self.apply(deletions.iter().map(next).collect()).await
     }
 
     /// Removes records, but not one that a later drop of the same folder has replaced.

@@ -3,7 +3,7 @@
 use datafusion::scalar::ScalarValue;
 
 use super::locations::fresh_folder;
-use super::mount::View;
+use super::mount::{MOUNTED_AT, View, is_mounted};
 use super::tables::Removed;
 use super::target::{Part, Partitioned, Target};
 use super::{Catalog, Properties};
@@ -60,7 +60,17 @@ impl Catalog {
             )?;
             Ok(rows)
         });
-        create.await
+        let outcome = create.await;
+        // A drop deletes the version that closed the manifest, and a slow commit can then take
+        // its number. The namespace's row has gone by that time.
+        let folder = view.manifest.root().relative_to(self.storage.root());
+        if let Some(folder) = folder.filter(|folder| !folder.is_empty())
+            && let Some(namespace) = view.snapshot.metadata().get(MOUNTED_AT)
+            && !is_mounted(&*self.manifest().latest().await?, folder, &view.snapshot)
+        {
+            return Err(Error::NamespaceNotFound(namespace.clone()));
+        }
+        outcome
     }
 
     /// Stops partitions from being created, unless there are some. This is what makes a drop with

@@ -55,10 +55,19 @@ impl Catalog {
             return Ok(Place::Plain(root));
         };
         let view = match probed {
-            Some((probed, mount, inner)) if probed == folder => mount.view(inner?)?,
-            _ => self.view_of(&folder).await?,
+            Some((probed, mount, inner)) if probed == folder => {
+                inner.and_then(|inner| mount.view(inner))
+            }
+            _ => self.view_of(&folder).await,
         };
-        Ok(Place::Partitioned(Mounted { view, depth }))
+        // What looks like damage can be a drop that is deleting the folder right now.
+        if matches!(view, Err(Error::InvalidState(_)))
+            && mount_on(&*self.manifest().latest().await?, path) != Some((depth, folder))
+        {
+            let namespace = path.get(..depth).unwrap_or(path);
+            return Err(Error::NamespaceNotFound(namespace.join(DELIMITER)));
+        }
+        Ok(Place::Partitioned(Mounted { view: view?, depth }))
     }
 
     pub(super) async fn view_of(&self, folder: &str) -> Result<View> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 
 use super::Catalog;
+use super::deletions::Deletion;
 use super::folders::v1_name;
 use super::locations::Claim;
 use super::mount::MOUNT;
@@ -64,14 +65,14 @@ impl Catalog {
                 .filter_map(|row| self.folder_of(manifest, row))
                 .collect();
             let doomed: HashSet<_> = gone.iter().map(|folder| self.stored_text(folder)).collect();
-            let spared = records
+            let (records, spared) = records
                 .into_iter()
-                .filter(|record| !doomed.contains(&record.location));
-            if let Err(cause) = self.deletions.discard(spared.collect()).await {
+                .partition(|record| doomed.contains(&record.location));
+            if let Err(cause) = self.deletions.discard(spared).await {
                 postponed(&cause);
             }
             if let Some(rows) = outcome? {
-                self.empty(gone).await;
+                self.empty(gone, records).await;
                 return Ok(rows);
             }
         }
@@ -88,7 +89,7 @@ impl Catalog {
     }
 
     /// Deletes recorded folders whose rows are gone. What fails is left to the sweeper.
-    async fn empty(&self, folders: Vec<Location>) {
+    async fn empty(&self, folders: Vec<Location>, mut records: Vec<Deletion>) {
         let outcomes: Vec<_> = folders
             .iter()
             .map(|folder| self.empty_one(folder))
@@ -97,10 +98,12 @@ impl Catalog {
             .buffer_unordered(FAN_OUT)
             .collect::<Vec<_>>()
             .await;
-        let emptied = outcomes
+        let emptied: HashSet<String> = outcomes
             .into_iter()
-            .filter_map(|outcome| outcome.inspect_err(postponed).ok().flatten());
-        if let Err(cause) = self.deletions.mark_emptied(emptied.collect()).await {
+            .filter_map(|outcome| outcome.inspect_err(postponed).ok().flatten())
+            .collect();
+        records.retain(|record| emptied.contains(&record.location));
+        if let Err(cause) = self.deletions.mark_emptied(records).await {
             postponed(&cause);
         }
     }

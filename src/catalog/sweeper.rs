@@ -42,7 +42,7 @@ impl Catalog {
             let (mut finished, mut emptied) = (Vec::new(), Vec::new());
             for (deletion, outcome) in deletions.iter().zip(outcomes) {
                 match outcome {
-                    Ok(true) if !deletion.emptied => emptied.push(deletion.location.clone()),
+                    Ok(true) if !deletion.emptied => emptied.push(deletion.clone()),
                     Ok(_) => finished.push(deletion.clone()),
                     Err(cause) => postponed(&cause),
                 }

@@ -174,18 +174,19 @@ impl Draft {
     /// Refuses to build on a version of a table or branch that has since been dropped and made anew.
     async fn require_ancestor(&self, base: &Dataset) -> Result<()> {
         let branch = Revision::on_branch(base.manifest().branch.as_deref())?;
-        let follows = |latest: Arc<Dataset>| {
-            latest.version_id() > base.version_id()
-                || latest.manifest().timestamp_nanos == base.manifest().timestamp_nanos
-        };
         let replaced =
             || Error::Conflict("the table was replaced during this write; try again".into());
-        self.table
-            .open(&branch)
-            .await?
-            .is_some_and(follows)
-            .then_some(())
-            .ok_or_else(replaced)
+        let is_base =
+            |now: &Dataset| now.manifest().timestamp_nanos == base.manifest().timestamp_nanos;
+        let latest = self.table.open(&branch).await?.ok_or_else(replaced)?;
+        let follows = if latest.version_id() > base.version_id() {
+            // If that version was pruned, nothing shows that this is still the same table.
+            found(Box::pin(latest.checkout_version(base.version_id())).await)?
+                .is_some_and(|now| is_base(&now))
+        } else {
+            is_base(&latest)
+        };
+        follows.then_some(()).ok_or_else(replaced)
     }
 
     async fn commit_first(&self) -> Result<u64> {
