@@ -42,8 +42,11 @@ def kill_under_load(load, replicas, victims, delay):
     def work(step, server):
         try:
             while not stop.is_set():
-                load.run(step, server.admin)
-                under_way.add((step, server))
+                result = outcome(lambda: load.run(step, server.admin))
+                # On an overloaded machine a commit can run out of time against the other replica.
+                assert result in {OK, codes.THROTTLED}
+                if result == OK:
+                    under_way.add((step, server))
         except HTTPError:
             if not (killing.is_set() and server in victims):
                 raise

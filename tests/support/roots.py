@@ -1,5 +1,7 @@
 """The two kinds of root that a server is tested on, seen past the server."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,12 +24,11 @@ class Directory:
     def files(self) -> dict[str, str]:
         """Each file's path in the root, with a stamp that changes whenever the file is written."""
         found = {}
-        for path in self.path.rglob("*"):
-            try:
-                if path.is_file():
+        # The server may be deleting meanwhile, and this walk passes over a folder that has gone.
+        for folder, _, names in os.walk(self.path):
+            for path in [Path(folder, name) for name in names]:
+                with suppress(FileNotFoundError):
                     found[str(path.relative_to(self.path))] = str(path.stat().st_mtime_ns)
-            except FileNotFoundError:
-                continue
         return found
 
 
