@@ -21,7 +21,7 @@ from support.api import refused
 from support.data import partitioned, rows
 from support.faults import FaultyStorage
 from support.load import Load
-from support.outcomes import OK, UNAVAILABLE, outcome, stored_ids
+from support.outcomes import OK, outcome, stored_ids
 from support.process import wait_until
 from support.roots import files_of
 
@@ -153,7 +153,7 @@ def fail_to_drop_and_deregister(api, storage):
             sent.fail() if sent.is_commit and "/_pennon/" not in sent.target else sent.forward()
         )
     ):
-        assert outcome(lambda: api.table("spared", "drop")) == UNAVAILABLE
+        assert outcome(lambda: api.table("spared", "drop")) == codes.UNAVAILABLE
     wait_until(
         lambda: outcome(lambda: api.table("spared", "deregister")) == OK, "it is deregistered"
     )

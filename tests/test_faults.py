@@ -15,7 +15,7 @@ from support import codes, s3
 from support.api import ApiError, grant, refused
 from support.data import partition_values, partitioned, rows
 from support.faults import Exchange, FaultyStorage
-from support.outcomes import INTERNAL, OK, UNAVAILABLE, at_once, outcome, stored_ids
+from support.outcomes import OK, at_once, outcome, stored_ids
 from support.process import wait_until
 from support.roots import Directory
 
@@ -113,7 +113,7 @@ def test_a_full_disk_fails_changes_serves_reads_and_needs_no_restart(small_disk,
     api = serve(root).admin
     furnish(api)
     fill(small_disk / "ballast")
-    assert_all_end_in({UNAVAILABLE, INTERNAL}, changes(api))
+    assert_all_end_in({codes.UNAVAILABLE, codes.INTERNAL}, changes(api))
     assert_all_end_in({OK}, reads(api))
 
     (small_disk / "ballast").unlink()
@@ -127,7 +127,7 @@ def test_an_upload_that_fills_the_disk_gives_the_room_back(small_disk, serve):
     api.create("t", rows([0]))
     too_many = pa.concat_tables(rows([n], token_hex(500_000)) for n in range(12))
     for upload in [partial(api.insert, "t"), partial(api.create, "u")]:
-        assert outcome(partial(upload, too_many)) in {UNAVAILABLE, INTERNAL}
+        assert outcome(partial(upload, too_many)) in {codes.UNAVAILABLE, codes.INTERNAL}
     api.insert("t", rows([1]))
     assert api.tables() == ["t"]
     assert stored_ids(api, "t") == [0, 1]
@@ -145,7 +145,7 @@ def test_an_outage_is_reported_promptly_and_needs_no_restart(storage, serve, out
     api = serve(storage.root).admin
     furnish(api)
     with OUTAGES[outage](storage):
-        assert_all_end_in({UNAVAILABLE, INTERNAL}, changes(api) | reads(api))
+        assert_all_end_in({codes.UNAVAILABLE, codes.INTERNAL}, changes(api) | reads(api))
         assert api.send("GET", "/healthz").status == 200
     wait_until(lambda: set(outcomes(reads(api)).values()) == {OK}, "reads work again")
     assert_all_end_in({OK}, changes(api))
@@ -158,7 +158,7 @@ def test_an_outage_of_writes_alone_fails_changes_and_serves_reads(storage, serve
     with storage.following(
         lambda sent: sent.forward() if sent.command in {"GET", "HEAD"} else sent.fail()
     ):
-        assert_all_end_in({UNAVAILABLE, INTERNAL}, changes(api))
+        assert_all_end_in({codes.UNAVAILABLE, codes.INTERNAL}, changes(api))
         assert_all_end_in({OK}, reads(api))
     assert_all_end_in({OK}, changes(api))
     assert_each_change_was_made_once(api)
@@ -204,7 +204,7 @@ def test_a_create_of_unknown_outcome_deletes_nothing_that_others_wrote(storage, 
 
     with storage.following(lose_the_manifest_at_its_commit):
         results = at_once([lambda: cut_off.create("a$t", rows([1])), insert_meanwhile])
-    assert results == [UNAVAILABLE, OK]
+    assert results == [codes.UNAVAILABLE, OK]
     assert stored_ids(other, "a$t") == [2]
 
 

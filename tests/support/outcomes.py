@@ -9,8 +9,6 @@ from support.api import Api, ApiError
 from support.data import ids
 
 OK = "ok"
-# The spec's codes for a server that cannot do its work.
-UNAVAILABLE, INTERNAL = 17, 18
 
 
 def outcome(call: Callable[[], object]) -> int | str:
