@@ -49,8 +49,8 @@ def explained(step, ours, theirs):
             return ours.code == codes.VERSION_NOT_FOUND  # Missing tag and version
         # Vague codes
         vague = [Refusal(codes.INTERNAL), Refusal(codes.INVALID_INPUT)]
-        is_specific = ours.code in (codes.COLUMN_NOT_FOUND, codes.VERSION_NOT_FOUND)
-        return theirs in vague and (is_specific or ours.code == codes.INVALID_INPUT)
+        exact = [codes.COLUMN_NOT_FOUND, codes.VERSION_NOT_FOUND, codes.SCHEMA_MISMATCH]
+        return theirs in vague and ours.code in [*exact, codes.INVALID_INPUT]
     if isinstance(theirs, Refusal):
         return False
     if "full_text_query" in step.fields:  # Text scores
@@ -74,7 +74,9 @@ def fragments_and_indexes(stats):
 
 
 def would_part_them(step, api):
-    """Empty update. The other differences of this kind are never drawn."""
+    """Root rename and Empty update. The other differences of this kind are never drawn."""
+    if step.operation == "rename":
+        return "$" not in step.id
     counted = replace(step, operation="count_rows", fields=without(step.fields, "updates"))
     return step.operation == "update" and counted.answer(api) == 0
 
@@ -136,6 +138,12 @@ def a_filter_changes_text_scores(at):
     return row not in at.table("query", **search)["rows"]
 
 
+def root_rename(at):
+    name = unique("t")
+    at.api.create(name, at.new_row())
+    return Step("table", name, "rename", {"new_table_name": unique("t")}).answer(at.api)
+
+
 def plus_in_a_path(at):
     at.api.send("POST", f"/v1/namespace/{at.ns}$a+b/create", {})
     return at.namespace("list")["namespaces"]
@@ -168,6 +176,7 @@ DIFFERENCES = {
     ),
     "Namespace modes": (namespace_modes, ({}, {}), (UNSUPPORTED, UNSUPPORTED)),
     "Plus in a path": (plus_in_a_path, ["a b"], ["a+b"]),
+    "Root rename": (root_rename, {}, UNSUPPORTED),
     "Declared table": (declared_table, (0, Refusal(codes.INVALID_STATE)), (NO_TABLE, NO_TABLE)),
     "Unknown field": (lambda at: at.table("count_rows", predicat="id = 1"), INVALID, 6),
     "Merge default": (
