@@ -192,6 +192,20 @@ def test_a_view_holds_its_query_as_of_the_last_refresh(admin, ns):
         refresh(writer, view, output_limit=1)
 
 
+def test_a_view_shows_its_readers_neither_its_query_nor_its_makers_grants(admin, ns):
+    admin.create(f"{ns}$t", rows([1]))
+    create_view(admin, f"{ns}$v", f"SELECT id FROM {ns}.t")
+    assert admin.table(f"{ns}$v", "describe")["properties"] == {}
+    with rejected(codes.INVALID_INPUT, "sample"):
+        create_view(admin, f"{ns}$w", f"SELECT id FROM {ns}.t TABLESAMPLE (0 PERCENT)")
+
+
+def test_an_input_that_simplifies_away_still_cannot_be_dropped(admin, ns):
+    computed(admin, f"{ns}$t", one="coalesce(1, id)")
+    with refused(codes.INVALID_INPUT, "one"):
+        admin.table(f"{ns}$t", "drop_columns", columns=["id"])
+
+
 def test_a_view_joins_tables_and_partitions(admin, ns):
     contexts = partitioned(admin)
     admin.insert(contexts, rows_of(("acme", "a"), ("globex", "a"), ("acme", "b")))

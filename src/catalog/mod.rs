@@ -42,12 +42,14 @@ pub use target::{Part, Target};
 
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::manifest::{Manifest, ManifestOptions};
+use crate::manifest::{Entry, Manifest, ManifestOptions};
 use crate::storage::Storage;
 use crate::table::Tables;
 
 /// Every replica keeps every row's properties in memory.
 const LARGEST_PROPERTIES: usize = 64 << 10;
+
+const OWN_PROPERTIES: &str = "pennon.";
 
 pub type Properties = HashMap<String, String>;
 
@@ -112,10 +114,20 @@ fn check_properties(properties: &Properties) -> Result<()> {
             "properties may take up to 64 KiB; keep larger values in the table",
         ));
     }
-    match properties.keys().find(|key| key.starts_with("pennon.")) {
+    match properties
+        .keys()
+        .find(|key| key.starts_with(OWN_PROPERTIES))
+    {
         Some(key) => Err(Error::invalid(format!(
             "properties that start with `pennon.` are reserved; rename {key:?}"
         ))),
         None => Ok(()),
     }
+}
+
+/// A table's properties without Pennon's own, such as a view's query and its maker's grants.
+fn shown_properties(row: &Entry) -> Properties {
+    let mut properties = row.properties();
+    properties.retain(|key, _| !key.starts_with(OWN_PROPERTIES));
+    properties
 }

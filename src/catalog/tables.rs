@@ -253,7 +253,7 @@ impl Catalog {
     pub(super) fn removed(&self, row: &Entry) -> Removed {
         Removed {
             location: self.location_of(self.storage.root(), row).ok(),
-            properties: row.properties(),
+            properties: super::shown_properties(row),
         }
     }
 

@@ -231,7 +231,7 @@ impl Part {
     }
 
     pub fn properties(&self) -> super::Properties {
-        self.entry.properties()
+        super::shown_properties(&self.entry)
     }
 
     /// The schema that every version must have, if this is a partition.

@@ -150,7 +150,7 @@ fn declared(schema: &Schema, columns: &[(String, Expression)]) -> Result<NewColu
             )));
         }
         let field = nullable_field(name, expression, &so_far)?;
-        fields.push(field.with_metadata(expression.declaration(&bound)).into());
+        fields.push(field.with_metadata(expression.declaration(&so_far)?).into());
     }
     let new = ArrowSchema::new(fields.split_off(schema.fields.len()));
     Ok(NewColumnTransform::AllNulls(new.into()))

@@ -57,15 +57,17 @@ impl Expression {
         bound.map_err(|cause| misfit(column, cause))
     }
 
-    /// The field metadata of a column that this expression, once `bound`, computes.
-    pub(super) fn declaration(&self, bound: &Expr) -> HashMap<String, String> {
-        let inputs = serde_json::json!(Planner::column_names_in_expr(bound));
-        HashMap::from([
+    /// The field metadata of a column that this expression computes. Its inputs are those of the
+    /// text, which is what is kept, and not only those left once it is simplified.
+    pub(super) fn declaration(&self, schema: &SchemaRef) -> Result<HashMap<String, String>> {
+        let parsed = Planner::new(schema.clone()).parse_expr(self.text())?;
+        let inputs = serde_json::json!(Planner::column_names_in_expr(&parsed));
+        Ok(HashMap::from([
             (COMPUTED.into(), "true".into()),
             (KIND.into(), "sql".into()),
             (EXPRESSION.into(), self.text().into()),
             (INPUTS.into(), inputs.to_string()),
-        ])
+        ]))
     }
 }
 

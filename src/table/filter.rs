@@ -209,6 +209,7 @@ mod tests {
             "repeat(repeat('x', 1000), 1000)",
             "rpad(a, n)",
             "range(0, 1e9)",
+            "replace(replace(a, b, a), b, a)",
         ] {
             assert!(
                 parse(text).unwrap_err().to_string().contains("literals"),

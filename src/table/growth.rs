@@ -18,12 +18,14 @@ const SIZED_BY_SECOND_ARGUMENT: [&str; 7] = [
 ];
 const SIZED_BY_EVERY_ARGUMENT: [&str; 2] = ["generate_series", "range"];
 
+const SIZED_BY_REPLACEMENT: [&str; 2] = ["regexp_replace", "replace"];
+
 /// Refuses sizes that are not small literals. Those of nested calls multiply.
 pub fn refuse_growth(sql: &impl Visit) -> Result<()> {
     match sql.visit(&mut Growth(Vec::new())) {
         ControlFlow::Continue(()) => Ok(()),
         ControlFlow::Break(()) => Err(Error::invalid(format!(
-            "the sizes given to repeat, lpad, range and their like must be literals that multiply \
+            "the sizes given to repeat, lpad, replace and their like must be literals that multiply \
              to at most {MOST_GROWTH}"
         ))),
     }
@@ -72,6 +74,17 @@ fn factor(call: &Function) -> u64 {
         sizes.nth(1).unwrap_or(1)
     } else if SIZED_BY_EVERY_ARGUMENT.contains(&name.as_str()) {
         sizes.max().unwrap_or(1)
+    } else if SIZED_BY_REPLACEMENT.contains(&name.as_str()) {
+        let replacement = list
+            .args
+            .get(2)
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        let text = replacement
+            .strip_prefix('\'')
+            .and_then(|rest| rest.strip_suffix('\''));
+        let literal = text.filter(|text| !text.contains('\''));
+        literal.map_or(MOST_GROWTH, |text| text.len() as u64)
     } else {
         1
     }

@@ -151,6 +151,9 @@ impl Visitor for Shape {
             TableFactor::Table { args: Some(_), .. }
             | TableFactor::Function { .. }
             | TableFactor::TableFunction { .. } => return ControlFlow::Break("a table function"),
+            TableFactor::Table {
+                sample: Some(_), ..
+            } => return ControlFlow::Break("a sample"),
             TableFactor::Table { name, .. } => {
                 let last = name.0.last().and_then(ast::ObjectNamePart::as_ident);
                 let name = last.map(|ident| ident.value.clone()).unwrap_or_default();
