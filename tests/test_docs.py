@@ -26,7 +26,7 @@ def test_every_flag_is_documented():
     usage = subprocess.check_output([binary(), "serve", "--help"], text=True)
     flags = set(re.findall(r"^\s+(--[a-z-]+)", usage, re.MULTILINE))
     assert len(flags) > 20
-    page = (PROJECT / "docs/configuration.md").read_text()
+    page = "".join((PROJECT / f"docs/{name}.md").read_text() for name in ["configuration", "jobs"])
     assert {flag for flag in flags if f"`{flag}" not in page} == set()
 
 
