@@ -144,8 +144,9 @@ impl Deletions {
             }
         };
         let next = |deletion: &Deletion| {
-            let held = hold(&deletion.location).map(|hold| record(&deletion.location, true, hold));
-            (deletion.record.id().to_owned(), held)
+            let emptied =
+                hold(&deletion.location).map(|hold| record(&deletion.location, true, hold));
+            (deletion.record.id().to_owned(), emptied)
         };
         self.apply(deletions.iter().map(next).collect()).await
     }
