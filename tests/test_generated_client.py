@@ -7,6 +7,7 @@ from support import clients, codes, generated
 from support.api import arrow_stream
 from support.data import ids, rows, unique
 from support.generated import rejected
+from support.staging import stage_row
 
 
 @pytest.fixture
@@ -76,3 +77,25 @@ def test_the_life_of_a_table(admin, tables, ns):
     ]:
         with rejected(codes.TABLE_NOT_FOUND):
             call()
+
+
+def test_versions(admin, tables, ns):
+    id = f"{ns}$t"
+    admin.create(id, rows([1]))
+    staged = stage_row(admin, id, 2)
+    assert tables.create_table_version(id, staged).version.version == 2
+    assert ids(clients.dataset(admin, id).to_table()) == [1, 2]
+    assert tables.describe_table_version(id, {}).version.version == 2
+    first = {"ranges": [{"start_version": 1, "end_version": 2}]}
+    assert tables.batch_delete_table_versions(id, first).deleted_count == 1
+    assert [version.version for version in tables.list_table_versions(id).versions] == [2]
+    assert [version["version"] for version in clients.dataset(admin, id).versions()] == [2]
+
+    with rejected(codes.INVALID_INPUT, "manifest_path"):
+        tables.create_table_version(id, staged | {"manifest_path": "elsewhere"})
+    with rejected(codes.VERSION_NOT_FOUND):
+        tables.describe_table_version(id, {"version": 1})
+    with rejected(codes.TABLE_NOT_FOUND):
+        tables.list_table_versions(f"{ns}$missing")
+    with rejected(codes.TABLE_NOT_FOUND):
+        tables.batch_delete_table_versions(f"{ns}$missing", first)
