@@ -95,7 +95,8 @@ impl Catalog {
         let mut draft = Draft::new(scratch.table()?, None, mode);
         let placed = async {
             draft.write(rows).await?;
-            let row = match self.add_table(id, row).await {
+            let named = self.unused_v1_folder(id).await?;
+            let row = match self.add_table(id, row, named).await {
                 Err(Error::TableExists(_)) if mode == WriteMode::Create => return Err(taken()),
                 Err(Error::TableExists(_)) => {
                     self.require_table(&*self.manifest().latest().await?, id)

@@ -67,31 +67,44 @@ impl Catalog {
         };
         let role = scope.require(Role::Writer, id.parent(), &id)?;
         self.limits.check_name(id.name())?;
-        if self.find_table(&root, &id).await?.is_some() {
-            return Err(Error::TableExists(id.to_string()));
+        let object_id = id.object_id()?;
+        let named = match location {
+            Some(_) => None,
+            None => self.unused_v1_folder(&id).await?,
+        };
+        // An unused folder holds no V1 table, and the commit looks at the rows.
+        if named.is_none() && self.find_table(&root, &id).await?.is_some() {
+            return Err(Error::TableExists(object_id));
         }
-        let row = Entry::table(&id.to_string(), &fresh_folder(&id.to_string()))
-            .with_properties(&properties);
+        let row = Entry::table(&object_id, &fresh_folder(&object_id)).with_properties(&properties);
         let row = match location {
             Some(text) => {
                 let claim = self.claim(scope, &id, text).await?;
                 self.put_claimed(id, row, claim, CreateMode::Create).await?
             }
-            None => self.add_table(&id, row).await?,
+            None => self.add_table(&id, row, named).await?,
         };
         self.plain_part(row, role)
     }
 
-    /// Adds the row of a new table. A root table goes to `<name>.lance` instead of the row's own
-    /// location if nothing else has that folder or had it lately.
-    pub(super) async fn add_table(&self, id: &Id, row: Entry) -> Result<Entry> {
-        let mut named = v1_folder(id);
-        if let Some(folder) = &named {
-            let location = self.storage.root().join(folder)?;
-            let (pending, occupied) =
-                tokio::try_join!(self.deletions.pending(), location.has_files())?;
-            named.take_if(|folder| occupied || pending.table_at(folder).is_some());
-        }
+    /// For a root table, `<name>.lance` if that folder has no files and had none lately.
+    pub(super) async fn unused_v1_folder(&self, id: &Id) -> Result<Option<String>> {
+        let Some(folder) = v1_folder(id) else {
+            return Ok(None);
+        };
+        let location = self.storage.root().join(&folder)?;
+        let (pending, occupied) = tokio::try_join!(self.deletions.pending(), location.has_files())?;
+        Ok((!occupied && pending.table_at(&folder).is_none()).then_some(folder))
+    }
+
+    /// Adds the row of a new table. It goes to the folder `named`, which
+    /// [`Catalog::unused_v1_folder`] gave, instead of its own location if no other row has that.
+    pub(super) async fn add_table(
+        &self,
+        id: &Id,
+        row: Entry,
+        named: Option<String>,
+    ) -> Result<Entry> {
         let (id, drawn) = (id.clone(), row.clone());
         let add = self.manifest().commit(move |root| {
             require_free(root, &id)?;
