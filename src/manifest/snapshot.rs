@@ -58,6 +58,11 @@ impl Snapshot {
         self.find(&ById::at(id))
     }
 
+    /// How many rows of one kind there are, at any depth.
+    pub fn count(&self, kind: Kind) -> usize {
+        self.of_kind(kind).len()
+    }
+
     /// The row that has the id of `entry`.
     pub(super) fn get_like(&self, entry: &Entry) -> Option<&Entry> {
         self.find(&ById(entry.clone()))

@@ -171,10 +171,7 @@ pub fn prune(edit: &mut Edit, removed: &str) {
 }
 
 pub fn count(snapshot: &Snapshot) -> usize {
-    snapshot
-        .descendants("", None)
-        .filter(|row| row.kind() == Kind::Table)
-        .count()
+    snapshot.count(Kind::Table)
 }
 
 /// Whether segments are a stored id, such as `v1$k7m2n9p4q8r5s3t6$dataset`, and not a selector.
