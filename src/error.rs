@@ -204,18 +204,13 @@ impl Error {
 }
 
 fn names_held_flag(message: &str) -> bool {
-    let flags = message
-        .rsplit_once("Flags: ")
-        .map(|(_, flags)| flags.parse::<u64>());
+    let flags = message.rsplit_once("Flags: ").map(|(_, flags)| flags.parse::<u64>());
     matches!(flags, Some(Ok(flags)) if flags & HELD_FLAG != 0)
 }
 
 /// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.
 pub fn without_source_locations(message: &str) -> String {
-    let kept: Vec<&str> = message
-        .split(", ")
-        .filter(|part| !part.contains(".rs:"))
-        .collect();
+    let kept: Vec<&str> = message.split(", ").filter(|part| !part.contains(".rs:")).collect();
     kept.join(", ")
 }
 

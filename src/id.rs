@@ -23,12 +23,7 @@ pub struct Id {
 impl Id {
     pub fn new(segments: Vec<String>, selector: SelectorText, limits: &Limits) -> Result<Self> {
         let limit = limits.max_id_segments;
-        within(
-            "segments in an id",
-            segments.len(),
-            limit,
-            "--max-id-segments",
-        )?;
+        within("segments in an id", segments.len(), limit, "--max-id-segments")?;
         if segments.iter().any(String::is_empty) {
             return Err(Error::invalid(
                 "the id has an empty segment; the root namespace is the delimiter alone",

@@ -48,20 +48,13 @@ pub fn within(what: &str, amount: usize, limit: usize, flag: &str) -> Result<()>
     if amount <= limit {
         return Ok(());
     }
-    Err(Error::invalid(format!(
-        "too many {what}: the limit is {limit}, set by {flag}"
-    )))
+    Err(Error::invalid(format!("too many {what}: the limit is {limit}, set by {flag}")))
 }
 
 impl Limits {
     /// Checks the name of something new.
     pub fn check_name(&self, name: &str) -> Result<()> {
-        within(
-            "bytes in a name",
-            name.len(),
-            self.max_name_bytes,
-            "--max-name-bytes",
-        )?;
+        within("bytes in a name", name.len(), self.max_name_bytes, "--max-name-bytes")?;
         if name.is_empty() || name.contains(char::is_control) {
             return Err(Error::invalid(format!(
                 "the name {name:?} is empty or holds a control character; choose another"
@@ -72,12 +65,7 @@ impl Limits {
 
     pub fn check_value(&self, text: &str) -> Result<()> {
         let limit = self.max_selector_bytes;
-        within(
-            "bytes in a partition value",
-            text.len(),
-            limit,
-            "--max-selector-bytes",
-        )
+        within("bytes in a partition value", text.len(), limit, "--max-selector-bytes")
     }
 
     /// The limits that a server has when no flag is given.

@@ -23,9 +23,7 @@ pub struct Page<T> {
 impl Paging {
     pub fn new(token: Option<&str>, limit: Option<i32>) -> Result<Self> {
         let token = token.filter(|token| !token.is_empty());
-        let after = token
-            .map(|token| key_in(token).ok_or_else(bad_token))
-            .transpose()?;
+        let after = token.map(|token| key_in(token).ok_or_else(bad_token)).transpose()?;
         let limit = limit
             .map_or(Ok(LARGEST_PAGE), usize::try_from)
             .map_err(|_| Error::invalid("limit must not be negative"))?
@@ -68,10 +66,7 @@ impl Paging {
 
 impl<T> Page<T> {
     pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Page<U> {
-        Page {
-            items: self.items.into_iter().map(convert).collect(),
-            token: self.token,
-        }
+        Page { items: self.items.into_iter().map(convert).collect(), token: self.token }
     }
 }
 

@@ -55,11 +55,7 @@ pub struct Grant {
 
 impl Grant {
     pub(super) fn unrestricted() -> Self {
-        Self {
-            namespace: Vec::new(),
-            selector: SelectorText::default(),
-            role: Role::Admin,
-        }
+        Self { namespace: Vec::new(), selector: SelectorText::default(), role: Role::Admin }
     }
 
     /// What both grants allow, if anything.
@@ -97,11 +93,7 @@ mod tests {
         let acme = json!({"tenant": "acme"});
         let own = grant(&["a"], &acme, "writer");
         assert!(own.includes(&own));
-        assert!(own.includes(&grant(
-            &["a", "b"],
-            &json!({"tenant": "acme", "n": 1}),
-            "reader"
-        )));
+        assert!(own.includes(&grant(&["a", "b"], &json!({"tenant": "acme", "n": 1}), "reader")));
         for wider in [
             grant(&["a"], &acme, "admin"),
             grant(&[], &acme, "reader"),

@@ -66,31 +66,21 @@ impl NewKey {
     pub fn check(&self, caller: &Scope, limits: &Limits) -> Result<()> {
         self.require_within(caller)?;
         if !(1..=MOST_GRANTS).contains(&self.grants.len()) {
-            return Err(Error::invalid(format!(
-                "a key takes 1 to {MOST_GRANTS} grants"
-            )));
+            return Err(Error::invalid(format!("a key takes 1 to {MOST_GRANTS} grants")));
         }
-        if self
-            .grants
-            .iter()
-            .any(|grant| grant.selector.0.len() > limits.max_id_segments)
-        {
+        if self.grants.iter().any(|grant| grant.selector.0.len() > limits.max_id_segments) {
             return Err(Error::invalid(
                 "a grant's selector has more keys than a namespace can have levels",
             ));
         }
         if self.ttl_seconds == Some(0) {
-            return Err(Error::invalid(
-                "ttl_seconds must be at least 1, or left out",
-            ));
+            return Err(Error::invalid("ttl_seconds must be at least 1, or left out"));
         }
         let names = self
             .grants
             .iter()
             .flat_map(|grant| grant.namespace.iter().chain(grant.selector.0.keys()));
-        names
-            .chain([&self.name])
-            .try_for_each(|name| limits.check_name(name))
+        names.chain([&self.name]).try_for_each(|name| limits.check_name(name))
     }
 
     fn require_within(&self, caller: &Scope) -> Result<()> {
@@ -101,13 +91,7 @@ impl NewKey {
 
 impl KeyInfo {
     fn new(id: String, name: String, grants: Vec<Grant>) -> Self {
-        Self {
-            id,
-            name,
-            grants,
-            created_at: Utc::now().trunc_subsecs(3),
-            expires_at: None,
-        }
+        Self { id, name, grants, created_at: Utc::now().trunc_subsecs(3), expires_at: None }
     }
 
     fn administrator(id: String) -> Self {
@@ -127,10 +111,7 @@ impl KeyInfo {
     fn mint(&self) -> Result<(Secret, Entry)> {
         let key = Secret::from(format!("pk_{}_{}", self.id, Secret::random().expose()));
         let record = HashMap::from([
-            (
-                "key".into(),
-                serde_json::to_string(self).map_err(Error::internal)?,
-            ),
+            ("key".into(), serde_json::to_string(self).map_err(Error::internal)?),
             ("sha256".into(), hex::encode(hash(key.expose()))),
         ]);
         Ok((key, Entry::namespace(&self.id).with_properties(&record)))
@@ -145,10 +126,7 @@ impl Authenticator {
         admin_key: Option<&Secret>,
         open_to_all: bool,
     ) -> Result<Self> {
-        let options = ManifestOptions {
-            max_staleness: REVOCATION_LAG,
-            ..options.clone()
-        };
+        let options = ManifestOptions { max_staleness: REVOCATION_LAG, ..options.clone() };
         Ok(Self {
             stored: Manifest::new(storage.state("keys"), options)?,
             recognised: moka::sync::Cache::new(RECOGNISED_KEYS),
@@ -196,17 +174,12 @@ impl Authenticator {
             refuse("this request has no key; send one as x-api-key or Authorization: Bearer")
         })?;
         let digest = hash(key);
-        if self
-            .admin_hash
-            .is_some_and(|admin| admin.ct_eq(&digest).into())
-        {
+        if self.admin_hash.is_some_and(|admin| admin.ct_eq(&digest).into()) {
             return Ok(self.admin.clone());
         }
         let unknown = || refuse("this key is unknown or revoked; ask an administrator for one");
-        let (id, _) = key
-            .strip_prefix("pk_")
-            .and_then(|rest| rest.split_once('_'))
-            .ok_or_else(unknown)?;
+        let (id, _) =
+            key.strip_prefix("pk_").and_then(|rest| rest.split_once('_')).ok_or_else(unknown)?;
         let row = self.row(id).await?.ok_or_else(unknown)?;
         let scope = if let Some(scope) = self.recognised.get(&digest) {
             scope
@@ -220,9 +193,7 @@ impl Authenticator {
             scope
         };
         if scope.key().has_expired() {
-            return Err(refuse(
-                "this key has expired; ask an administrator for another",
-            ));
+            return Err(refuse("this key has expired; ask an administrator for another"));
         }
         Ok(scope)
     }
@@ -254,14 +225,10 @@ impl Authenticator {
     pub async fn create(&self, caller: &Scope, new: NewKey) -> Result<(String, Secret)> {
         new.require_within(caller)?;
         let mut info = KeyInfo::new(random_id(), new.name, new.grants);
-        let asked = new
-            .ttl_seconds
-            .map(|ttl| info.created_at + TimeDelta::seconds(ttl.into()));
+        let asked = new.ttl_seconds.map(|ttl| info.created_at + TimeDelta::seconds(ttl.into()));
         info.expires_at = asked.into_iter().chain(caller.key().expires_at).min();
         let (key, row) = info.mint()?;
-        self.stored
-            .commit(move |keys| keys.put(row.clone()))
-            .await?;
+        self.stored.commit(move |keys| keys.put(row.clone())).await?;
         Ok((info.id, key))
     }
 
@@ -281,12 +248,7 @@ impl Authenticator {
     pub async fn revoke(&self, caller: &Scope, id: &str) -> Result<KeyInfo> {
         let (caller, id) = (caller.clone(), id.to_owned());
         let revoke = self.stored.commit(move |keys| {
-            match keys
-                .remove(&id)
-                .as_ref()
-                .map(KeyInfo::from_row)
-                .transpose()?
-            {
+            match keys.remove(&id).as_ref().map(KeyInfo::from_row).transpose()? {
                 Some(key) if caller.administers(&key.grants) => Ok(key),
                 None if caller.is_unrestricted() => Err(Error::KeyNotFound(id.clone())),
                 _ => Err(beyond_own_grant()),

@@ -31,10 +31,7 @@ impl Scope {
         }
         let own = self.0.grants.iter();
         let shared = own.flat_map(|own| grants.iter().filter_map(|other| own.shared_with(other)));
-        Self(Arc::new(KeyInfo {
-            grants: shared.collect(),
-            ..self.key().clone()
-        }))
+        Self(Arc::new(KeyInfo { grants: shared.collect(), ..self.key().clone() }))
     }
 
     /// The grants on `path` and on the namespaces above it.
@@ -45,9 +42,7 @@ impl Scope {
 
     /// The caller's role over all that a namespace holds.
     pub fn role_in(&self, namespace: &[String]) -> Option<Role> {
-        let whole = self
-            .grants_over(namespace)
-            .filter(|grant| grant.selector.0.is_empty());
+        let whole = self.grants_over(namespace).filter(|grant| grant.selector.0.is_empty());
         whole.map(|grant| grant.role).max()
     }
 
@@ -59,10 +54,7 @@ impl Scope {
 
     /// Whether a grant lies at or below `path`, so that the caller may browse its way there.
     fn leads_through(&self, path: &[String]) -> bool {
-        self.0
-            .grants
-            .iter()
-            .any(|grant| grant.namespace.starts_with(path))
+        self.0.grants.iter().any(|grant| grant.namespace.starts_with(path))
     }
 
     /// Whether the caller may know of a namespace: a grant lies on it, above it or below it.
@@ -81,8 +73,6 @@ impl Scope {
     /// Whether the caller may make, see and revoke a key with these grants.
     pub fn administers(&self, grants: &[Grant]) -> bool {
         let own = || self.0.grants.iter().filter(|own| own.role == Role::Admin);
-        grants
-            .iter()
-            .all(|grant| own().any(|own| own.includes(grant)))
+        grants.iter().all(|grant| own().any(|own| own.includes(grant)))
     }
 }

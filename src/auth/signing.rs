@@ -46,11 +46,7 @@ fn kept_in(file: &Path, read_only: bool) -> io::Result<Secret> {
         file.parent().map(fs::create_dir_all).transpose()?;
         // Linking a finished file lets replicas that start together agree on one whole key.
         let draft = file.with_extension(uuid::Uuid::new_v4().simple().to_string());
-        let mut out = fs::File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&draft)?;
+        let mut out = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         let linked = out
             .write_all(Secret::random().expose().as_bytes())
             .and_then(|()| out.sync_all())

@@ -67,9 +67,7 @@ impl Batch {
 
     fn name_once(&mut self, id: &Id) -> Result<()> {
         let is_new = self.named.insert(id.to_string());
-        is_new
-            .then_some(())
-            .ok_or_else(|| twice("declare or deregister one table twice"))
+        is_new.then_some(()).ok_or_else(|| twice("declare or deregister one table twice"))
     }
 
     fn chain(&self, part: &Part, branch: Option<&str>) -> Chain {
@@ -112,19 +110,15 @@ impl Batch {
             None => None,
         };
         claim.iter().try_for_each(|claim| claim.check(&root))?;
-        let folder = claim
-            .as_ref()
-            .map_or_else(|| fresh_folder(&id.to_string()), |it| it.stored.clone());
+        let folder =
+            claim.as_ref().map_or_else(|| fresh_folder(&id.to_string()), |it| it.stored.clone());
         let row = Entry::table(&id.to_string(), &folder).with_properties(properties);
         self.rows.push(RowChange::Declare(id, row.clone(), claim));
         catalog.plain_part(row, role)
     }
 
     pub async fn deregister(&mut self, scope: &Scope, id: &Id) -> Result<Removed> {
-        let root = self
-            .catalog
-            .root_for_row_change(scope, id, "deregistered")
-            .await?;
+        let root = self.catalog.root_for_row_change(scope, id, "deregistered").await?;
         self.name_once(id)?;
         let known = self.catalog.require_table(&root, id).await?;
         self.catalog.require_no_deletion(&known).await?;

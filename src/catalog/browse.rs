@@ -53,10 +53,7 @@ impl Catalog {
         let items = page.items.into_iter().map(|(name, partition)| {
             Ok((name, self.partition_part(view, &selection, &partition)?))
         });
-        Ok(Page {
-            items: items.collect::<Result<_>>()?,
-            token: page.token,
-        })
+        Ok(Page { items: items.collect::<Result<_>>()?, token: page.token })
     }
 
     pub async fn list_partitions(
@@ -79,9 +76,7 @@ impl Catalog {
         };
         let selection = self.select(scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
         let (view, (namespace, _)) = (&mounted.view, mounted.split(id));
-        let found = selection
-            .visible_partitions(&view.layout, &view.snapshot)?
-            .into_iter();
+        let found = selection.visible_partitions(&view.layout, &view.snapshot)?.into_iter();
         let named = found
             .map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
         let page = paging.sort_and_cut(named.collect::<Result<_>>()?);
@@ -102,26 +97,16 @@ impl Catalog {
         }
         if detailed {
             let loads: Vec<_> = items.iter_mut().map(PartitionInfo::load_details).collect();
-            stream::iter(loads)
-                .buffer_unordered(FAN_OUT)
-                .try_collect::<()>()
-                .await?;
+            stream::iter(loads).buffer_unordered(FAN_OUT).try_collect::<()>().await?;
         }
-        Ok(Page {
-            items,
-            token: page.token,
-        })
+        Ok(Page { items, token: page.token })
     }
 }
 
 impl PartitionInfo {
     async fn load_details(&mut self) -> Result<()> {
         let dataset = self.part.open(&Revision::default()).await?;
-        self.version = self
-            .part
-            .role
-            .and(dataset.as_ref())
-            .map(|dataset| dataset.version_id());
+        self.version = self.part.role.and(dataset.as_ref()).map(|dataset| dataset.version_id());
         self.num_rows = Some(self.part.count_in(dataset.as_deref(), None).await?);
         Ok(())
     }

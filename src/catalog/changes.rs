@@ -34,9 +34,7 @@ impl Target {
         let manifest = self
             .partitioned
             .as_ref()
-            .map_or(self.catalog.manifest(), |partitioned| {
-                &partitioned.view.manifest
-            });
+            .map_or(self.catalog.manifest(), |partitioned| &partitioned.view.manifest);
         set_properties(manifest, self.whole()?.clone(), properties).await?;
         Ok(done)
     }
@@ -49,9 +47,7 @@ impl Target {
         let own = partitioned.selection.rows();
         let schema = dataset.schema();
         let is_set = |name: &str, column: &str| {
-            schema
-                .field_case_insensitive(column)
-                .is_some_and(|field| field.name == name)
+            schema.field_case_insensitive(column).is_some_and(|field| field.name == name)
         };
         let new_value = |name: &str| {
             update
@@ -65,10 +61,7 @@ impl Target {
             return Ok(());
         }
         let value = |name: &&str| {
-            (
-                (*name).to_owned(),
-                new_value(name).unwrap_or_else(|| Filter::column(name)),
-            )
+            ((*name).to_owned(), new_value(name).unwrap_or_else(|| Filter::column(name)))
         };
         let query = Query {
             projection: Projection::Aliases(keys.iter().map(value).collect()),
@@ -81,10 +74,7 @@ impl Target {
         while let Some(mut batch) = batches.try_next().await? {
             batch.remove_column(batch.schema_ref().index_of(lance_core::ROW_ID)?);
             if own
-                .evaluate(&table::cast_columns(
-                    &batch,
-                    &partitioned.view.layout.arrow_schema,
-                )?)?
+                .evaluate(&table::cast_columns(&batch, &partitioned.view.layout.arrow_schema)?)?
                 .has_false()
             {
                 return Err(Error::invalid(
@@ -114,9 +104,7 @@ impl Target {
         if is_unwritten {
             return self.merge_into_nothing(merge, rows).await;
         }
-        merge
-            .run(self.to_change(branch).await?, self.own_rows(rows)?)
-            .await
+        merge.run(self.to_change(branch).await?, self.own_rows(rows)?).await
     }
 
     /// Writes the first version with no rows, so that merges which race for it still match.
@@ -126,17 +114,11 @@ impl Target {
         let schema = self
             .partitioned
             .as_ref()
-            .map_or(&rows.schema, |partitioned| {
-                &partitioned.view.layout.arrow_schema
-            });
+            .map_or(&rows.schema, |partitioned| &partitioned.view.layout.arrow_schema);
         let no_rows = Rows::of(rows.schema.clone(), Vec::new());
-        merge
-            .run(Arc::new(table::empty_dataset(schema).await?), no_rows)
-            .await?;
+        merge.run(Arc::new(table::empty_dataset(schema).await?), no_rows).await?;
         let part = self.write_empty(rows.schema.clone()).await?;
-        merge
-            .run(Arc::new(part.to_change(&Revision::default()).await?), rows)
-            .await
+        merge.run(Arc::new(part.to_change(&Revision::default()).await?), rows).await
     }
 
     /// Fills in and checks the key columns of rows for one partition, and adds no other column.
@@ -144,29 +126,21 @@ impl Target {
         let Some(partitioned) = &self.partitioned else {
             return Ok(rows);
         };
-        let (layout, selection) = (
-            partitioned.view.layout.clone(),
-            partitioned.selection.clone(),
-        );
+        let (layout, selection) = (partitioned.view.layout.clone(), partitioned.selection.clone());
         let keys = selection.rows().columns();
         let fields = layout.arrow_schema.fields().iter().enumerate();
         let kept = fields.filter(|(_, field)| {
             keys.contains(&field.name().as_str()) || rows.schema.index_of(field.name()).is_ok()
         });
         let schema = Arc::new(
-            layout
-                .arrow_schema
-                .project(&kept.map(|(position, _)| position).collect::<Vec<_>>())?,
+            layout.arrow_schema.project(&kept.map(|(position, _)| position).collect::<Vec<_>>())?,
         );
         let admit = {
             let (schema, limits) = (schema.clone(), self.catalog.limits);
             move |batch| partition::admit(&layout, &schema, &selection, &batch, &limits)
         };
         admit(arrow::array::RecordBatch::new_empty(rows.schema))?;
-        Ok(Rows {
-            schema,
-            batches: rows.batches.map(move |batch| admit(batch?)).boxed(),
-        })
+        Ok(Rows { schema, batches: rows.batches.map(move |batch| admit(batch?)).boxed() })
     }
 
     pub async fn create_index(&self, branch: &Revision, index: NewIndex) -> Result<Commit> {

@@ -60,13 +60,7 @@ impl Deletion {
 }
 
 fn record_id(location: &str) -> String {
-    hex::encode(
-        Sha256::digest(location)
-            .iter()
-            .take(16)
-            .copied()
-            .collect::<Vec<_>>(),
-    )
+    hex::encode(Sha256::digest(location).iter().take(16).copied().collect::<Vec<_>>())
 }
 
 fn record(location: &str, emptied: bool, due_in: Duration) -> Entry {
@@ -77,18 +71,13 @@ fn record(location: &str, emptied: bool, due_in: Duration) -> Entry {
     let properties = HashMap::from(properties.map(|(key, value)| (key.to_owned(), value)));
     // Each drop has a record of its own, so that one that fails cannot discard that of another.
     // The `-` sorts it before an emptied record of the same folder, for lookups by location.
-    let id = if emptied {
-        record_id(location)
-    } else {
-        format!("-{}", uuid::Uuid::new_v4().simple())
-    };
+    let id =
+        if emptied { record_id(location) } else { format!("-{}", uuid::Uuid::new_v4().simple()) };
     Entry::table(&id, location).with_properties(&properties)
 }
 
 fn is_emptied(record: &Entry) -> bool {
-    record
-        .property("emptied")
-        .is_some_and(|emptied| emptied == "true")
+    record.property("emptied").is_some_and(|emptied| emptied == "true")
 }
 
 impl Deletions {
@@ -98,10 +87,7 @@ impl Deletions {
         credentials: CredentialLife,
     ) -> Result<Self> {
         let records = Manifest::new(storage.state("deletions"), options.clone())?;
-        Ok(Self {
-            records,
-            credentials,
-        })
+        Ok(Self { records, credentials })
     }
 
     /// The records, as table rows at the locations that they hold back.
@@ -111,9 +97,7 @@ impl Deletions {
 
     pub async fn is_being_emptied(&self, location: &str) -> Result<bool> {
         let pending = self.records.snapshot().await?;
-        Ok(pending
-            .table_at(location)
-            .is_some_and(|record| !is_emptied(record)))
+        Ok(pending.table_at(location).is_some_and(|record| !is_emptied(record)))
     }
 
     pub async fn still_holds(&self, deletion: &Deletion) -> Result<bool> {
@@ -121,14 +105,9 @@ impl Deletions {
     }
 
     pub async fn add(&self, locations: impl Iterator<Item = String>) -> Result<Vec<Deletion>> {
-        let records: Vec<_> = locations
-            .map(|location| record(&location, false, GRACE))
-            .collect();
+        let records: Vec<_> = locations.map(|location| record(&location, false, GRACE)).collect();
         self.apply(
-            records
-                .iter()
-                .map(|record| (record.id().into(), Some(record.clone())))
-                .collect(),
+            records.iter().map(|record| (record.id().into(), Some(record.clone()))).collect(),
         )
         .await?;
         Ok(records.iter().map(Deletion::read).collect())
@@ -190,11 +169,7 @@ impl Deletions {
                     .and_then(|due| due.parse::<i64>().ok())
                     .is_none_or(|due| due <= now)
             };
-            pending
-                .descendants("", None)
-                .filter(is_due)
-                .map(Deletion::read)
-                .collect()
+            pending.descendants("", None).filter(is_due).map(Deletion::read).collect()
         };
         Ok(tokio::task::spawn_blocking(due).await?)
     }

@@ -19,10 +19,8 @@ pub struct Details {
 impl Target {
     /// `None` for a table that is only declared.
     pub async fn details(&self, revision: &Revision) -> Result<Option<Details>> {
-        if let Some(partitioned) = self
-            .partitioned
-            .as_ref()
-            .filter(|_| self.is_virtual() && revision.is_latest())
+        if let Some(partitioned) =
+            self.partitioned.as_ref().filter(|_| self.is_virtual() && revision.is_latest())
         {
             let layout = &partitioned.view.layout;
             return Ok(Some(Details {
@@ -40,10 +38,7 @@ impl Target {
             version: dataset.version_id(),
             schema: dataset.schema().into(),
             metadata: dataset.metadata().clone(),
-            stats: Some((
-                dataset.count_fragments(),
-                dataset.count_deleted_rows().await?,
-            )),
+            stats: Some((dataset.count_fragments(), dataset.count_deleted_rows().await?)),
         }))
     }
 }

@@ -40,9 +40,7 @@ struct Listing {
 }
 
 pub(super) fn v1_name(folder: &str) -> Option<&str> {
-    folder
-        .strip_suffix(SUFFIX)
-        .filter(|name| !name.is_empty() && !name.contains(['/', '$']))
+    folder.strip_suffix(SUFFIX).filter(|name| !name.is_empty() && !name.contains(['/', '$']))
 }
 
 /// The folder by which a stock client would look for this table, if it is safe to use.
@@ -75,50 +73,26 @@ impl Catalog {
     pub(super) async fn folder_tables(&self, root: &Snapshot) -> Result<Arc<[String]>> {
         let arrived = Instant::now();
         let mut listing = self.folders.0.lock().await;
-        if let Some(listing) = listing
-            .as_ref()
-            .filter(|listing| arrived < listing.good_until)
-        {
+        if let Some(listing) = listing.as_ref().filter(|listing| arrived < listing.good_until) {
             return Ok(listing.names.clone());
         }
         let began = Instant::now();
         let location = self.storage.root();
-        let folders = location
-            .store()
-            .list_with_delimiter(Some(location.path()))
-            .await?
-            .common_prefixes;
-        let candidates = folders
-            .iter()
-            .filter_map(|folder| v1_name(folder.filename()?));
+        let folders =
+            location.store().list_with_delimiter(Some(location.path())).await?.common_prefixes;
+        let candidates = folders.iter().filter_map(|folder| v1_name(folder.filename()?));
         let checks: Vec<_> = candidates
             .filter(|name| root.get(name).is_none())
             .map(|name| self.folder_table(root, name))
             .collect();
-        let tables: Vec<_> = stream::iter(checks)
-            .buffer_unordered(FAN_OUT)
-            .try_collect()
-            .await?;
-        let mut names: Vec<String> = tables
-            .iter()
-            .flatten()
-            .map(|table| table.id().to_owned())
-            .collect();
+        let tables: Vec<_> = stream::iter(checks).buffer_unordered(FAN_OUT).try_collect().await?;
+        let mut names: Vec<String> =
+            tables.iter().flatten().map(|table| table.id().to_owned()).collect();
         names.sort();
 
-        let reuse = if folders.len() > ALWAYS_LIST_UP_TO {
-            REUSE_FACTOR
-        } else {
-            0
-        };
+        let reuse = if folders.len() > ALWAYS_LIST_UP_TO { REUSE_FACTOR } else { 0 };
         let good_until = began + began.elapsed() * reuse;
-        Ok(listing
-            .insert(Listing {
-                names: names.into(),
-                good_until,
-            })
-            .names
-            .clone())
+        Ok(listing.insert(Listing { names: names.into(), good_until }).names.clone())
     }
 
     /// Makes the next list read the root again, after this server changed a V1 table.
@@ -128,18 +102,13 @@ impl Catalog {
 
     /// Shows a root table to stock clients, if it is in the folder that they would look in.
     pub(super) async fn show_folder(&self, entry: &Entry, is_new: bool) -> Result<()> {
-        let Some(folder) = entry
-            .location()
-            .filter(|folder| v1_name(folder) == Some(entry.id()))
+        let Some(folder) = entry.location().filter(|folder| v1_name(folder) == Some(entry.id()))
         else {
             return Ok(());
         };
         let location = self.storage.root().join(folder)?;
         if !is_new && is_deregistered(&location).await? {
-            location
-                .store()
-                .delete(location.child(DEREGISTERED).path())
-                .await?;
+            location.store().delete(location.child(DEREGISTERED).path()).await?;
         }
         location.leave_marker(RESERVED).await
     }
@@ -150,10 +119,7 @@ impl Catalog {
             return Ok(());
         };
         let location = self.storage.root().join(folder)?;
-        location
-            .store()
-            .put(location.child(DEREGISTERED).path(), "".into())
-            .await?;
+        location.store().put(location.child(DEREGISTERED).path(), "".into()).await?;
         self.forget_folders().await;
         Ok(())
     }

@@ -13,9 +13,7 @@ use crate::table::{Commit, RefKind, Revision};
 impl Part {
     pub async fn restore(&self, revision: &Revision) -> Result<Commit> {
         self.require_unpinned()?;
-        self.table()?
-            .restore(revision, self.required_schema())
-            .await
+        self.table()?.restore(revision, self.required_schema()).await
     }
 
     pub async fn tags(&self, paging: &Paging) -> Result<Page<(String, TagContents)>> {

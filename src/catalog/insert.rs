@@ -35,34 +35,22 @@ impl Catalog {
         rows: Rows,
     ) -> Result<(Part, u64)> {
         check_properties(&properties)?;
-        let write_mode = if mode == CreateMode::Overwrite {
-            WriteMode::Overwrite
-        } else {
-            WriteMode::Create
-        };
+        let write_mode =
+            if mode == CreateMode::Overwrite { WriteMode::Overwrite } else { WriteMode::Create };
         let (manifest, outcome) = match self.place(scope, &id, Role::Writer).await? {
             Place::Plain(root) => {
                 let role = scope.require(Role::Writer, id.parent(), &id)?;
                 self.limits.check_name(id.name())?;
                 let outcome = match self.find_table(&root, &id).await? {
-                    Some(row) => {
-                        self.fill(self.plain_part(row, role)?, write_mode, rows)
-                            .await
-                    }
-                    None => {
-                        self.create_plain(&id, role, write_mode, &properties, rows)
-                            .await
-                    }
+                    Some(row) => self.fill(self.plain_part(row, role)?, write_mode, rows).await,
+                    None => self.create_plain(&id, role, write_mode, &properties, rows).await,
                 };
                 (self.manifest().clone(), outcome)
             }
             Place::Partitioned(mounted) => {
                 let manifest = mounted.view.manifest.clone();
                 let target = self.partitioned_target(scope, id.clone(), mounted, Role::Writer)?;
-                (
-                    manifest,
-                    target.create_partition(write_mode, &properties, rows).await,
-                )
+                (manifest, target.create_partition(write_mode, &properties, rows).await)
             }
         };
         match outcome {
@@ -99,8 +87,7 @@ impl Catalog {
             let row = match self.add_table(id, row, named).await {
                 Err(Error::TableExists(_)) if mode == WriteMode::Create => return Err(taken()),
                 Err(Error::TableExists(_)) => {
-                    self.require_table(&*self.manifest().latest().await?, id)
-                        .await?
+                    self.require_table(&*self.manifest().latest().await?, id).await?
                 }
                 added => added?,
             };
@@ -188,10 +175,7 @@ impl Target {
         }
         let mut draft = self.whole()?.draft(branch, mode).await?;
         draft.write(rows).await?;
-        Ok(Inserted {
-            rows: draft.num_rows(),
-            version: Some(self.catalog.commit(draft).await?),
-        })
+        Ok(Inserted { rows: draft.num_rows(), version: Some(self.catalog.commit(draft).await?) })
     }
 
     /// Gives an unwritten table or partition its first version, unless another request does.
@@ -199,11 +183,7 @@ impl Target {
         let Some(partitioned) = &self.partitioned else {
             return match self
                 .catalog
-                .fill(
-                    self.whole()?.clone(),
-                    WriteMode::Create,
-                    Rows::of(schema, Vec::new()),
-                )
+                .fill(self.whole()?.clone(), WriteMode::Create, Rows::of(schema, Vec::new()))
                 .await
             {
                 Ok(_) | Err(Error::Conflict(_)) => self.whole().cloned(),
@@ -211,10 +191,7 @@ impl Target {
             };
         };
         let rows = Rows::of(partitioned.view.layout.arrow_schema.clone(), Vec::new());
-        Ok(self
-            .create_partition(WriteMode::Append, &Properties::new(), rows)
-            .await?
-            .0)
+        Ok(self.create_partition(WriteMode::Append, &Properties::new(), rows).await?.0)
     }
 
     async fn create_partition(
@@ -223,9 +200,8 @@ impl Target {
         properties: &Properties,
         rows: Rows,
     ) -> Result<(Part, u64)> {
-        let written = routed::write(self, &Revision::default(), mode, properties, rows)
-            .await?
-            .pop();
+        let written =
+            routed::write(self, &Revision::default(), mode, properties, rows).await?.pop();
         let written =
             written.ok_or_else(|| Error::internal("a full selector wrote no partition"))?;
         Ok((written.part, written.version))

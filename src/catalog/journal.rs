@@ -64,10 +64,7 @@ fn records(root: &Snapshot) -> Result<BTreeMap<String, Record>> {
 fn change<T>(root: &mut Edit, how: impl FnOnce(&mut BTreeMap<String, Record>) -> T) -> Result<T> {
     let mut records = records(root)?;
     let outcome = how(&mut records);
-    root.set_metadata(
-        BATCHES,
-        &serde_json::to_string(&records).map_err(Error::internal)?,
-    );
+    root.set_metadata(BATCHES, &serde_json::to_string(&records).map_err(Error::internal)?);
     Ok(outcome)
 }
 
@@ -87,9 +84,7 @@ fn decide(root: &mut Edit, batch: Uuid, wanted: State) -> Result<bool> {
 pub(super) fn mark_committed(root: &mut Edit, batch: Uuid) -> Result<()> {
     let late =
         || Error::Conflict("the batch took too long and was undone; send a smaller one".into());
-    decide(root, batch, State::Committed)?
-        .then_some(())
-        .ok_or_else(late)
+    decide(root, batch, State::Committed)?.then_some(()).ok_or_else(late)
 }
 
 impl Catalog {
@@ -104,9 +99,7 @@ impl Catalog {
         let add = move |records: &mut BTreeMap<_, _>| {
             records.insert(batch.to_string(), Record { state, began });
         };
-        self.manifest()
-            .commit(move |root| change(root, add))
-            .await?;
+        self.manifest().commit(move |root| change(root, add)).await?;
         let (file, folder) = self.plan_file(batch);
         let json = serde_json::to_vec(plan).map_err(Error::internal)?;
         folder.store().put(file.path(), json.into()).await?;
@@ -115,9 +108,7 @@ impl Catalog {
 
     /// Aborts a batch unless it is committed, and says whether it is.
     pub(super) async fn close_batch(&self, batch: Uuid) -> Result<bool> {
-        self.manifest()
-            .commit(move |root| decide(root, batch, State::Aborted))
-            .await
+        self.manifest().commit(move |root| decide(root, batch, State::Aborted)).await
     }
 
     /// Carries out the plan of a committed batch, or takes back what an aborted one holds.
@@ -128,21 +119,14 @@ impl Catalog {
         committed: bool,
     ) -> Result<()> {
         let table = |chain: &Chain| {
-            self.tables
-                .at(&self.storage.locate(self.storage.root(), &chain.location)?)
+            self.tables.at(&self.storage.locate(self.storage.root(), &chain.location)?)
         };
         let releases = plan.held.iter().map(|(chain, number)| async move {
-            table(chain)?
-                .release(chain.branch.as_deref(), *number, batch, committed)
-                .await
+            table(chain)?.release(chain.branch.as_deref(), *number, batch, committed).await
         });
         // One table that fails must not keep the others held.
         let releases = stream::iter(releases.collect::<Vec<_>>()).buffer_unordered(FAN_OUT);
-        releases
-            .collect::<Vec<_>>()
-            .await
-            .into_iter()
-            .collect::<Result<()>>()?;
+        releases.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
         if !committed {
             return Ok(());
         }
@@ -170,9 +154,7 @@ impl Catalog {
             }
             let remove =
                 move |records: &mut BTreeMap<_, _>| records.remove(&batch.to_string()).is_some();
-            self.manifest()
-                .commit(move |root| change(root, remove))
-                .await
+            self.manifest().commit(move |root| change(root, remove)).await
         };
         if let Err(cause) = forget.await {
             postponed(&cause);
@@ -181,11 +163,7 @@ impl Catalog {
 
     /// Settles the batches that their owners have left.
     pub(super) async fn finish_batches(&self) {
-        let found = self
-            .manifest()
-            .latest()
-            .await
-            .and_then(|root| records(&root));
+        let found = self.manifest().latest().await.and_then(|root| records(&root));
         for (id, record) in found.inspect_err(postponed).unwrap_or_default() {
             let age = (Utc::now() - record.began).to_std().unwrap_or_default();
             if age > GRACE

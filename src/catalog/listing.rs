@@ -45,9 +45,7 @@ impl Catalog {
         };
         let object_id = open_for_listing(id, &root)?;
         let visible = |row: &&Entry| scope.can_browse(&segments_of(row.id()));
-        let rows = root
-            .children(&object_id, Kind::Namespace, paging.after())
-            .filter(visible);
+        let rows = root.children(&object_id, Kind::Namespace, paging.after()).filter(visible);
         Ok(paging.cut(rows.map(|row| row.name().to_owned()), String::clone))
     }
 
@@ -63,11 +61,8 @@ impl Catalog {
             Place::Partitioned(mounted) => {
                 let page = self.browse(scope, id, &mounted, Kind::Table, paging)?;
                 let base = mounted.view.manifest.root();
-                let page = page.map(|(name, part)| Listed {
-                    name,
-                    row: part.entry,
-                    base: base.clone(),
-                });
+                let page =
+                    page.map(|(name, part)| Listed { name, row: part.entry, base: base.clone() });
                 return self.names(page, include_declared).await;
             }
         };
@@ -80,10 +75,7 @@ impl Catalog {
                     .cloned(),
             );
             if id.is_root() {
-                rows.extend(
-                    self.folders_after(&root, paging.after(), paging.wanted())
-                        .await?,
-                );
+                rows.extend(self.folders_after(&root, paging.after(), paging.wanted()).await?);
                 rows.sort_by(|a, b| a.id().cmp(b.id()));
             }
         }
@@ -91,8 +83,7 @@ impl Catalog {
         if include_declared {
             return Ok(page.map(|row| row.name().to_owned()));
         }
-        self.names(page.map(|row| self.listed(row.name(), &row)), false)
-            .await
+        self.names(page.map(|row| self.listed(row.name(), &row)), false).await
     }
 
     /// Every table and partition that the caller may read, by full id.
@@ -102,19 +93,11 @@ impl Catalog {
         paging: &Paging,
         include_declared: bool,
     ) -> Result<Page<Vec<String>>> {
-        let after: Option<Position> = paging
-            .after()
-            .map(serde_json::from_str)
-            .transpose()
-            .map_err(|_| bad_token())?;
+        let after: Option<Position> =
+            paging.after().map(serde_json::from_str).transpose().map_err(|_| bad_token())?;
         let root = self.manifest().snapshot().await?;
-        let mut walk = Walk {
-            catalog: self,
-            scope,
-            after,
-            wanted: paging.wanted(),
-            found: Vec::new(),
-        };
+        let mut walk =
+            Walk { catalog: self, scope, after, wanted: paging.wanted(), found: Vec::new() };
         if Layout::is_recorded_in(root.metadata()) {
             walk.partitions(None, "", &self.root.view(root)?)?;
         } else {
@@ -123,21 +106,13 @@ impl Catalog {
                 walk.below(&root, start).await?;
             }
         }
-        let page = paging.cut(walk.found, |(position, _)| {
-            serde_json::json!(position).to_string()
-        });
-        let names = self
-            .names(page.map(|(_, table)| table), include_declared)
-            .await?;
+        let page = paging.cut(walk.found, |(position, _)| serde_json::json!(position).to_string());
+        let names = self.names(page.map(|(_, table)| table), include_declared).await?;
         Ok(names.map(|id| segments_of(&id)))
     }
 
     fn listed(&self, name: &str, row: &Entry) -> Listed {
-        Listed {
-            name: name.to_owned(),
-            row: row.clone(),
-            base: self.storage.root().clone(),
-        }
+        Listed { name: name.to_owned(), row: row.clone(), base: self.storage.root().clone() }
     }
 
     async fn folders_after(
@@ -147,9 +122,7 @@ impl Catalog {
         count: usize,
     ) -> Result<Vec<Entry>> {
         let names = self.folder_tables(root).await?;
-        let later = names
-            .iter()
-            .skip(names.partition_point(|name| Some(name.as_str()) <= after));
+        let later = names.iter().skip(names.partition_point(|name| Some(name.as_str()) <= after));
         let rows = later
             .filter(|name| root.get(name).is_none())
             .map(|name| Entry::table(name, &format!("{name}.lance")));
@@ -161,16 +134,10 @@ impl Catalog {
         if include_declared {
             return Ok(page.map(|table| table.name));
         }
-        let checks: Vec<_> = page
-            .items
-            .into_iter()
-            .map(|table| self.name_if_written(table))
-            .collect();
+        let checks: Vec<_> =
+            page.items.into_iter().map(|table| self.name_if_written(table)).collect();
         let written: Vec<_> = stream::iter(checks).buffered(FAN_OUT).try_collect().await?;
-        Ok(Page {
-            items: written.into_iter().flatten().collect(),
-            token: page.token,
-        })
+        Ok(Page { items: written.into_iter().flatten().collect(), token: page.token })
     }
 
     async fn name_if_written(&self, table: Listed) -> Result<Option<String>> {
@@ -192,11 +159,8 @@ fn open_for_listing(id: &Id, root: &Arc<Snapshot>) -> Result<String> {
 /// The granted namespaces that lie in no other granted one.
 fn widest_namespaces(scope: &Scope) -> BTreeSet<String> {
     let namespaces = scope.key().grants.iter().map(|grant| &grant.namespace);
-    let widest = namespaces.filter(|path| {
-        scope
-            .grants_over(path)
-            .all(|over| over.namespace.len() == path.len())
-    });
+    let widest = namespaces
+        .filter(|path| scope.grants_over(path).all(|over| over.namespace.len() == path.len()));
     widest.map(|path| path.join(DELIMITER)).collect()
 }
 
@@ -233,31 +197,20 @@ impl Walk<'_> {
             _ => start.clone(),
         };
         // The row to resume at comes again if it is a mount, which may have more partitions.
-        let again = root
-            .get(&resume)
-            .filter(|row| row.kind() == Kind::Namespace);
+        let again = root.get(&resume).filter(|row| row.kind() == Kind::Namespace);
         let rest = root.descendants(&start, Some(resume.as_str()).filter(|row| *row != start));
         for row in again.into_iter().chain(rest) {
             if self.found.len() >= self.wanted {
                 break;
             }
-            let parent = row
-                .id()
-                .rsplit_once(DELIMITER)
-                .map_or("", |(parent, _)| parent);
+            let parent = row.id().rsplit_once(DELIMITER).map_or("", |(parent, _)| parent);
             if row.kind() == Kind::Table && self.scope.role_in(&segments_of(parent)).is_some() {
                 let position = (Some(start.clone()), row.id().into(), String::new());
-                self.found
-                    .push((position, self.catalog.listed(row.id(), row)));
-            } else if let Some(folder) = row
-                .property(MOUNT)
-                .filter(|_| row.kind() == Kind::Namespace)
+                self.found.push((position, self.catalog.listed(row.id(), row)));
+            } else if let Some(folder) =
+                row.property(MOUNT).filter(|_| row.kind() == Kind::Namespace)
             {
-                self.partitions(
-                    Some(&start),
-                    row.id(),
-                    &self.catalog.view_of(&folder).await?,
-                )?;
+                self.partitions(Some(&start), row.id(), &self.catalog.view_of(&folder).await?)?;
             }
             tokio::task::consume_budget().await;
         }
@@ -266,22 +219,15 @@ impl Walk<'_> {
 
     fn partitions(&mut self, start: Option<&String>, namespace: &str, view: &View) -> Result<()> {
         let path = segments_of(namespace);
-        let grants = self
-            .catalog
-            .granted(self.scope, &path, &view.layout, Role::Reader);
+        let grants = self.catalog.granted(self.scope, &path, &view.layout, Role::Reader);
         let Some(selection) = Selection::new(Selector::default(), grants) else {
             return Ok(());
         };
-        let after = self
-            .after
-            .as_ref()
-            .filter(|(_, row, _)| row == namespace)
-            .map(|(.., name)| name);
+        let after =
+            self.after.as_ref().filter(|(_, row, _)| row == namespace).map(|(.., name)| name);
         let mut found = Vec::new();
         for partition in selection.visible_partitions(&view.layout, &view.snapshot)? {
-            let name = [path.clone(), partition.segments(&view.layout)?]
-                .concat()
-                .join(DELIMITER);
+            let name = [path.clone(), partition.segments(&view.layout)?].concat().join(DELIMITER);
             if Some(&name) > after {
                 let position = (start.cloned(), namespace.to_owned(), name.clone());
                 found.push((

@@ -20,9 +20,7 @@ pub(super) fn is_safe_in_path(ch: char) -> bool {
 
 /// A folder name that is new, and in which nothing of a user's text has any meaning.
 pub(super) fn fresh_folder(object_id: &str) -> String {
-    let safe = object_id
-        .chars()
-        .map(|ch| if is_safe_in_path(ch) { ch } else { '_' });
+    let safe = object_id.chars().map(|ch| if is_safe_in_path(ch) { ch } else { '_' });
     let mut folder = format!("{:08x}_", rand::random::<u32>());
     folder.extend(safe.take(LONGEST_FOLDER - folder.len()));
     // With this ending it would be listed as a table of its own.
@@ -35,19 +33,14 @@ pub(super) fn fresh_folder(object_id: &str) -> String {
 impl Catalog {
     /// The location of a table row in the manifest at `base`.
     pub(super) fn location_of(&self, base: &Location, entry: &Entry) -> Result<Location> {
-        let located = self
-            .storage
-            .locate(base, entry.location().unwrap_or_default());
-        located
-            .ok()
-            .filter(|location| !self.is_reserved(location))
-            .ok_or_else(|| {
-                Error::InvalidState(format!(
-                    "table {:?} is registered at a location that this server may not use; admit it \
+        let located = self.storage.locate(base, entry.location().unwrap_or_default());
+        located.ok().filter(|location| !self.is_reserved(location)).ok_or_else(|| {
+            Error::InvalidState(format!(
+                "table {:?} is registered at a location that this server may not use; admit it \
                  with --allow-location, or deregister the table",
-                    entry.id()
-                ))
-            })
+                entry.id()
+            ))
+        })
     }
 
     /// Whether a location touches a manifest or Pennon's own state.
@@ -81,11 +74,8 @@ impl Catalog {
         {
             location = self.storage.locate(root, &real.to_string_lossy())?;
         }
-        let refuse = |fault: &str| {
-            Err(Error::invalid(format!(
-                "location {text:?} {fault}; choose another"
-            )))
-        };
+        let refuse =
+            |fault: &str| Err(Error::invalid(format!("location {text:?} {fault}; choose another")));
         if self.is_reserved(&location) {
             return refuse("overlaps the catalog's own files");
         }
@@ -93,10 +83,7 @@ impl Catalog {
         if claim.overlap(&*self.deletions.pending().await?).is_some() {
             return refuse("overlaps a dropped table whose files are still being deleted");
         }
-        if let Some(top) = location
-            .relative_to(root)
-            .and_then(|path| path.split('/').next())
-        {
+        if let Some(top) = location.relative_to(root).and_then(|path| path.split('/').next()) {
             let folder = root.join(top)?;
             if folder.child(MANIFEST_DIR).has_files().await? {
                 return refuse("overlaps a partitioned namespace");
@@ -116,16 +103,10 @@ impl Catalog {
     pub async fn is_live(&self, location: &Location) -> Result<bool> {
         let root = self.manifest().snapshot().await?;
         let claim = Claim::new(self.stored_text(location), location);
-        if claim
-            .spellings
-            .iter()
-            .any(|text| root.table_at(text).is_some())
-        {
+        if claim.spellings.iter().any(|text| root.table_at(text).is_some()) {
             return Ok(true);
         }
-        let relative = location
-            .relative_to(self.storage.root())
-            .unwrap_or_default();
+        let relative = location.relative_to(self.storage.root()).unwrap_or_default();
         if let Some(name) = v1_name(relative) {
             return Ok(self.folder_table(&root, name).await?.is_some());
         }
@@ -146,25 +127,16 @@ pub(super) struct Claim {
 
 impl Claim {
     pub fn new(stored: String, location: &Location) -> Self {
-        let local = location
-            .local_dir()
-            .map(|dir| dir.to_string_lossy().into_owned());
-        let spellings = [stored.clone(), location.uri()]
-            .into_iter()
-            .chain(local)
-            .collect();
+        let local = location.local_dir().map(|dir| dir.to_string_lossy().into_owned());
+        let spellings = [stored.clone(), location.uri()].into_iter().chain(local).collect();
         Self { stored, spellings }
     }
 
     /// A table of the manifest that is at, above or below this location.
     pub fn overlap<'a>(&self, manifest: &'a Snapshot) -> Option<&'a Entry> {
         self.spellings.iter().find_map(|text| {
-            let above = text
-                .match_indices('/')
-                .filter_map(|(end, _)| text.get(..end));
-            let mut at_or_above = above
-                .chain([text.as_str()])
-                .filter(|prefix| !prefix.is_empty());
+            let above = text.match_indices('/').filter_map(|(end, _)| text.get(..end));
+            let mut at_or_above = above.chain([text.as_str()]).filter(|prefix| !prefix.is_empty());
             at_or_above
                 .find_map(|prefix| manifest.table_at(prefix))
                 .or_else(|| manifest.table_below(text))

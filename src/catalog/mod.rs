@@ -104,20 +104,14 @@ impl Catalog {
 
 /// Refuses large properties, and those through which Pennon itself marks rows.
 fn check_properties(properties: &Properties) -> Result<()> {
-    if properties
-        .iter()
-        .map(|(key, value)| key.len() + value.len())
-        .sum::<usize>()
+    if properties.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
         > LARGEST_PROPERTIES
     {
         return Err(Error::invalid(
             "properties may take up to 64 KiB; keep larger values in the table",
         ));
     }
-    match properties
-        .keys()
-        .find(|key| key.starts_with(OWN_PROPERTIES))
-    {
+    match properties.keys().find(|key| key.starts_with(OWN_PROPERTIES)) {
         Some(key) => Err(Error::invalid(format!(
             "properties that start with `pennon.` are reserved; rename {key:?}"
         ))),

@@ -40,10 +40,7 @@ pub(super) struct View {
 
 impl Mount {
     pub fn new(folder: Location, options: ManifestOptions) -> Result<Self> {
-        Ok(Self {
-            manifest: Manifest::new(folder, options)?,
-            parsed: ArcSwapOption::empty(),
-        })
+        Ok(Self { manifest: Manifest::new(folder, options)?, parsed: ArcSwapOption::empty() })
     }
 
     pub fn view(&self, snapshot: Arc<Snapshot>) -> Result<View> {
@@ -63,19 +60,14 @@ impl Mount {
                 layout
             }
         };
-        Ok(View {
-            manifest: self.manifest.clone(),
-            snapshot,
-            layout,
-        })
+        Ok(View { manifest: self.manifest.clone(), snapshot, layout })
     }
 }
 
 /// Whether the root mounts the manifest `inner`, which lies in `folder`.
 pub(super) fn is_mounted(root: &Snapshot, folder: &str, inner: &Snapshot) -> bool {
     let row = inner.metadata().get(MOUNTED_AT).and_then(|id| root.get(id));
-    row.and_then(|row| row.property(MOUNT))
-        .is_some_and(|mount| mount == folder)
+    row.and_then(|row| row.property(MOUNT)).is_some_and(|mount| mount == folder)
 }
 
 /// What would be bad input in a request is bad state when it comes from a manifest.
@@ -97,19 +89,13 @@ pub(super) struct Mounts {
 impl Mounts {
     pub fn new(root: Location, options: ManifestOptions) -> Self {
         let open = moka::sync::Cache::new(OPEN_MOUNTS);
-        Self {
-            root,
-            options,
-            open,
-        }
+        Self { root, options, open }
     }
 
     /// The mount in a folder of the root. This reads nothing.
     pub fn at(&self, folder: &str) -> Result<Arc<Mount>> {
         let open = || Mount::new(self.root.join(folder)?, self.options.clone()).map(Arc::new);
-        self.open
-            .try_get_with_by_ref(folder, open)
-            .map_err(Arc::unwrap_or_clone)
+        self.open.try_get_with_by_ref(folder, open).map_err(Arc::unwrap_or_clone)
     }
 
     pub fn forget(&self, folder: &str) {

@@ -54,10 +54,7 @@ impl Catalog {
         let outcome = self.put_namespace(id.clone(), mode, rows).await;
 
         // After a storage failure the commit may have landed all the same, so the folder stays.
-        let unused = !matches!(
-            outcome,
-            Ok(true) | Err(Error::Unavailable(_) | Error::Internal(_))
-        );
+        let unused = !matches!(outcome, Ok(true) | Err(Error::Unavailable(_) | Error::Internal(_)));
         if let Some(folder) = mount.as_ref().filter(|_| unused) {
             self.mounts.forget(folder);
             self.storage.root().join(folder)?.delete_all().await?;
@@ -92,10 +89,7 @@ impl Catalog {
             move |edit: &mut Edit| {
                 require_namespace(edit, id.parent())?;
                 match edit.get(&object_id).map(Entry::kind) {
-                    None => rows
-                        .iter()
-                        .try_for_each(|row| edit.put(row.clone()))
-                        .map(|()| true),
+                    None => rows.iter().try_for_each(|row| edit.put(row.clone())).map(|()| true),
                     Some(Kind::Namespace) if mode == CreateMode::ExistOk => Ok(false),
                     Some(Kind::Namespace) => Err(Error::NamespaceExists(object_id.clone())),
                     Some(_) => Err(taken_by_table(&object_id)),
@@ -106,8 +100,7 @@ impl Catalog {
             return self.manifest().commit(put).await;
         }
         let old = move |root: &Snapshot| Ok(subtree(root, &object_id).unwrap_or_default());
-        self.remove(self.manifest(), old, move |edit, _| put(edit).map(drop))
-            .await?;
+        self.remove(self.manifest(), old, move |edit, _| put(edit).map(drop)).await?;
         Ok(true)
     }
 
@@ -121,15 +114,10 @@ impl Catalog {
         let root = self.root_for_namespace_change(scope, id).await?;
         let object_id = id.object_id()?;
         if id.is_root() {
-            return Err(Error::invalid(
-                "the root namespace cannot be dropped; drop what it holds",
-            ));
+            return Err(Error::invalid("the root namespace cannot be dropped; drop what it holds"));
         }
         let mount = root.get(&object_id).and_then(|row| row.property(MOUNT));
-        if let Some(folder) = mount
-            .as_ref()
-            .filter(|_| behavior == DropBehavior::Restrict)
-        {
+        if let Some(folder) = mount.as_ref().filter(|_| behavior == DropBehavior::Restrict) {
             self.close_if_empty(folder, &object_id).await?;
         }
         let choose = move |root: &Snapshot| {
@@ -167,9 +155,8 @@ impl Catalog {
                 let role = scope.role_in(id.segments());
                 let object_id = id.object_id()?;
                 require_namespace(&root, id.segments())?;
-                let mut properties = root
-                    .get(&object_id)
-                    .map_or_else(|| root.metadata().clone(), Entry::properties);
+                let mut properties =
+                    root.get(&object_id).map_or_else(|| root.metadata().clone(), Entry::properties);
                 properties.remove(BATCHES);
                 return Ok(role.map(|_| properties).unwrap_or_default());
             }
@@ -195,23 +182,12 @@ impl Catalog {
             )]));
         }
         let found = selection.visible_partitions(&view.layout, &view.snapshot)?;
-        let partition = found
-            .first()
-            .ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
+        let partition = found.first().ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
         let open = asked.open_levels(partition.spec);
-        let levels = partition
-            .spec
-            .fields
-            .iter()
-            .zip(&partition.values)
-            .enumerate();
+        let levels = partition.spec.fields.iter().zip(&partition.values).enumerate();
         // A stored id shows its own level alone, as the partitioning spec has it.
         let shown = |level: &usize| {
-            if tree::is_stored_id(rest) {
-                level + 2 == rest.len()
-            } else {
-                !open.contains(level)
-            }
+            if tree::is_stored_id(rest) { level + 2 == rest.len() } else { !open.contains(level) }
         };
         let mut properties = Properties::new();
         for (_, (field, value)) in levels.filter(|(level, _)| shown(level)) {
@@ -226,15 +202,8 @@ impl Catalog {
 
 /// The row of a namespace, then all rows below it.
 fn subtree(root: &Snapshot, object_id: &str) -> Option<Vec<Entry>> {
-    let row = root
-        .get(object_id)
-        .filter(|row| row.kind() == Kind::Namespace)?;
-    Some(
-        std::iter::once(row)
-            .chain(root.descendants(object_id, None))
-            .cloned()
-            .collect(),
-    )
+    let row = root.get(object_id).filter(|row| row.kind() == Kind::Namespace)?;
+    Some(std::iter::once(row).chain(root.descendants(object_id, None)).cloned().collect())
 }
 
 fn taken_by_table(object_id: &str) -> Error {

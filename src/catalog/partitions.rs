@@ -22,8 +22,7 @@ impl Catalog {
     /// A row for a partition that the view lacks, at a folder that nothing else uses.
     pub(super) fn propose(&self, view: &View, values: &[ScalarValue]) -> Result<Entry> {
         for value in values {
-            self.limits
-                .check_value(&crate::partition::value::exact_text(value)?)?;
+            self.limits.check_value(&crate::partition::value::exact_text(value)?)?;
         }
         let leaf = tree::plan(&view.snapshot, &view.layout.newest, values, None).pop();
         let leaf = leaf.ok_or_else(|| Error::internal("a plan without a leaf"))?;
@@ -52,12 +51,7 @@ impl Catalog {
                     None => tree::insert(edit, &layout.newest, values, proposed)?,
                 });
             }
-            within(
-                "partitions in a namespace",
-                tree::count(edit),
-                limit,
-                "--max-partitions",
-            )?;
+            within("partitions in a namespace", tree::count(edit), limit, "--max-partitions")?;
             Ok(rows)
         });
         let outcome = create.await;
@@ -91,10 +85,8 @@ impl Catalog {
 impl Target {
     /// The partitioned side of a target that is about to be written.
     pub(super) fn for_writing(&self) -> Result<&Partitioned> {
-        let partitioned = self
-            .partitioned
-            .as_ref()
-            .ok_or_else(|| Error::internal("not a partitioned target"))?;
+        let partitioned =
+            self.partitioned.as_ref().ok_or_else(|| Error::internal("not a partitioned target"))?;
         let layout = &partitioned.view.layout;
         if partitioned.selection.spec(layout)?.id != layout.newest.id {
             return Err(Error::invalid(format!(
@@ -109,32 +101,19 @@ impl Target {
     pub(super) fn part_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<Part> {
         let Partitioned { view, selection } = self.for_writing()?;
         let spec = &view.layout.newest;
-        self.catalog.partition_part(
-            view,
-            selection,
-            &Partition {
-                spec,
-                values,
-                entry,
-            },
-        )
+        self.catalog.partition_part(view, selection, &Partition { spec, values, entry })
     }
 
     pub(super) async fn declare_partition(&self, properties: &Properties) -> Result<Part> {
         let partitioned = self.for_writing()?;
         let values = partitioned.full(&self.id, self.role)?;
-        let proposed = self
-            .catalog
-            .propose(&partitioned.view, &values)?
-            .with_properties(properties);
+        let proposed =
+            self.catalog.propose(&partitioned.view, &values)?.with_properties(properties);
         let rows = self
             .catalog
             .create_partitions(&partitioned.view, vec![(values.clone(), proposed.clone())])
             .await?;
-        match rows
-            .first()
-            .filter(|row| row.location() == proposed.location())
-        {
+        match rows.first().filter(|row| row.location() == proposed.location()) {
             Some(row) => self.part_for(values, row),
             None => Err(Error::TableExists(self.id.to_string())),
         }
@@ -145,9 +124,7 @@ impl Target {
             return Err(Error::internal("not a partitioned target"));
         };
         // A key may stand in for the selector here too, but only for one partition.
-        let names_one = selection
-            .only_partition(selection.spec(&view.layout)?)
-            .is_ok();
+        let names_one = selection.only_partition(selection.spec(&view.layout)?).is_ok();
         if selection.takes_everything() || (selection.asked().is_empty() && !names_one) {
             return Err(Error::invalid(
                 "the selector is empty; name the partitions to drop, or drop the namespace with behavior Cascade",
@@ -156,10 +133,7 @@ impl Target {
         let (layout, id) = (view.layout.clone(), self.id.to_string());
         let choose = move |snapshot: &Snapshot| {
             let found = selection.partitions(&layout, snapshot)?;
-            if found
-                .iter()
-                .any(|partition| selection.filter_in(partition).is_some())
-            {
+            if found.iter().any(|partition| selection.filter_in(partition).is_some()) {
                 return Err(Error::Unsupported(format!(
                     "{id:?} selects only some rows of a partition, and DropTable removes whole ones; name the partition"
                 )));
@@ -167,10 +141,7 @@ impl Target {
             if found.is_empty() {
                 return Err(Error::TableNotFound(id.clone()));
             }
-            Ok(found
-                .iter()
-                .map(|partition| partition.entry.clone())
-                .collect())
+            Ok(found.iter().map(|partition| partition.entry.clone()).collect())
         };
         let prune = |edit: &mut crate::manifest::Edit, rows: &[Entry]| {
             for row in rows {

@@ -34,10 +34,7 @@ impl Catalog {
             ));
         }
         // Probing the likely mount along with the root saves a round trip to storage.
-        let likely = self
-            .manifest()
-            .cached()
-            .and_then(|root| mount_on(&root, path));
+        let likely = self.manifest().cached().and_then(|root| mount_on(&root, path));
         let (root, probed) = match likely {
             None => (self.manifest().snapshot().await?, None),
             Some((_, folder)) => {
@@ -86,9 +83,7 @@ impl Catalog {
         missing: fn(String) -> Error,
     ) -> Result<Selection> {
         let (namespace, rest) = mounted.split(id);
-        let View {
-            layout, snapshot, ..
-        } = &mounted.view;
+        let View { layout, snapshot, .. } = &mounted.view;
         let grants = self.granted(scope, namespace, layout, role);
         if grants.is_empty() {
             return Err(denied(role, id));
@@ -115,9 +110,7 @@ impl Catalog {
         layout: &Layout,
         role: Role,
     ) -> Vec<(Selector, Role)> {
-        let grants = scope
-            .grants_over(namespace)
-            .filter(|grant| grant.role >= role);
+        let grants = scope.grants_over(namespace).filter(|grant| grant.role >= role);
         grants
             .filter_map(|grant| {
                 Some((
@@ -130,18 +123,10 @@ impl Catalog {
 
     /// Refuses a grant that could never match, so that the mistake shows when the key is made.
     pub async fn check_grant(&self, scope: &Scope, grant: &crate::auth::Grant) -> Result<()> {
-        let id = Id::new(
-            grant.namespace.clone(),
-            crate::id::SelectorText::default(),
-            &self.limits,
-        )?;
+        let id =
+            Id::new(grant.namespace.clone(), crate::id::SelectorText::default(), &self.limits)?;
         id.object_id()?;
-        grant
-            .selector
-            .0
-            .values()
-            .flatten()
-            .try_for_each(|text| self.limits.check_value(text))?;
+        grant.selector.0.values().flatten().try_for_each(|text| self.limits.check_value(text))?;
         match self.place(scope, &id, Role::Admin).await? {
             Place::Plain(_) => Ok(()),
             Place::Partitioned(mounted) if mounted.depth < grant.namespace.len() => {
@@ -160,20 +145,14 @@ impl Catalog {
 impl Mounted {
     /// The names of the namespace, and the selector segments after them.
     pub fn split<'a>(&self, id: &'a Id) -> (&'a [String], &'a [String]) {
-        id.segments()
-            .split_at_checked(self.depth)
-            .unwrap_or((id.segments(), &[]))
+        id.segments().split_at_checked(self.depth).unwrap_or((id.segments(), &[]))
     }
 }
 
 /// The depth and folder of the partitioned namespace that a path reaches, if it reaches one.
 fn mount_on(root: &Snapshot, path: &[String]) -> Option<(usize, String)> {
     let mut id = String::new();
-    for (name, depth) in path
-        .iter()
-        .take_while(|name| !name.contains(DELIMITER))
-        .zip(1..)
-    {
+    for (name, depth) in path.iter().take_while(|name| !name.contains(DELIMITER)).zip(1..) {
         id.push_str(name);
         let row = root.get(&id).filter(|row| row.kind() == Kind::Namespace)?;
         if let Some(folder) = row.property(MOUNT) {

@@ -13,9 +13,7 @@ impl Target {
             (Some(dataset), _) => query.run(&dataset).await,
             // A partition that is only declared reads as empty, with the columns asked for.
             (None, Some(layout)) => {
-                query
-                    .run(&table::empty_dataset(&layout.arrow_schema).await?)
-                    .await
+                query.run(&table::empty_dataset(&layout.arrow_schema).await?).await
             }
             (None, None) => Err(super::target::only_declared()),
         }
@@ -28,12 +26,8 @@ impl Target {
         verbose: bool,
     ) -> Result<String> {
         let part = self.whole()?;
-        Ok(self.without_paths(
-            part,
-            &query
-                .explain(&*part.written(revision).await?, verbose)
-                .await?,
-        ))
+        Ok(self
+            .without_paths(part, &query.explain(&*part.written(revision).await?, verbose).await?))
     }
 
     pub async fn analyze(&self, revision: &Revision, query: &Query) -> Result<String> {

@@ -30,23 +30,15 @@ impl Catalog {
         for _ in 0..ATTEMPTS {
             let chosen = steps.0(&*manifest.latest().await?)?;
             let recorded: HashSet<String> = chosen.iter().filter_map(files_of).collect();
-            let folders: Vec<Location> = chosen
-                .iter()
-                .filter_map(|row| self.folder_of(manifest, row))
-                .collect();
-            let records = self
-                .deletions
-                .add(folders.iter().map(|folder| self.stored_text(folder)))
-                .await?;
+            let folders: Vec<Location> =
+                chosen.iter().filter_map(|row| self.folder_of(manifest, row)).collect();
+            let records =
+                self.deletions.add(folders.iter().map(|folder| self.stored_text(folder))).await?;
 
             let steps = steps.clone();
             let commit = manifest.commit(move |edit| {
                 let rows = steps.0(edit)?;
-                if !rows
-                    .iter()
-                    .filter_map(files_of)
-                    .all(|files| recorded.contains(&files))
-                {
+                if !rows.iter().filter_map(files_of).all(|files| recorded.contains(&files)) {
                     return Ok(None);
                 }
                 for row in &rows {
@@ -61,13 +53,10 @@ impl Catalog {
                 return Err(unknown);
             }
             let removed = outcome.iter().flatten().flatten();
-            let gone: Vec<_> = removed
-                .filter_map(|row| self.folder_of(manifest, row))
-                .collect();
+            let gone: Vec<_> = removed.filter_map(|row| self.folder_of(manifest, row)).collect();
             let doomed: HashSet<_> = gone.iter().map(|folder| self.stored_text(folder)).collect();
-            let (records, spared) = records
-                .into_iter()
-                .partition(|record| doomed.contains(&record.location));
+            let (records, spared) =
+                records.into_iter().partition(|record| doomed.contains(&record.location));
             if let Err(cause) = self.deletions.discard(spared).await {
                 postponed(&cause);
             }
@@ -84,20 +73,13 @@ impl Catalog {
 
     /// A row at a location that the server may not use is removed without its files.
     fn folder_of(&self, manifest: &Manifest, row: &Entry) -> Option<Location> {
-        self.location_of(manifest.root(), &Entry::table(row.id(), &files_of(row)?))
-            .ok()
+        self.location_of(manifest.root(), &Entry::table(row.id(), &files_of(row)?)).ok()
     }
 
     /// Deletes recorded folders whose rows are gone. What fails is left to the sweeper.
     async fn empty(&self, folders: Vec<Location>, mut records: Vec<Deletion>) {
-        let outcomes: Vec<_> = folders
-            .iter()
-            .map(|folder| self.empty_one(folder))
-            .collect();
-        let outcomes = stream::iter(outcomes)
-            .buffer_unordered(FAN_OUT)
-            .collect::<Vec<_>>()
-            .await;
+        let outcomes: Vec<_> = folders.iter().map(|folder| self.empty_one(folder)).collect();
+        let outcomes = stream::iter(outcomes).buffer_unordered(FAN_OUT).collect::<Vec<_>>().await;
         let emptied: HashSet<String> = outcomes
             .into_iter()
             .filter_map(|outcome| outcome.inspect_err(postponed).ok().flatten())
@@ -134,12 +116,7 @@ impl Catalog {
         let Some(folder) = self.folder_of(self.manifest(), row) else {
             return Ok(());
         };
-        match self
-            .deletions
-            .pending()
-            .await?
-            .table_at(&self.stored_text(&folder))
-        {
+        match self.deletions.pending().await?.table_at(&self.stored_text(&folder)) {
             Some(_) => Err(Error::Conflict(
                 "a drop of this table is under way or has just failed; try again in a minute"
                     .into(),

@@ -96,9 +96,7 @@ impl Router<'_> {
                 limit,
                 "--max-new-partitions",
             )?;
-            catalog
-                .propose(view, slot.key())?
-                .with_properties(self.properties)
+            catalog.propose(view, slot.key())?.with_properties(self.properties)
         };
         let part = self.target.part_for(slot.key().clone(), &row)?;
         Ok(slot.insert(Outlet {
@@ -112,10 +110,8 @@ impl Router<'_> {
 
     /// Gets every row into storage and every partition into the manifest.
     async fn stage(&mut self, rows: Rows) -> Result<()> {
-        let rules = Arc::new((
-            self.partitioned.view.layout.clone(),
-            self.partitioned.selection.clone(),
-        ));
+        let rules =
+            Arc::new((self.partitioned.view.layout.clone(), self.partitioned.selection.clone()));
         // An empty batch first, so that a wrong schema is refused even if no rows follow.
         let mut batches =
             stream::iter([Ok(RecordBatch::new_empty(rows.schema))]).chain(rows.batches);
@@ -135,11 +131,7 @@ impl Router<'_> {
             if waiting > BUFFER_BYTES {
                 // Those above half the average hold most of the bytes, and make the larger files.
                 self.flush(waiting / self.outlets.len().max(1) / 2).await?;
-                waiting = self
-                    .outlets
-                    .values()
-                    .map(|outlet| outlet.waiting_bytes)
-                    .sum();
+                waiting = self.outlets.values().map(|outlet| outlet.waiting_bytes).sum();
             }
         }
         self.flush(0).await?;
@@ -148,34 +140,21 @@ impl Router<'_> {
 
     async fn flush(&mut self, least_bytes: usize) -> Result<()> {
         let schema = &self.partitioned.view.layout.arrow_schema;
-        let due = self
-            .outlets
-            .values_mut()
-            .filter(|outlet| outlet.waiting_bytes >= least_bytes);
+        let due = self.outlets.values_mut().filter(|outlet| outlet.waiting_bytes >= least_bytes);
         let (branch, mode) = (self.branch, self.mode);
-        let writes: Vec<_> = due
-            .map(|outlet| outlet.flush(schema, branch, mode))
-            .collect();
+        let writes: Vec<_> = due.map(|outlet| outlet.flush(schema, branch, mode)).collect();
         // Every write runs to its end, so that none is still adding files during a clean-up.
-        let outcomes: Vec<_> = stream::iter(writes)
-            .buffer_unordered(FAN_OUT)
-            .collect()
-            .await;
+        let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(FAN_OUT).collect().await;
         outcomes.into_iter().collect()
     }
 
     async fn create_partitions(&mut self) -> Result<()> {
-        let new: Vec<_> = self
-            .outlets
-            .iter_mut()
-            .filter(|(_, outlet)| outlet.is_new)
-            .collect();
+        let new: Vec<_> = self.outlets.iter_mut().filter(|(_, outlet)| outlet.is_new).collect();
         if new.is_empty() {
             return Ok(());
         }
-        let proposals = new
-            .iter()
-            .map(|(values, outlet)| ((*values).clone(), outlet.part.entry.clone()));
+        let proposals =
+            new.iter().map(|(values, outlet)| ((*values).clone(), outlet.part.entry.clone()));
         let rows = self
             .target
             .catalog
@@ -185,12 +164,7 @@ impl Router<'_> {
         for ((values, outlet), row) in new.into_iter().zip(rows) {
             outlet.part = self.target.part_for(values.clone(), &row)?;
             outlet.is_new = false;
-            moves.extend(
-                outlet
-                    .draft
-                    .as_mut()
-                    .map(|draft| (draft, outlet.part.table())),
-            );
+            moves.extend(outlet.draft.as_mut().map(|draft| (draft, outlet.part.table())));
         }
         for (draft, table) in moves {
             draft.move_to(table?).await?;
@@ -208,30 +182,14 @@ impl Router<'_> {
         let (catalog, layout) = (&self.target.catalog, &self.partitioned.view.layout);
         let mut commits = Vec::new();
         for (values, Outlet { part, draft, .. }) in self.outlets {
-            let partition = Partition {
-                spec: &layout.newest,
-                values,
-                entry: &part.entry,
-            };
+            let partition = Partition { spec: &layout.newest, values, entry: &part.entry };
             let name = partition.segments(layout)?.join(DELIMITER);
             commits.extend(draft.map(|draft| async move {
                 let rows = draft.num_rows();
-                (
-                    name,
-                    catalog.commit(draft).await.map(|version| Written {
-                        part,
-                        rows,
-                        version,
-                    }),
-                )
+                (name, catalog.commit(draft).await.map(|version| Written { part, rows, version }))
             }));
         }
-        settle(
-            stream::iter(commits)
-                .buffer_unordered(FAN_OUT)
-                .collect()
-                .await,
-        )
+        settle(stream::iter(commits).buffer_unordered(FAN_OUT).collect().await)
     }
 }
 
@@ -242,9 +200,7 @@ fn settle(outcomes: Vec<(String, Result<Written>)>) -> Result<Vec<Written>> {
         passing.map(|(name, _)| name.as_str()).collect::<Vec<_>>()
     };
     let committed = names(Result::is_ok);
-    if let Some(failure) = outcomes
-        .iter()
-        .find_map(|(_, outcome)| outcome.as_ref().err())
+    if let Some(failure) = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().err())
         && !committed.is_empty()
     {
         tracing::error!(cause = %failure, "an insert was applied in part");

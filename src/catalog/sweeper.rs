@@ -34,10 +34,8 @@ impl Catalog {
     async fn sweep(&self) -> Result<()> {
         for deletions in self.deletions.due().await?.chunks(BATCH) {
             let root = self.manifest().latest().await?;
-            let sweeps: Vec<_> = deletions
-                .iter()
-                .map(|deletion| self.sweep_one(&root, deletion))
-                .collect();
+            let sweeps: Vec<_> =
+                deletions.iter().map(|deletion| self.sweep_one(&root, deletion)).collect();
             let outcomes: Vec<_> = stream::iter(sweeps).buffered(FAN_OUT).collect().await;
             let (mut finished, mut emptied) = (Vec::new(), Vec::new());
             for (deletion, outcome) in deletions.iter().zip(outcomes) {
@@ -55,9 +53,7 @@ impl Catalog {
 
     /// Empties a folder unless it has come back into use, and tells whether it did.
     async fn sweep_one(&self, root: &Arc<Snapshot>, deletion: &Deletion) -> Result<bool> {
-        let folder = self
-            .storage
-            .locate(self.storage.root(), &deletion.location)?;
+        let folder = self.storage.locate(self.storage.root(), &deletion.location)?;
         let mut root = root.clone();
         if deletion.may_be_reused() {
             // Another replica may have ended this deletion, and given the folder to a new table.
@@ -83,24 +79,14 @@ impl Catalog {
         stored: &str,
         folder: &Location,
     ) -> Result<bool> {
-        if Claim::new(stored.to_owned(), folder)
-            .overlap(root)
-            .is_some()
-        {
+        if Claim::new(stored.to_owned(), folder).overlap(root).is_some() {
             return Ok(true);
         }
         let Some(relative) = folder.relative_to(self.storage.root()) else {
             return Ok(false);
         };
         let (top, partition) = relative.split_once('/').unwrap_or((relative, ""));
-        if !self
-            .storage
-            .root()
-            .join(top)?
-            .child(MANIFEST_DIR)
-            .has_files()
-            .await?
-        {
+        if !self.storage.root().join(top)?.child(MANIFEST_DIR).has_files().await? {
             return Ok(false);
         }
         match self.mounts.at(top)?.manifest.latest().await {
@@ -109,10 +95,8 @@ impl Catalog {
             // A half-deleted manifest cannot say which row mounted it, so every row is asked.
             Err(Error::InvalidState(_)) => {
                 let (root, top) = (root.clone(), Some(top.to_owned()));
-                let is_mounted = move || {
-                    root.descendants("", None)
-                        .any(|row| row.property(MOUNT) == top)
-                };
+                let is_mounted =
+                    move || root.descendants("", None).any(|row| row.property(MOUNT) == top);
                 Ok(tokio::task::spawn_blocking(is_mounted).await?)
             }
             Err(error) => Err(error),

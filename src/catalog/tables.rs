@@ -24,9 +24,7 @@ impl Catalog {
     /// The table's row, or the one that a V1 folder would have.
     pub(super) async fn find_table(&self, root: &Snapshot, id: &Id) -> Result<Option<Entry>> {
         if id.is_root() {
-            return Err(Error::invalid(
-                "this id is the root namespace; add the name of a table",
-            ));
+            return Err(Error::invalid("this id is the root namespace; add the name of a table"));
         }
         if let Some(row) = root.get(&id.object_id()?) {
             return Ok((row.kind() == Kind::Table).then(|| row.clone()));
@@ -39,9 +37,7 @@ impl Catalog {
     }
 
     pub(super) async fn require_table(&self, root: &Snapshot, id: &Id) -> Result<Entry> {
-        self.find_table(root, id)
-            .await?
-            .ok_or_else(|| Error::TableNotFound(id.to_string()))
+        self.find_table(root, id).await?.ok_or_else(|| Error::TableNotFound(id.to_string()))
     }
 
     /// Reserves a name and a location, for the client to write.
@@ -111,10 +107,8 @@ impl Catalog {
             let named = named
                 .as_deref()
                 .filter(|folder| root.table_at(folder).or(root.table_below(folder)).is_none());
-            let row = named.map_or_else(
-                || drawn.clone(),
-                |folder| drawn.clone().with_location(folder),
-            );
+            let row =
+                named.map_or_else(|| drawn.clone(), |folder| drawn.clone().with_location(folder));
             root.put(row.clone()).map(|()| row)
         });
         let added = add.await?;
@@ -122,12 +116,7 @@ impl Catalog {
             return Ok(added);
         }
         // Between the check and the commit, a namesake may have been both created and dropped.
-        if self
-            .deletions
-            .pending()
-            .await?
-            .table_at(added.location().unwrap_or_default())
-            .is_some()
+        if self.deletions.pending().await?.table_at(added.location().unwrap_or_default()).is_some()
         {
             let moved = self.manifest().commit(move |root| {
                 require_unchanged(root, &added)?;
@@ -149,9 +138,7 @@ impl Catalog {
         let row = row.with_location(&claim.stored);
         let put = self.manifest().commit(move |root| {
             if mode == CreateMode::Overwrite
-                && root
-                    .get(row.id())
-                    .is_some_and(|old| old.kind() == Kind::Table)
+                && root.get(row.id()).is_some_and(|old| old.kind() == Kind::Table)
             {
                 root.remove(row.id());
             }
@@ -230,10 +217,7 @@ impl Catalog {
         self.require_no_deletion(&old).await?;
         // The marker goes first: without it, a crash after the commit would leave a V1 table.
         self.hide_folder(&old).await?;
-        let row = self
-            .manifest()
-            .commit(move |root| take_row(root, &known, has_row))
-            .await?;
+        let row = self.manifest().commit(move |root| take_row(root, &known, has_row)).await?;
         Ok(self.removed(&row))
     }
 
@@ -257,10 +241,7 @@ impl Catalog {
             _ => require_rowless(root, &known).map(|()| vec![known.clone()]),
         };
         let rows = self.remove(self.manifest(), choose, |_, _| Ok(())).await?;
-        Ok(rows
-            .first()
-            .map(|row| self.removed(row))
-            .unwrap_or_default())
+        Ok(rows.first().map(|row| self.removed(row)).unwrap_or_default())
     }
 
     pub(super) fn removed(&self, row: &Entry) -> Removed {
@@ -315,9 +296,7 @@ pub(super) fn require_unchanged<'a>(manifest: &'a Snapshot, known: &Entry) -> Re
 
 /// Checks that no row has taken the name or the folder of a V1 table.
 fn require_rowless(root: &Snapshot, known: &Entry) -> Result<()> {
-    let taken = root
-        .get(known.id())
-        .or_else(|| root.table_at(known.location()?));
+    let taken = root.get(known.id()).or_else(|| root.table_at(known.location()?));
     taken.map_or(Ok(()), |_| Err(Error::TableNotFound(known.id().into())))
 }
 

@@ -79,9 +79,7 @@ impl Catalog {
         let selection = self.select(scope, &id, &mounted, role, Error::TableNotFound)?;
         let view = mounted.view;
         let found = selection.partitions(&view.layout, &view.snapshot)?;
-        let parts = found
-            .iter()
-            .map(|partition| self.partition_part(&view, &selection, partition));
+        let parts = found.iter().map(|partition| self.partition_part(&view, &selection, partition));
         Ok(Target {
             parts: parts.collect::<Result<_>>()?,
             catalog: self.clone(),
@@ -141,11 +139,7 @@ impl Partitioned {
             )));
         }
         if !self.selection.takes_all_of(spec, &values) {
-            let fields: Vec<_> = spec
-                .fields
-                .iter()
-                .map(|field| field.name.as_str())
-                .collect();
+            let fields: Vec<_> = spec.fields.iter().map(|field| field.name.as_str()).collect();
             return Err(Error::invalid(format!(
                 "{name:?} selects only some rows of a partition; name the partition by {}, or \
                  work on those rows through the server",
@@ -208,15 +202,9 @@ impl Target {
             // A bad filter is an error even where no partition would run it.
             filter.bind(&partitioned.view.layout.arrow_schema)?;
         }
-        let counts: Vec<_> = self
-            .parts
-            .iter()
-            .map(|part| part.count(revision, filter))
-            .collect();
+        let counts: Vec<_> = self.parts.iter().map(|part| part.count(revision, filter)).collect();
         let counts = stream::iter(counts).buffer_unordered(FAN_OUT);
-        counts
-            .try_fold(0, async |total, count| Ok(total + count))
-            .await
+        counts.try_fold(0, async |total, count| Ok(total + count)).await
     }
 }
 
@@ -251,14 +239,8 @@ impl Part {
     /// Opens the dataset, which is `None` while it is only declared.
     pub(super) async fn open(&self, revision: &Revision) -> Result<Option<Arc<Dataset>>> {
         let pinned = self.pinned();
-        let dataset = self
-            .table()?
-            .open(if revision.is_latest() {
-                &pinned
-            } else {
-                revision
-            })
-            .await?;
+        let dataset =
+            self.table()?.open(if revision.is_latest() { &pinned } else { revision }).await?;
         let schemas = dataset.as_ref().zip(self.required_schema());
         match schemas.and_then(|(dataset, required)| schema::difference(dataset.schema(), required))
         {
@@ -290,8 +272,7 @@ impl Part {
     }
 
     async fn count(&self, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
-        self.count_in(self.open(revision).await?.as_deref(), filter)
-            .await
+        self.count_in(self.open(revision).await?.as_deref(), filter).await
     }
 
     /// Counts the selected rows in what [`Part::open`] gave.

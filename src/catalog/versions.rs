@@ -22,21 +22,13 @@ impl Part {
         descending: bool,
         paging: &Paging,
     ) -> Result<Page<Version>> {
-        let after: Option<u64> = paging
-            .after()
-            .map(str::parse)
-            .transpose()
-            .map_err(|_| bad_token())?;
+        let after: Option<u64> =
+            paging.after().map(str::parse).transpose().map_err(|_| bad_token())?;
         let (table, last) = (self.table()?, self.last_visible(branch).await?);
         let key = |version: &Version| version.number.to_string();
         // Every open asks for the newest version alone, which needs no listing of the history.
         if descending && after.is_none() && paging.wanted() == 2 {
-            let newest = table
-                .version(&Revision {
-                    version: last,
-                    ..branch.clone()
-                })
-                .await?;
+            let newest = table.version(&Revision { version: last, ..branch.clone() }).await?;
             if newest.is_none() {
                 table.require_branch(branch.branch.as_deref()).await?;
             }
@@ -53,11 +45,7 @@ impl Part {
         }
         let later = |version: &Version| {
             after.is_none_or(|after| {
-                if descending {
-                    version.number < after
-                } else {
-                    version.number > after
-                }
+                if descending { version.number < after } else { version.number > after }
             })
         };
         Ok(paging.cut(versions.into_iter().filter(later), key))
@@ -68,28 +56,19 @@ impl Part {
             None => self.last_visible(revision).await?,
             given => given,
         };
-        self.table()?
-            .require_version(&Revision {
-                version,
-                ..revision.clone()
-            })
-            .await
+        self.table()?.require_version(&Revision { version, ..revision.clone() }).await
     }
 
     pub async fn create_version(&self, staged: &StagedVersion) -> Result<Version> {
         let table = self.table()?;
-        table
-            .publish(&table.vet(staged, self.required_schema()).await?)
-            .await
+        table.publish(&table.vet(staged, self.required_schema()).await?).await
     }
 
     /// Deletes the manifests of the versions in `ranges`, and gives their number.
     pub async fn delete_versions(&self, branch: &Revision, ranges: &[Range<u64>]) -> Result<usize> {
         let doomed = self.versions_to_delete(branch, ranges).await?;
         let table = self.table()?;
-        table
-            .delete_versions(branch.branch.as_deref(), &doomed)
-            .await?;
+        table.delete_versions(branch.branch.as_deref(), &doomed).await?;
         Ok(doomed.len())
     }
 

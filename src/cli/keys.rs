@@ -18,21 +18,10 @@ use crate::secret::Secret;
 #[derive(clap::Args)]
 pub struct Keys {
     /// The server
-    #[arg(
-        long,
-        global = true,
-        env = "PENNON_URL",
-        default_value = "http://127.0.0.1:2333"
-    )]
+    #[arg(long, global = true, env = "PENNON_URL", default_value = "http://127.0.0.1:2333")]
     url: Url,
     /// A key with an admin grant; by default PENNON_ADMIN_KEY
-    #[arg(
-        long,
-        global = true,
-        env = "PENNON_API_KEY",
-        hide_env_values = true,
-        value_name = "KEY"
-    )]
+    #[arg(long, global = true, env = "PENNON_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<Secret>,
     /// Print the server's reply as JSON
     #[arg(long, global = true)]
@@ -73,19 +62,15 @@ struct Create {
 }
 
 fn pair(text: &str) -> Result<(String, String)> {
-    let (key, value) = text
-        .split_once('=')
-        .ok_or_else(|| Error::invalid("write it as KEY=VALUE"))?;
+    let (key, value) =
+        text.split_once('=').ok_or_else(|| Error::invalid("write it as KEY=VALUE"))?;
     Ok((key.into(), value.into()))
 }
 
 impl Create {
     fn request(&self) -> Result<NewKey> {
         let selector = SelectorText(
-            self.selector
-                .iter()
-                .map(|(key, value)| (key.clone(), Some(value.clone())))
-                .collect(),
+            self.selector.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect(),
         );
         if selector.0.len() < self.selector.len() {
             return Err(Error::invalid(
@@ -97,22 +82,14 @@ impl Create {
         if self.namespace != DELIMITER
             && (namespace.is_empty() || namespace.join(DELIMITER) != self.namespace)
         {
-            return Err(Error::invalid(
-                "--namespace has an empty name; write '$' for the root",
-            ));
+            return Err(Error::invalid("--namespace has an empty name; write '$' for the root"));
         }
         let seconds = |ttl: Duration| {
-            ttl.as_secs()
-                .try_into()
-                .map_err(|_| Error::invalid("--ttl is too long; leave it out"))
+            ttl.as_secs().try_into().map_err(|_| Error::invalid("--ttl is too long; leave it out"))
         };
         Ok(NewKey {
             name: self.name.clone(),
-            grants: vec![Grant {
-                namespace,
-                selector,
-                role: self.role,
-            }],
+            grants: vec![Grant { namespace, selector, role: self.role }],
             ttl_seconds: self.ttl.map(seconds).transpose()?,
         })
     }
@@ -122,17 +99,11 @@ impl Keys {
     pub async fn run(self) -> Result<()> {
         match &self.action {
             Action::Create(create) => {
-                self.call(
-                    Method::POST,
-                    None,
-                    Some(create.request()?),
-                    |made: CreatedKey| made.key,
-                )
-                .await
+                self.call(Method::POST, None, Some(create.request()?), |made: CreatedKey| made.key)
+                    .await
             }
             Action::List => {
-                self.call(Method::GET, None, None, |list: KeyList| table(&list.keys))
-                    .await
+                self.call(Method::GET, None, None, |list: KeyList| table(&list.keys)).await
             }
             Action::Revoke { id } => {
                 self.call(Method::DELETE, Some(id), None, |key: KeyInfo| {
@@ -159,10 +130,7 @@ impl Keys {
         let client = reqwest::Client::builder()
             .timeout(Duration::from_secs(30))
             .redirect(reqwest::redirect::Policy::none());
-        let mut request = client
-            .build()
-            .map_err(Error::internal)?
-            .request(method, url);
+        let mut request = client.build().map_err(Error::internal)?.request(method, url);
         if let Some(key) = self
             .api_key
             .clone()
@@ -191,50 +159,32 @@ impl Keys {
             return Err(Error::invalid(refusal.error.unwrap_or_default() + advice));
         }
         let reply: T = response.json().await.map_err(no_answer)?;
-        say(&if self.json {
-            serde_json::json!(reply).to_string()
-        } else {
-            for_people(reply)
-        });
+        say(&if self.json { serde_json::json!(reply).to_string() } else { for_people(reply) });
         Ok(())
     }
 }
 
 fn table(keys: &[KeyInfo]) -> String {
-    let width = keys
-        .iter()
-        .map(|key| key.name.chars().count())
-        .fold("NAME".len(), usize::max);
+    let width = keys.iter().map(|key| key.name.chars().count()).fold("NAME".len(), usize::max);
     let line = |id: &str, name: &str, expires: &str, grants: &str| {
         format!("{id:16}  {name:width$}  {expires:20}  {grants}")
     };
     let rows = keys.iter().map(|key| {
-        let expires = key
-            .expires_at
-            .map_or("never".into(), |end| end.format("%FT%TZ").to_string());
+        let expires = key.expires_at.map_or("never".into(), |end| end.format("%FT%TZ").to_string());
         let grants: Vec<_> = key.grants.iter().map(describe).collect();
         line(&key.id, &key.name, &expires, &grants.join("; "))
     });
-    let lines: Vec<_> = std::iter::once(line("ID", "NAME", "EXPIRES", "GRANTS"))
-        .chain(rows)
-        .collect();
+    let lines: Vec<_> =
+        std::iter::once(line("ID", "NAME", "EXPIRES", "GRANTS")).chain(rows).collect();
     lines.join("\n")
 }
 
 fn describe(grant: &Grant) -> String {
-    let namespace = if grant.namespace.is_empty() {
-        DELIMITER.into()
-    } else {
-        grant.namespace.join(DELIMITER)
-    };
+    let namespace =
+        if grant.namespace.is_empty() { DELIMITER.into() } else { grant.namespace.join(DELIMITER) };
     let pairs = grant.selector.0.iter().map(|(key, value)| {
-        value
-            .as_ref()
-            .map_or(format!("{key}..null"), |value| format!("{key}={value}"))
+        value.as_ref().map_or(format!("{key}..null"), |value| format!("{key}={value}"))
     });
-    let words: Vec<_> = [grant.role.to_string(), namespace]
-        .into_iter()
-        .chain(pairs)
-        .collect();
+    let words: Vec<_> = [grant.role.to_string(), namespace].into_iter().chain(pairs).collect();
     words.join(" ").escape_debug().to_string()
 }

@@ -40,10 +40,6 @@ impl Logging {
             Format::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
             Format::Json => output.json().flatten_event(true).boxed(),
         };
-        tracing_subscriber::registry()
-            .with(output)
-            .with(filter)
-            .try_init()
-            .map_err(Error::internal)
+        tracing_subscriber::registry().with(output).with(filter).try_init().map_err(Error::internal)
     }
 }

@@ -51,10 +51,9 @@ fn execute(command: Command) -> Result<()> {
     let outcome = match command {
         Command::Serve(serve) => runtime.block_on(serve.run()),
         Command::Keys(keys) => runtime.block_on(keys.run()),
-        Command::Openapi => crate::http::document()
-            .to_pretty_json()
-            .map_err(Error::internal)
-            .map(|text| say(&text)),
+        Command::Openapi => {
+            crate::http::document().to_pretty_json().map_err(Error::internal).map(|text| say(&text))
+        }
     };
     // Whatever still runs was never acknowledged, and is safe to cut off.
     runtime.shutdown_background();

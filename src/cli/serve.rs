@@ -84,9 +84,7 @@ impl Serve {
                 self.listen
             ))
         };
-        let listener = TcpListener::bind(&self.listen)
-            .await
-            .map_err(cannot_listen)?;
+        let listener = TcpListener::bind(&self.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
         if self.no_auth && !address.ip().to_canonical().is_loopback() {
             return Err(Error::invalid(format!(
@@ -119,10 +117,9 @@ impl Serve {
 
     /// The checks that clap would make too, but for quoting the secret in its message.
     fn check(&self) -> Result<()> {
-        for (name, key) in [
-            ("PENNON_ADMIN_KEY", &self.admin_key),
-            ("PENNON_SIGNING_KEY", &self.signing_key),
-        ] {
+        for (name, key) in
+            [("PENNON_ADMIN_KEY", &self.admin_key), ("PENNON_SIGNING_KEY", &self.signing_key)]
+        {
             let usable = |key: &str| {
                 key.len() >= Secret::SHORTEST && key.bytes().all(|byte| byte.is_ascii_graphic())
             };
@@ -179,13 +176,7 @@ impl Serve {
             Authenticator::new(&storage, &options, self.admin_key.as_ref(), self.no_auth)?;
         let root = storage.root().to_string();
         let tables = Tables::new(vendor.uris());
-        let catalog = Arc::new(Catalog::new(
-            storage,
-            &options,
-            credentials,
-            tables,
-            self.limits,
-        )?);
+        let catalog = Arc::new(Catalog::new(storage, &options, credentials, tables, self.limits)?);
         catalog
             .check_ready()
             .await
@@ -196,12 +187,7 @@ impl Serve {
         tracing::info!(root, %address, "serving");
         let auth = Arc::new(auth);
         Ok(App {
-            jobs: Arc::new(Jobs::new(
-                catalog.clone(),
-                auth.clone(),
-                &options,
-                self.jobs,
-            )?),
+            jobs: Arc::new(Jobs::new(catalog.clone(), auth.clone(), &options, self.jobs)?),
             catalog,
             auth,
             vendor,

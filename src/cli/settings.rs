@@ -15,32 +15,19 @@ const CONFIG: &str = "config";
 
 pub fn layered(command: Command, subcommand: &str) -> Result<Command> {
     let command = command.mut_subcommand(subcommand, |flags| flags.mut_args(with_variable));
-    let first_look = command
-        .clone()
-        .ignore_errors(true)
-        .try_get_matches()
-        .unwrap_or_default();
-    let file = first_look
-        .subcommand()
-        .filter(|(name, _)| *name == subcommand);
+    let first_look = command.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
+    let file = first_look.subcommand().filter(|(name, _)| *name == subcommand);
     let Some(file) = file.and_then(|(_, flags)| flags.get_one::<PathBuf>(CONFIG)) else {
         return Ok(command);
     };
     let refuse = |fault: String| Error::invalid(format!("{}: {fault}", file.display()));
-    let flags = command
-        .find_subcommand(subcommand)
-        .cloned()
-        .unwrap_or_default();
+    let flags = command.find_subcommand(subcommand).cloned().unwrap_or_default();
     let flags = with_defaults(flags, read(file).map_err(refuse)?).map_err(refuse)?;
     Ok(command.mut_subcommand(subcommand, |_| flags))
 }
 
 fn with_variable(flag: Arg) -> Arg {
-    let name = flag
-        .get_long()
-        .unwrap_or_default()
-        .replace('-', "_")
-        .to_ascii_uppercase();
+    let name = flag.get_long().unwrap_or_default().replace('-', "_").to_ascii_uppercase();
     let variable = format!("PENNON_{name}");
     let flag = flag.env(&variable).hide_env_values(true);
     match flag.get_action() {
@@ -53,16 +40,11 @@ fn with_variable(flag: Arg) -> Arg {
 
 fn read(file: &Path) -> Result<Table, String> {
     let bytes = std::fs::read(file).map_err(|cause| cause.to_string())?;
-    let text = String::from_utf8(bytes)
-        .ok()
-        .filter(|text| !text.contains('\0'));
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or("the file is not UTF-8; save it in that encoding")?;
     // The parser's own message would quote the line, which may hold a secret.
     text.parse().map_err(|cause: toml::de::Error| {
-        let before = cause
-            .span()
-            .and_then(|span| text.get(..span.start))
-            .unwrap_or_default();
+        let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         format!("line {}: {}", before.split('\n').count(), cause.message())
     })
 }
@@ -74,10 +56,7 @@ fn with_defaults(mut flags: Command, file: Table) -> Result<Command, String> {
         let settable = || flags.get_arguments().filter(|flag| flag.get_id() != CONFIG);
         let Some(flag) = settable().find(|flag| flag.get_long() == Some(&long)) else {
             let known: Vec<_> = settable().filter_map(Arg::get_long).collect();
-            return Err(format!(
-                "{key:?} is not a setting; the settings are {}",
-                known.join(", ")
-            ));
+            return Err(format!("{key:?} is not a setting; the settings are {}", known.join(", ")));
         };
         if seen.contains(&long) {
             return Err(format!("{key:?} is set twice; keep one"));
@@ -104,10 +83,9 @@ fn texts(value: Value, repeatable: bool) -> Option<Vec<String>> {
     };
     match value {
         Value::Array(values) if repeatable => values.into_iter().map(text).collect(),
-        Value::Table(pairs) if repeatable => pairs
-            .into_iter()
-            .map(|(key, value)| Some(format!("{key}={}", text(value)?)))
-            .collect(),
+        Value::Table(pairs) if repeatable => {
+            pairs.into_iter().map(|(key, value)| Some(format!("{key}={}", text(value)?))).collect()
+        }
         other => Some(vec![text(other)?]),
     }
 }

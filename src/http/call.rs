@@ -110,11 +110,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Ask<T> {
         let caller = Caller::from_request_parts(&mut parts, app).await?;
         let mut fields = read_json(&parts, body, &app.limits).await?;
         let delimiter = merge_query(&parts.uri, &mut fields)?.into_owned();
-        Ok(Self {
-            caller,
-            body: read_as("the request", Value::Object(fields))?,
-            delimiter,
-        })
+        Ok(Self { caller, body: read_as("the request", Value::Object(fields))?, delimiter })
     }
 }
 
@@ -159,23 +155,14 @@ impl<T: DeserializeOwned> Call<T> {
         // These two repeat what the headers carry.
         fields.remove("identity");
         fields.remove("context");
-        let in_body = fields
-            .remove("id")
-            .map(|id| read_as("id", id))
-            .transpose()?
-            .flatten();
-        let selector = fields
-            .remove("selector")
-            .map(|selector| read_as::<SelectorText>("selector", selector));
+        let in_body = fields.remove("id").map(|id| read_as("id", id)).transpose()?.flatten();
+        let selector =
+            fields.remove("selector").map(|selector| read_as::<SelectorText>("selector", selector));
         // Every route with an id is `/v1/<kind>/{id}/…`.
         let in_path = uri.path().split('/').nth(3).unwrap_or_default();
         let segments = id_segments(in_path, in_body, &delimiter)?;
         Ok(Self {
-            id: Id::new(
-                segments,
-                selector.transpose()?.unwrap_or_default(),
-                &caller.app.limits,
-            )?,
+            id: Id::new(segments, selector.transpose()?.unwrap_or_default(), &caller.app.limits)?,
             body: read_as("the request", Value::Object(fields))?,
             caller,
         })
@@ -185,18 +172,11 @@ impl<T: DeserializeOwned> Call<T> {
 /// Without keys, any web page that the operator visits could otherwise call the server: from its
 /// own origin, or under a name of its own that it points at the loopback address.
 fn require_local(headers: &HeaderMap) -> Result<()> {
-    let text = |name| {
-        headers
-            .get(name)
-            .map(|value| value.to_str().unwrap_or_default())
-    };
+    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_loopback = |host: &str| {
         host.parse::<Authority>().is_ok_and(|host| {
             let name = host.host().trim_matches(['[', ']']);
-            name == "localhost"
-                || name
-                    .parse::<IpAddr>()
-                    .is_ok_and(|address| address.is_loopback())
+            name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
         })
     };
     let is_own = |origin: &str| origin.strip_prefix("http://") == text(HOST);
@@ -213,20 +193,14 @@ fn presented_key(headers: &HeaderMap) -> Option<&str> {
         let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         scheme.eq_ignore_ascii_case("bearer").then_some(token)
     };
-    headers
-        .get("x-api-key")
-        .and_then(|key| key.to_str().ok())
-        .or_else(bearer)
-        .map(str::trim)
+    headers.get("x-api-key").and_then(|key| key.to_str().ok()).or_else(bearer).map(str::trim)
 }
 
 /// Stock clients form-encode a path, so `+` is a space.
 pub fn decode_segment(text: &str) -> Result<String> {
     let text = text.replace('+', " ");
     let decoded = percent_decode_str(&text).decode_utf8();
-    decoded
-        .map(Cow::into_owned)
-        .map_err(|_| Error::invalid("the path is not UTF-8 once decoded"))
+    decoded.map(Cow::into_owned).map_err(|_| Error::invalid("the path is not UTF-8 once decoded"))
 }
 
 /// Reads the id. The body's segments are trusted when they join to the path's text, since a
@@ -239,17 +213,9 @@ fn id_segments(
     let path = decode_segment(in_path)?;
     let Some(segments) = in_body else {
         let is_root = path == delimiter;
-        return Ok(path
-            .split(delimiter)
-            .filter(|_| !is_root)
-            .map(str::to_owned)
-            .collect());
+        return Ok(path.split(delimiter).filter(|_| !is_root).map(str::to_owned).collect());
     };
-    let joined = if segments.is_empty() {
-        delimiter.to_owned()
-    } else {
-        segments.join(delimiter)
-    };
+    let joined = if segments.is_empty() { delimiter.to_owned() } else { segments.join(delimiter) };
     if joined != path && joined != decode_segment(&in_path.replace('+', "%2B"))? {
         return Err(Error::invalid(format!(
             "the id in the path, {path:?}, and the id in the body, {segments:?}, differ; send one id"
@@ -259,18 +225,10 @@ fn id_segments(
 }
 
 async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields> {
-    let check_size = |bytes| {
-        within(
-            "bytes in a JSON body",
-            bytes,
-            limits.max_json_bytes,
-            "--max-json-bytes",
-        )
-    };
-    let declared = parts
-        .headers
-        .get(CONTENT_LENGTH)
-        .and_then(|length| length.to_str().ok()?.parse().ok());
+    let check_size =
+        |bytes| within("bytes in a JSON body", bytes, limits.max_json_bytes, "--max-json-bytes");
+    let declared =
+        parts.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     check_size(declared.unwrap_or(0))?;
     let bytes = match Limited::new(body, limits.max_json_bytes).collect().await {
         Ok(collected) => collected.to_bytes(),
@@ -278,15 +236,10 @@ async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields>
             return check_size(usize::MAX).map(|()| Fields::new());
         }
         Err(cause) => {
-            return Err(Error::invalid(format!(
-                "the body did not arrive whole: {cause}"
-            )));
+            return Err(Error::invalid(format!("the body did not arrive whole: {cause}")));
         }
     };
-    let text = bytes
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(&bytes)
-        .trim_ascii();
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
     if text.is_empty() {
         return Ok(Fields::new());
     }
@@ -339,10 +292,7 @@ fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
 
 /// Reads a value, and refuses a field that it does not have: a misspelt predicate, passed over,
 /// would change every row.
-#[expect(
-    clippy::needless_pass_by_value,
-    reason = "callers build the value in order to read it"
-)]
+#[expect(clippy::needless_pass_by_value, reason = "callers build the value in order to read it")]
 pub fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
     let mut unknown = None;
     let mut note = |path: serde_ignored::Path| {
@@ -355,9 +305,7 @@ pub fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
         serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&value, &mut note));
     let read = read.map_err(|cause| Error::invalid(format!("{what} is malformed: {cause}")))?;
     unknown.map_or(Ok(read), |field| {
-        Err(Error::invalid(format!(
-            "{what} has no field {field:?}; leave it out"
-        )))
+        Err(Error::invalid(format!("{what} has no field {field:?}; leave it out")))
     })
 }
 
@@ -365,11 +313,9 @@ pub fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
 /// is the default.
 pub fn choice<T: Copy>(field: &str, given: Option<&str>, choices: &[(&str, T)]) -> Result<T> {
     let wanted = given.map(|text| text.replace('_', ""));
-    let found = choices.iter().find(|(name, _)| {
-        wanted
-            .as_ref()
-            .is_none_or(|wanted| name.eq_ignore_ascii_case(wanted))
-    });
+    let found = choices
+        .iter()
+        .find(|(name, _)| wanted.as_ref().is_none_or(|wanted| name.eq_ignore_ascii_case(wanted)));
     found.map(|(_, value)| *value).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
         Error::invalid(format!(
@@ -385,11 +331,7 @@ mod tests {
     use super::*;
 
     fn segments(path: &str, body: Option<&[&str]>) -> Result<Vec<String>> {
-        id_segments(
-            path,
-            body.map(|body| body.iter().map(ToString::to_string).collect()),
-            "$",
-        )
+        id_segments(path, body.map(|body| body.iter().map(ToString::to_string).collect()), "$")
     }
 
     #[test]
@@ -400,10 +342,7 @@ mod tests {
 
     #[test]
     fn the_body_says_where_a_delimiter_is_text() {
-        assert_eq!(
-            segments("n%24k=a%24b", Some(&["n", "k=a$b"])).unwrap(),
-            ["n", "k=a$b"]
-        );
+        assert_eq!(segments("n%24k=a%24b", Some(&["n", "k=a$b"])).unwrap(), ["n", "k=a$b"]);
         assert!(segments("n%24k=a", Some(&["n", "k=b"])).is_err());
         assert!(segments("n", Some(&[])).is_err());
     }

@@ -74,9 +74,7 @@ pub(super) async fn serve(
 /// Tells the client which revision of its protocol to speak. Below this one it would send a
 /// structured full-text query as its bare terms, and above it uploads in parts.
 pub fn announce(response: &mut Response) {
-    response
-        .headers_mut()
-        .insert("phalanx-version", HeaderValue::from_static("0.3.0"));
+    response.headers_mut().insert("phalanx-version", HeaderValue::from_static("0.3.0"));
 }
 
 /// The client lists the root's tables where the spec lists all, and pages by a table's name.
@@ -91,16 +89,10 @@ fn spec_uri(uri: &Uri) -> Result<Uri> {
     for (name, value) in form_urlencoded::parse(query.as_bytes()) {
         rewritten.append_pair(
             &name,
-            &if name == "page_token" {
-                token_for(&value).into()
-            } else {
-                value
-            },
+            &if name == "page_token" { token_for(&value).into() } else { value },
         );
     }
-    format!("/v1/namespace/$/table/list?{}", rewritten.finish())
-        .parse()
-        .map_err(Error::invalid)
+    format!("/v1/namespace/$/table/list?{}", rewritten.finish()).parse().map_err(Error::invalid)
 }
 
 async fn rewrite(response: Response, change: impl FnOnce(Value) -> Value) -> Response {

@@ -27,10 +27,7 @@ pub fn draining(body: Body) -> Body {
     if body.is_end_stream() {
         return body;
     }
-    Body::new(Draining {
-        body: Some(body),
-        stall: None,
-    })
+    Body::new(Draining { body: Some(body), stall: None })
 }
 
 impl HttpBody for Draining {
@@ -41,19 +38,12 @@ impl HttpBody for Draining {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let polled = self
-            .body
-            .as_mut()
-            .map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(context));
+        let polled =
+            self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(context));
         let frame = if let Poll::Ready(frame) = polled {
             frame
         } else {
-            ready!(
-                self.stall
-                    .get_or_insert_with(|| Box::pin(sleep(STALL)))
-                    .as_mut()
-                    .poll(context)
-            );
+            ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL))).as_mut().poll(context));
             Some(Err(axum::Error::new("nothing was sent for a minute")))
         };
         self.stall = None;
@@ -64,18 +54,14 @@ impl HttpBody for Draining {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body
-            .as_ref()
-            .map_or(SizeHint::with_exact(0), Body::size_hint)
+        self.body.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint)
     }
 }
 
 impl Drop for Draining {
     fn drop(&mut self) {
-        if let Some((mut body, runtime)) = self
-            .body
-            .take()
-            .zip(tokio::runtime::Handle::try_current().ok())
+        if let Some((mut body, runtime)) =
+            self.body.take().zip(tokio::runtime::Handle::try_current().ok())
         {
             let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
             runtime.spawn(async { tokio::time::timeout(DRAIN_FOR, drain).await });

@@ -35,11 +35,7 @@ struct Services {
 impl Edge {
     pub(super) fn new(api: Router, gateway: Option<Gateway>, max_requests: usize) -> Self {
         let admitted = Semaphore::new(max_requests.min(Semaphore::MAX_PERMITS));
-        Self(Arc::new(Services {
-            api,
-            gateway,
-            admitted,
-        }))
+        Self(Arc::new(Services { api, gateway, admitted }))
     }
 
     async fn handle(self, request: Request) -> Response {
@@ -53,11 +49,7 @@ impl Edge {
 
         // The path is logged as it was sent, still percent-encoded, and the query not at all.
         let (status, path) = (response.status().as_u16(), uri.path());
-        match response
-            .extensions()
-            .get::<Error>()
-            .filter(|_| status >= 500)
-        {
+        match response.extensions().get::<Error>().filter(|_| status >= 500) {
             Some(error) => {
                 tracing::error!(request_id, %method, path, status, cause = error.to_string(), "request failed");
             }
@@ -70,12 +62,7 @@ impl Edge {
     }
 
     async fn api(&self, request: Request) -> Response {
-        self.0
-            .api
-            .clone()
-            .oneshot(request.map(draining))
-            .await
-            .into_response()
+        self.0.api.clone().oneshot(request.map(draining)).await.into_response()
     }
 
     async fn dispatch(&self, request: Request) -> Response {
@@ -86,18 +73,10 @@ impl Edge {
             drop(draining(request.into_body()));
             return Error::Throttled(message.into()).into_response();
         }
-        match self
-            .0
-            .gateway
-            .as_ref()
-            .filter(|gateway| gateway.claims(&request))
-        {
+        match self.0.gateway.as_ref().filter(|gateway| gateway.claims(&request)) {
             Some(gateway) => Box::pin(gateway.serve(request)).await,
             None if dialect::is_remote(&request) => {
-                Box::pin(dialect::serve(request, async |request| {
-                    self.api(request).await
-                }))
-                .await
+                Box::pin(dialect::serve(request, async |request| self.api(request).await)).await
             }
             // LanceDB's remote client lists a namespace by the spec's own route.
             None if request.uri().path().ends_with("/table/list") => {
@@ -130,13 +109,8 @@ fn request_id(request: &Request) -> HeaderValue {
         let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte);
         (1..=128).contains(&id.len()) && id.as_bytes().iter().all(allowed)
     };
-    request
-        .headers()
-        .get(REQUEST_ID)
-        .filter(plain)
-        .cloned()
-        .unwrap_or_else(|| {
-            let drawn = hex::encode(rand::random::<[u8; 12]>());
-            HeaderValue::try_from(drawn).unwrap_or(HeaderValue::from_static("unknown"))
-        })
+    request.headers().get(REQUEST_ID).filter(plain).cloned().unwrap_or_else(|| {
+        let drawn = hex::encode(rand::random::<[u8; 12]>());
+        HeaderValue::try_from(drawn).unwrap_or(HeaderValue::from_static("unknown"))
+    })
 }

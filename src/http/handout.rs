@@ -20,10 +20,7 @@ impl Caller {
 
     /// Reads back a location that a reply gave, which may be one of the gateway's.
     pub fn real_location<'a>(&self, given: &'a str) -> Cow<'a, str> {
-        self.app
-            .vendor
-            .locate(given)
-            .map_or(given.into(), |location| location.uri().into())
+        self.app.vendor.locate(given).map_or(given.into(), |location| location.uri().into())
     }
 
     /// The `storage_options` for a dataset: none if it is wider than the caller's grant.
@@ -35,22 +32,15 @@ impl Caller {
         let Some(role) = part.role().filter(|_| wanted) else {
             return Ok(None);
         };
-        let access = if role == Role::Reader || self.app.read_only {
-            Access::Read
-        } else {
-            Access::Write
-        };
+        let access =
+            if role == Role::Reader || self.app.read_only { Access::Read } else { Access::Write };
         let key = self.scope.key();
         let holder = Holder {
             key_id: &key.id,
             expires_at: key.expires_at.map(Into::into),
             server_url: &self.server_url(),
         };
-        let options = self
-            .app
-            .vendor
-            .vend(part.location(), access, &holder)
-            .await?;
+        let options = self.app.vendor.vend(part.location(), access, &holder).await?;
         Ok(options.map(Arc::unwrap_or_clone))
     }
 
@@ -59,12 +49,7 @@ impl Caller {
         if let Some(url) = &self.app.public_url {
             return url.into();
         }
-        let host = self
-            .host
-            .as_ref()
-            .and_then(|host| Authority::try_from(host.as_bytes()).ok());
-        host.map_or(self.app.local_url.as_str().into(), |host| {
-            format!("http://{host}").into()
-        })
+        let host = self.host.as_ref().and_then(|host| Authority::try_from(host.as_bytes()).ok());
+        host.map_or(self.app.local_url.as_str().into(), |host| format!("http://{host}").into())
     }
 }

@@ -12,10 +12,7 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let (code, status) = self.code_and_status();
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let body = ErrorResponse {
-            error: Some(self.public_message()),
-            ..ErrorResponse::new(code)
-        };
+        let body = ErrorResponse { error: Some(self.public_message()), ..ErrorResponse::new(code) };
         let mut response = (status, Json(body)).into_response();
         let advice = match self {
             Self::Throttled(_) | Self::Unavailable(_) => Some((RETRY_AFTER, "1")),
@@ -23,9 +20,7 @@ impl IntoResponse for Error {
             _ => None,
         };
         if let Some((name, value)) = advice {
-            response
-                .headers_mut()
-                .insert(name, HeaderValue::from_static(value));
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
         // The edge logs the cause along with the request's id.
         response.extensions_mut().insert(self);

@@ -56,12 +56,7 @@ pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Quer
             .map(|query| text(*query))
             .transpose()?
             .or(tree.map(FullTextSearchQuery::new_query)),
-        order: extras
-            .order_by
-            .into_iter()
-            .flatten()
-            .map(Order::into_lance)
-            .collect(),
+        order: extras.order_by.into_iter().flatten().map(Order::into_lance).collect(),
         // The spec requires `k`, so its clients write 0 when they have none.
         limit: Some(k).filter(|k| *k > 0 || caller.dialect == Dialect::Remote),
         offset: natural("offset", asked.offset)?.unwrap_or_default(),
@@ -73,10 +68,7 @@ pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Quer
             "give vector or full_text_query, not both; for a hybrid search send two queries",
         ));
     }
-    Ok((
-        Revision::new(asked.branch.as_deref(), asked.version, None)?,
-        query,
-    ))
+    Ok((Revision::new(asked.branch.as_deref(), asked.version, None)?, query))
 }
 
 impl Order {
@@ -102,13 +94,10 @@ fn tuning<T: TryFrom<i32>>(name: &str, given: Option<i32>) -> Result<Option<T>> 
 }
 
 fn projection(columns: QueryTableRequestColumns, limits: &Limits) -> Result<Projection> {
-    match (
-        columns.column_names,
-        columns.column_aliases.filter(|aliases| !aliases.is_empty()),
-    ) {
-        (Some(names), Some(_)) if !names.is_empty() => Err(Error::invalid(
-            "give column_names or column_aliases, not both",
-        )),
+    match (columns.column_names, columns.column_aliases.filter(|aliases| !aliases.is_empty())) {
+        (Some(names), Some(_)) if !names.is_empty() => {
+            Err(Error::invalid("give column_names or column_aliases, not both"))
+        }
         (_, Some(aliases)) => {
             let aliases = std::collections::BTreeMap::from_iter(aliases).into_iter();
             let parsed = aliases
@@ -122,32 +111,18 @@ fn projection(columns: QueryTableRequestColumns, limits: &Limits) -> Result<Proj
 
 /// `None` without a vector. Clients send their tuning defaults with every scan, where they are moot.
 fn nearest(asked: &QueryTableRequest, extras: &Extras) -> Result<Option<Nearest>> {
-    let single = asked
-        .vector
-        .single_vector
-        .clone()
-        .filter(|vector| !vector.is_empty());
-    let vectors = match (
-        single,
-        asked
-            .vector
-            .multi_vector
-            .clone()
-            .filter(|vectors| !vectors.is_empty()),
-    ) {
-        (None, None) => return Ok(None),
-        (Some(_), Some(_)) => {
-            return Err(Error::invalid(
-                "give single_vector or multi_vector, not both",
-            ));
-        }
-        (Some(vector), None) => vec![vector],
-        (None, Some(vectors)) => vectors,
-    };
+    let single = asked.vector.single_vector.clone().filter(|vector| !vector.is_empty());
+    let vectors =
+        match (single, asked.vector.multi_vector.clone().filter(|vectors| !vectors.is_empty())) {
+            (None, None) => return Ok(None),
+            (Some(_), Some(_)) => {
+                return Err(Error::invalid("give single_vector or multi_vector, not both"));
+            }
+            (Some(vector), None) => vec![vector],
+            (None, Some(vectors)) => vectors,
+        };
     if !vectors.iter().flatten().all(|value| value.is_finite()) {
-        return Err(Error::invalid(
-            "vector holds a number that is too large for 32 bits",
-        ));
+        return Err(Error::invalid("vector holds a number that is too large for 32 bits"));
     }
     let nprobes = tuning("nprobes", asked.nprobes)?;
     let minimum_nprobes = tuning("minimum_nprobes", asked.minimum_nprobes)?.or(nprobes);
@@ -157,9 +132,7 @@ fn nearest(asked: &QueryTableRequest, extras: &Extras) -> Result<Option<Nearest>
         nprobes
     };
     if maximum_nprobes.is_some_and(|most| minimum_nprobes > Some(most)) {
-        return Err(Error::invalid(
-            "minimum_nprobes must not exceed maximum_nprobes",
-        ));
+        return Err(Error::invalid("minimum_nprobes must not exceed maximum_nprobes"));
     }
     let modes = [
         ("normal", ApproxMode::Normal),
@@ -169,11 +142,7 @@ fn nearest(asked: &QueryTableRequest, extras: &Extras) -> Result<Option<Nearest>
     Ok(Some(Nearest {
         column: asked.vector_column.clone(),
         vectors,
-        distance_type: asked
-            .distance_type
-            .as_deref()
-            .map(distance_type)
-            .transpose()?,
+        distance_type: asked.distance_type.as_deref().map(distance_type).transpose()?,
         bounds: (asked.lower_bound, asked.upper_bound),
         minimum_nprobes,
         maximum_nprobes,
@@ -208,53 +177,37 @@ fn text(query: QueryTableRequestFullTextQuery) -> Result<FullTextSearchQuery> {
 /// The recursion is as deep as the JSON, which its parser bounds.
 fn structured(query: models::FtsQuery) -> Result<FtsQuery> {
     let all = |queries: Vec<models::FtsQuery>| {
-        queries
-            .into_iter()
-            .map(structured)
-            .collect::<Result<Vec<_>>>()
+        queries.into_iter().map(structured).collect::<Result<Vec<_>>>()
     };
-    Ok(
-        match (
-            query.r#match,
-            query.phrase,
-            query.boost,
-            query.multi_match,
-            query.boolean,
-        ) {
-            (Some(terms), None, None, None, None) => FtsQuery::Match(matching(*terms)?),
-            (None, Some(phrase), None, None, None) => {
-                let slop = natural("slop", phrase.slop)?.unwrap_or_default();
-                FtsQuery::Phrase(
-                    PhraseQuery::new(phrase.terms)
-                        .with_column(phrase.column)
-                        .with_slop(slop),
-                )
-            }
-            (None, None, Some(boost), None, None) => FtsQuery::Boost(BoostQuery::new(
-                structured(*boost.positive)?,
-                structured(*boost.negative)?,
-                boost.negative_boost,
-            )),
-            (None, None, None, Some(many), None) if !many.match_queries.is_empty() => {
-                let match_queries = many
-                    .match_queries
-                    .into_iter()
-                    .map(matching)
-                    .collect::<Result<_>>()?;
-                FtsQuery::MultiMatch(MultiMatchQuery { match_queries })
-            }
-            (None, None, None, None, Some(clauses)) => FtsQuery::Boolean(BooleanQuery {
-                should: all(clauses.should)?,
-                must: all(clauses.must)?,
-                must_not: all(clauses.must_not)?,
-            }),
-            _ => {
-                return Err(Error::invalid(
-                    "each structured query takes exactly one of match, phrase, boost, boolean and a multi_match with queries",
-                ));
-            }
-        },
-    )
+    Ok(match (query.r#match, query.phrase, query.boost, query.multi_match, query.boolean) {
+        (Some(terms), None, None, None, None) => FtsQuery::Match(matching(*terms)?),
+        (None, Some(phrase), None, None, None) => {
+            let slop = natural("slop", phrase.slop)?.unwrap_or_default();
+            FtsQuery::Phrase(
+                PhraseQuery::new(phrase.terms).with_column(phrase.column).with_slop(slop),
+            )
+        }
+        (None, None, Some(boost), None, None) => FtsQuery::Boost(BoostQuery::new(
+            structured(*boost.positive)?,
+            structured(*boost.negative)?,
+            boost.negative_boost,
+        )),
+        (None, None, None, Some(many), None) if !many.match_queries.is_empty() => {
+            let match_queries =
+                many.match_queries.into_iter().map(matching).collect::<Result<_>>()?;
+            FtsQuery::MultiMatch(MultiMatchQuery { match_queries })
+        }
+        (None, None, None, None, Some(clauses)) => FtsQuery::Boolean(BooleanQuery {
+            should: all(clauses.should)?,
+            must: all(clauses.must)?,
+            must_not: all(clauses.must_not)?,
+        }),
+        _ => {
+            return Err(Error::invalid(
+                "each structured query takes exactly one of match, phrase, boost, boolean and a multi_match with queries",
+            ));
+        }
+    })
 }
 
 fn matching(asked: models::MatchQuery) -> Result<MatchQuery> {

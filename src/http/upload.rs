@@ -48,26 +48,17 @@ impl Decoder {
         let Frame { header, body } = frame;
         let message = parse(&header)?;
         let Some(schema) = &self.schema else {
-            let schema = message
-                .header_as_schema()
-                .ok_or_else(|| malformed("it has no schema"))?;
+            let schema = message.header_as_schema().ok_or_else(|| malformed("it has no schema"))?;
             self.schema = Some(Arc::new(fb_to_schema(schema)));
             return Ok(None);
         };
         if let Some(batch) = message.header_as_dictionary_batch() {
-            read_dictionary(
-                &body,
-                batch,
-                schema,
-                &mut self.dictionaries,
-                &message.version(),
-            )
-            .map_err(malformed)?;
+            read_dictionary(&body, batch, schema, &mut self.dictionaries, &message.version())
+                .map_err(malformed)?;
             return Ok(None);
         }
-        let batch = message
-            .header_as_record_batch()
-            .ok_or_else(|| malformed("a message is no batch"))?;
+        let batch =
+            message.header_as_record_batch().ok_or_else(|| malformed("a message is no batch"))?;
         read_record_batch(
             &body,
             batch,
@@ -97,11 +88,7 @@ impl Upload {
         if let Some(message) = self.next_message().await? {
             self.decode(message).await?;
         }
-        let schema = self
-            .decoder
-            .schema
-            .clone()
-            .ok_or_else(|| malformed("it has no schema"))?;
+        let schema = self.decoder.schema.clone().ok_or_else(|| malformed("it has no schema"))?;
         let batches = stream::try_unfold(self, async |mut upload| {
             while let Some(message) = upload.next_message().await? {
                 if let Some(batch) = upload.decode(message).await? {
@@ -110,10 +97,7 @@ impl Upload {
             }
             Ok(None)
         });
-        Ok(Rows {
-            schema,
-            batches: batches.boxed(),
-        })
+        Ok(Rows { schema, batches: batches.boxed() })
     }
 
     async fn decode(&mut self, frame: Frame) -> Result<Option<RecordBatch>> {
@@ -122,9 +106,7 @@ impl Upload {
         let decode = tokio::task::spawn_blocking(move || {
             decoder.decode(frame).map(|batch| (decoder, batch))
         });
-        let (decoder, batch) = decode
-            .await
-            .map_err(|_| malformed("a message is invalid"))??;
+        let (decoder, batch) = decode.await.map_err(|_| malformed("a message is invalid"))??;
         self.decoder = decoder;
         Ok(batch)
     }
@@ -168,12 +150,7 @@ impl Upload {
 
     fn check_size(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.saturating_add(self.dictionary_bytes.values().sum());
-        within(
-            "bytes in one Arrow batch",
-            bytes,
-            self.max_batch_bytes,
-            "--max-batch-bytes",
-        )
+        within("bytes in one Arrow batch", bytes, self.max_batch_bytes, "--max-batch-bytes")
     }
 
     /// Whether any byte is left.
@@ -204,12 +181,7 @@ impl Upload {
     }
 
     async fn word(&mut self) -> Result<[u8; 4]> {
-        Ok(self
-            .read(4)
-            .await?
-            .last_chunk()
-            .copied()
-            .unwrap_or_default())
+        Ok(self.read(4).await?.last_chunk().copied().unwrap_or_default())
     }
 }
 
@@ -219,9 +191,8 @@ fn parse(header: &[u8]) -> Result<Message<'_>> {
 
 /// The bytes of a message once its buffers are decompressed.
 fn decoded_size(message: &Message, body: &[u8]) -> usize {
-    let batch = message
-        .header_as_record_batch()
-        .or_else(|| message.header_as_dictionary_batch()?.data());
+    let batch =
+        message.header_as_record_batch().or_else(|| message.header_as_dictionary_batch()?.data());
     let Some(batch) = batch else {
         return body.len();
     };
@@ -234,12 +205,8 @@ fn decoded_size(message: &Message, body: &[u8]) -> usize {
         });
         Some(full.unwrap_or(stored))
     };
-    let buffers = batch
-        .buffers()
-        .into_iter()
-        .flatten()
-        .filter_map(size)
-        .fold(0, usize::saturating_add);
+    let buffers =
+        batch.buffers().into_iter().flatten().filter_map(size).fold(0, usize::saturating_add);
     // A column of nulls has no buffer at all, yet each of its rows takes a bit or more later on.
     let rows = batch
         .nodes()

@@ -85,9 +85,7 @@ pub(super) fn decode_data(
         store.inner.put(&path, bytes.into()).await?;
         let config = SchedulerConfig::max_bandwidth(&store).with_lite_scheduler();
         let scheduler = ScanScheduler::new(store, config);
-        let input = scheduler
-            .open_file(&path, &CachedFileSize::unknown())
-            .await?;
+        let input = scheduler.open_file(&path, &CachedFileSize::unknown()).await?;
         let (cache, options) = (LanceCache::no_cache(), FileReaderOptions::default());
         let reader = FileReader::try_open(input, Some(projection), Arc::default(), &cache, options);
         let (all, unfiltered) = (ReadBatchParams::RangeFull, FilterExpression::no_filter());
@@ -99,9 +97,7 @@ pub(super) fn decode_data(
 
 pub(super) fn encode_deletions(deleted: &RoaringBitmap) -> Result<Bytes> {
     let mut bytes = Vec::with_capacity(deleted.serialized_size());
-    deleted
-        .serialize_into(&mut bytes)
-        .map_err(Error::internal)?;
+    deleted.serialize_into(&mut bytes).map_err(Error::internal)?;
     Ok(bytes.into())
 }
 
@@ -134,9 +130,7 @@ pub(super) fn encode_manifest(manifest: &mut LanceManifest) -> Result<Bytes> {
     let mut buffer = Buffer::default();
     Handle::current().block_on(async {
         let position = write_manifest(&mut buffer, manifest, None, transaction).await?;
-        buffer
-            .write_magics(position, MAJOR_VERSION, MINOR_VERSION, MAGIC)
-            .await?;
+        buffer.write_magics(position, MAJOR_VERSION, MINOR_VERSION, MAGIC).await?;
         Ok(buffer.take())
     })
 }

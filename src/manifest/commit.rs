@@ -52,11 +52,7 @@ impl Queue {
         change: impl FnMut(&mut Edit) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        let job = Box::new(Submitted {
-            change,
-            outcome: None,
-            reply,
-        });
+        let job = Box::new(Submitted { change, outcome: None, reply });
         if let Err(mpsc::error::TrySendError::Full(_)) = self.0.try_send(job) {
             return Err(Error::Throttled(format!(
                 "{QUEUE_LENGTH} changes to the catalog are already waiting; try again shortly"

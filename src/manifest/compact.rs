@@ -101,12 +101,7 @@ impl Merge {
         let (sources, header, (merged, bytes)) = encoding.await??;
         let began = Moment::now();
         folder.put(&path, bytes).await?;
-        Ok(Self {
-            sources,
-            header,
-            merged,
-            began,
-        })
+        Ok(Self { sources, header, merged, began })
     }
 
     /// Takes the sources out of `fragments` and returns what replaces them, less the rows that were

@@ -36,11 +36,7 @@ impl Draft {
         changes: Changes,
         merge: Option<&Merge>,
     ) -> Result<Option<Self>> {
-        let Changes {
-            mut snapshot,
-            removed,
-            mut added,
-        } = changes;
+        let Changes { mut snapshot, removed, mut added } = changes;
         let header = snapshot.header.clone();
         let mut fragments = base.fragments.clone();
         let merged = merge.and_then(|merge| merge.apply(&header, &mut fragments));
@@ -87,11 +83,7 @@ impl Draft {
             naming: base.naming,
             fragments,
         });
-        Ok(Some(Self {
-            version,
-            files,
-            bytes,
-        }))
+        Ok(Some(Self { version, files, bytes }))
     }
 }
 

@@ -121,10 +121,6 @@ impl Edit {
             removed.extend(before.cloned());
             added.extend(after.cloned());
         }
-        Changes {
-            snapshot: self.snapshot,
-            removed,
-            added,
-        }
+        Changes { snapshot: self.snapshot, removed, added }
     }
 }

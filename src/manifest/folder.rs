@@ -113,12 +113,7 @@ impl Folder {
         number: u64,
     ) -> Result<Option<VersionFile>> {
         let found = self.get(&self.version_path(naming, number)).await?;
-        Ok(found.map(|(bytes, tag)| VersionFile {
-            number,
-            naming,
-            bytes,
-            tag,
-        }))
+        Ok(found.map(|(bytes, tag)| VersionFile { number, naming, bytes, tag }))
     }
 
     pub async fn head(&self, path: &Path) -> Result<Option<Tag>> {
@@ -158,9 +153,7 @@ impl Folder {
 
     /// Deletes files, whether or not they exist.
     pub async fn delete(&self, paths: Vec<Path>) -> Result<()> {
-        let mut outcomes = self
-            .store
-            .delete_stream(stream::iter(paths).map(Ok).boxed());
+        let mut outcomes = self.store.delete_stream(stream::iter(paths).map(Ok).boxed());
         while let Some(outcome) = within(WRITE_TIMEOUT, outcomes.next()).await? {
             optional(outcome)?;
         }

@@ -206,8 +206,7 @@ fn number(manifest: &LanceManifest, key: &str) -> Result<u64> {
     let Some(text) = manifest.table_metadata.get(key) else {
         return Ok(0);
     };
-    text.parse()
-        .map_err(|_| unknown_feature(&format!("{key} = {text:?}")))
+    text.parse().map_err(|_| unknown_feature(&format!("{key} = {text:?}")))
 }
 
 fn unknown_feature(feature: &str) -> Error {

@@ -31,16 +31,9 @@ pub(super) async fn load(folder: &Folder, from: Arc<Version>, to: &VersionFile) 
         Err(cause) => return Err(folder.damaged(&path, &cause)),
     };
     let header = Arc::new(Header::read(&stored)?);
-    let from = if header.extends(&from.snapshot.header) {
-        from
-    } else {
-        Arc::new(Version::absent()?)
-    };
-    let loader = Loader {
-        folder,
-        header: &header,
-        from: &from,
-    };
+    let from =
+        if header.extends(&from.snapshot.header) { from } else { Arc::new(Version::absent()?) };
+    let loader = Loader { folder, header: &header, from: &from };
     let loading: Vec<_> = stored.fragments.iter().map(|f| loader.load(f)).collect();
     let loading = stream::iter(loading).buffered(FRAGMENTS_AT_ONCE);
     let fragments: Vec<Fragment> = loading.try_collect().await?;
@@ -50,12 +43,7 @@ pub(super) async fn load(folder: &Folder, from: Arc<Version>, to: &VersionFile) 
         snapshot.version = stored.version;
         snapshot.set_header(header);
         apply_difference(&mut snapshot, &from.fragments, &fragments);
-        Version {
-            snapshot: Arc::new(snapshot),
-            stored,
-            naming,
-            fragments,
-        }
+        Version { snapshot: Arc::new(snapshot), stored, naming, fragments }
     });
     Ok(version.await?)
 }
@@ -82,15 +70,13 @@ impl Loader<'_> {
     }
 
     async fn read_rows(&self, stored: &LanceFragment) -> Result<Fragment> {
-        let paths: Vec<Path> = (stored.files.iter())
-            .map(|file| self.folder.data_path(&file.path))
-            .collect();
+        let paths: Vec<Path> =
+            (stored.files.iter()).map(|file| self.folder.data_path(&file.path)).collect();
         let contents = try_join_all(paths.iter().map(|path| self.read(path))).await?;
         let (stored, header) = (stored.clone(), self.header.clone());
         let known = self.from.snapshot.clone();
         let path = paths.first().unwrap_or(self.folder.location.path());
-        self.decode(path, move || decode_rows(stored, contents, &header, &known))
-            .await
+        self.decode(path, move || decode_rows(stored, contents, &header, &known)).await
     }
 
     async fn read_deletions(
@@ -156,11 +142,7 @@ fn decode_rows(
             Some(same) if *same == entry => same.clone(),
             _ => entry,
         };
-        entries.extend(
-            to_entries(&parts, first.num_rows())?
-                .into_iter()
-                .map(shared),
-        );
+        entries.extend(to_entries(&parts, first.num_rows())?.into_iter().map(shared));
     }
     if stored.physical_rows.is_some_and(|n| n != entries.len()) {
         return Err(wrong_length());

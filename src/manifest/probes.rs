@@ -36,11 +36,7 @@ struct Queue {
 
 impl Probes {
     pub fn new(tracker: Arc<Tracker>) -> Self {
-        Self {
-            tracker,
-            queue: Mutex::default(),
-            overlap: Semaphore::new(MAX_OVERLAP),
-        }
+        Self { tracker, queue: Mutex::default(), overlap: Semaphore::new(MAX_OVERLAP) }
     }
 
     pub async fn latest(self: &Arc<Self>) -> Result<Arc<Snapshot>> {

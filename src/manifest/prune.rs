@@ -95,10 +95,7 @@ impl Pruner {
             strays: HashMap::new(),
             examined: 0,
         };
-        Self {
-            wake,
-            _task: AbortOnDropHandle::new(tokio::spawn(sweeper.run(woken))),
-        }
+        Self { wake, _task: AbortOnDropHandle::new(tokio::spawn(sweeper.run(woken))) }
     }
 
     /// Says that there may be something new to prune.
@@ -188,10 +185,7 @@ impl Sweeper {
         self.folder.delete(old_versions).await?;
         self.examined = examined;
 
-        let kept: HashSet<Path> = needed
-            .iter()
-            .flat_map(|v| self.folder.files_of(v))
-            .collect();
+        let kept: HashSet<Path> = needed.iter().flat_map(|v| self.folder.files_of(v)).collect();
         // Which index and transaction files a version needs is not worked out.
         let only_data = needed.len() > 2 || !needed.iter().all(is_self_contained);
         let (data, deletions) = (self.folder.path(DATA_DIR), self.folder.path(DELETIONS_DIR));

@@ -106,9 +106,7 @@ impl Snapshot {
         let mut kinds = [&self.namespaces, &self.tables, &self.others]
             .map(|map| rows_from(map, start.clone()).peekable());
         let merged = std::iter::from_fn(move || {
-            let heads = kinds
-                .iter_mut()
-                .filter_map(|rows| Some((rows.peek().copied()?, rows)));
+            let heads = kinds.iter_mut().filter_map(|rows| Some((rows.peek().copied()?, rows)));
             let (_, least) = heads.min_by_key(|&(entry, _)| entry.key())?;
             least.next()
         });

@@ -57,12 +57,7 @@ pub(super) struct View {
 
 impl View {
     pub fn new(version: Arc<Version>, tag: Tag, confirmed: Moment) -> Self {
-        Self {
-            version,
-            tag,
-            confirmed,
-            verified: confirmed,
-        }
+        Self { version, tag, confirmed, verified: confirmed }
     }
 }
 

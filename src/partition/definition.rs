@@ -29,16 +29,12 @@ pub fn define(
     }
     refuse_unsupported(properties)?;
     if properties.contains_key(SCHEMA) && properties.contains_key(ARROW_SCHEMA) {
-        return Err(Error::invalid(
-            "give either schema or arrow_schema, not both",
-        ));
+        return Err(Error::invalid("give either schema or arrow_schema, not both"));
     }
     let mut schema = read_schema(properties)?;
     properties.retain(|key, _| key != SCHEMA && key != ARROW_SCHEMA);
-    if let Some(column) = schema
-        .fields
-        .iter()
-        .find(|column| lance_core::is_system_column(&column.name))
+    if let Some(column) =
+        schema.fields.iter().find(|column| lance_core::is_system_column(&column.name))
     {
         return Err(Error::invalid(format!(
             "Lance reserves the column name {:?}; choose another",
@@ -50,26 +46,15 @@ pub fn define(
         [(key, text)] if key == PARTITION_BY => partition_by::parse(1, text, &schema)?,
         [(key, text)] if key == FIRST_SPEC => Spec::from_json(1, text, &schema)?,
         _ => {
-            return Err(Error::invalid(
-                "give exactly one of partition_by and partition_spec_v1",
-            ));
+            return Err(Error::invalid("give exactly one of partition_by and partition_spec_v1"));
         }
     };
     if spec.fields.is_empty() {
-        return Err(Error::invalid(
-            "the spec has no fields; for one dataset, create a table",
-        ));
+        return Err(Error::invalid("the spec has no fields; for one dataset, create a table"));
     }
     let (deepest, limit) = (depth + spec.fields.len(), limits.max_id_segments);
-    within(
-        "segments in the id of a partition",
-        deepest,
-        limit,
-        "--max-id-segments",
-    )?;
-    spec.fields
-        .iter()
-        .try_for_each(|field| limits.check_name(&field.name))?;
+    within("segments in the id of a partition", deepest, limit, "--max-id-segments")?;
+    spec.fields.iter().try_for_each(|field| limits.check_name(&field.name))?;
 
     // Lance numbers the fields of every new dataset afresh, so only those ids can match a
     // partition that a client creates.
@@ -78,21 +63,18 @@ pub fn define(
 }
 
 fn refuse_unsupported(properties: &HashMap<String, String>) -> Result<()> {
-    if let Some(key) = ["template", "adopt"]
-        .into_iter()
-        .find(|key| properties.contains_key(*key))
-    {
+    if let Some(key) = ["template", "adopt"].into_iter().find(|key| properties.contains_key(*key)) {
         return Err(Error::Unsupported(format!(
             "the property {key} is not supported; give a schema and insert the rows"
         )));
     }
     match properties.get("commit_mode").map(String::as_str) {
         None | Some("independent") => Ok(()),
-        Some("atomic") => Err(Error::Unsupported(
-            "commit_mode atomic is not supported; use independent".into(),
-        )),
-        Some(other) => Err(Error::invalid(format!(
-            "{other:?} is not a commit_mode; use independent"
-        ))),
+        Some("atomic") => {
+            Err(Error::Unsupported("commit_mode atomic is not supported; use independent".into()))
+        }
+        Some(other) => {
+            Err(Error::invalid(format!("{other:?} is not a commit_mode; use independent")))
+        }
     }
 }

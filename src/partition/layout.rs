@@ -27,12 +27,7 @@ pub struct Layout {
 
 impl Layout {
     pub(super) fn new(schema: Schema, older: Vec<Spec>, newest: Spec) -> Self {
-        Self {
-            arrow_schema: Arc::new((&schema).into()),
-            schema,
-            older,
-            newest,
-        }
+        Self { arrow_schema: Arc::new((&schema).into()), schema, older, newest }
     }
 
     /// Whether a manifest with this metadata is a partitioned namespace.
@@ -45,14 +40,9 @@ impl Layout {
         let spec = |(key, text): (&String, &String)| {
             Some(Spec::from_json(spec_number(key)?, text, &schema))
         };
-        let mut specs = metadata
-            .iter()
-            .filter_map(spec)
-            .collect::<Result<Vec<_>>>()?;
+        let mut specs = metadata.iter().filter_map(spec).collect::<Result<Vec<_>>>()?;
         specs.sort_by_key(|spec| spec.id);
-        let newest = specs
-            .pop()
-            .ok_or_else(|| Error::invalid("there is no partition spec"))?;
+        let newest = specs.pop().ok_or_else(|| Error::invalid("there is no partition spec"))?;
         Ok(Self::new(schema, specs, newest))
     }
 
@@ -61,10 +51,7 @@ impl Layout {
         edit.set_metadata(SCHEMA, &json.map_err(Error::internal)?);
         edit.set_metadata(ARROW_SCHEMA, &schema::to_ipc(&self.schema)?);
         for spec in self.specs() {
-            edit.set_metadata(
-                &format!("{SPEC_PREFIX}{}", spec.id),
-                &spec.to_json(&self.schema)?,
-            );
+            edit.set_metadata(&format!("{SPEC_PREFIX}{}", spec.id), &spec.to_json(&self.schema)?);
             Self::prepare(spec, edit)?;
         }
         Ok(())
@@ -90,10 +77,7 @@ impl Layout {
 
     pub fn spec(&self, id: u32) -> Result<&Spec> {
         self.specs().find(|spec| spec.id == id).ok_or_else(|| {
-            Error::invalid(format!(
-                "there is no spec v{id}; the newest is v{}",
-                self.newest.id
-            ))
+            Error::invalid(format!("there is no spec v{id}; the newest is v{}", self.newest.id))
         })
     }
 
@@ -117,9 +101,7 @@ impl Layout {
     }
 
     pub(super) fn valid_keys(&self) -> String {
-        let names = self
-            .fields()
-            .flat_map(|field| [&*field.name, &*field.key.source]);
+        let names = self.fields().flat_map(|field| [&*field.name, &*field.key.source]);
         let names: std::collections::BTreeSet<&str> = names.collect();
         format!("the keys are {}", Vec::from_iter(names).join(", "))
     }
@@ -136,10 +118,7 @@ pub(super) fn read_schema(properties: &HashMap<String, String>) -> Result<Schema
         }
     };
     Schema::try_from(&arrow).map_err(|cause| {
-        Error::invalid(format!(
-            "Lance cannot store this schema: {}",
-            Error::from(cause)
-        ))
+        Error::invalid(format!("Lance cannot store this schema: {}", Error::from(cause)))
     })
 }
 

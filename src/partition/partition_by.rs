@@ -25,11 +25,8 @@ pub(super) fn parse(id: u32, text: &str, schema: &Schema) -> Result<Spec> {
     })?;
     let field = |item: Item| {
         let transform = Transform::from_json(&item.transform)?;
-        let source = schema
-            .fields
-            .iter()
-            .find(|column| column.name == item.column)
-            .ok_or_else(|| {
+        let source =
+            schema.fields.iter().find(|column| column.name == item.column).ok_or_else(|| {
                 let names: Vec<_> = schema.fields.iter().map(|column| &column.name).collect();
                 Error::invalid(format!(
                     "partition_by names {:?}, but the columns are {names:?}",
@@ -42,11 +39,7 @@ pub(super) fn parse(id: u32, text: &str, schema: &Schema) -> Result<Spec> {
         });
         Field::new(&name, source, transform)
     };
-    Spec::new(
-        id,
-        items.into_iter().map(field).collect::<Result<_>>()?,
-        schema,
-    )
+    Spec::new(id, items.into_iter().map(field).collect::<Result<_>>()?, schema)
 }
 
 fn items(text: &str) -> Result<Vec<Item>, ParserError> {
@@ -70,13 +63,6 @@ fn item(parser: &mut Parser) -> Result<Item, ParserError> {
         }
         parser.expect_token(&Token::RParen)?;
     }
-    let name = parser
-        .parse_keyword(Keyword::AS)
-        .then(|| parser.parse_identifier())
-        .transpose()?;
-    Ok(Item {
-        column,
-        transform,
-        name: name.map(|name| name.value),
-    })
+    let name = parser.parse_keyword(Keyword::AS).then(|| parser.parse_identifier()).transpose()?;
+    Ok(Item { column, transform, name: name.map(|name| name.value) })
 }

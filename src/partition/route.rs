@@ -24,10 +24,7 @@ pub fn route(
     batch: &RecordBatch,
     limits: &Limits,
 ) -> Result<Vec<(Vec<ScalarValue>, RecordBatch)>> {
-    split(
-        &layout.newest,
-        &admit(layout, &layout.arrow_schema, selection, batch, limits)?,
-    )
+    split(&layout.newest, &admit(layout, &layout.arrow_schema, selection, batch, limits)?)
 }
 
 /// Fits a batch to `schema`, which has the key columns of `layout` and any of its others, fills in
@@ -39,10 +36,7 @@ pub fn admit(
     batch: &RecordBatch,
     limits: &Limits,
 ) -> Result<RecordBatch> {
-    let filled_in = selection
-        .rows()
-        .text_bytes()
-        .saturating_mul(batch.num_rows());
+    let filled_in = selection.rows().text_bytes().saturating_mul(batch.num_rows());
     let bytes = conformed_size(batch, schema).saturating_add(filled_in);
     within(
         "bytes in one Arrow batch, with all its columns filled in",
@@ -50,9 +44,7 @@ pub fn admit(
         limits.max_batch_bytes,
         "--max-batch-bytes",
     )?;
-    let batch = conform(batch, schema, |field, column| {
-        fill(layout, selection, field, column)
-    })?;
+    let batch = conform(batch, schema, |field, column| fill(layout, selection, field, column))?;
     if selection.asked().matches(&batch)?.has_false() {
         return Err(Error::invalid(
             "a row does not belong to the selector, so nothing was written; correct its key \
@@ -75,14 +67,8 @@ fn fill(
     field: &Field,
     column: ArrayRef,
 ) -> Result<ArrayRef> {
-    let source = layout
-        .schema
-        .fields
-        .iter()
-        .find(|source| source.name == *field.name());
-    let key = source
-        .filter(|_| column.logical_null_count() > 0)
-        .map(Key::of_column);
+    let source = layout.schema.fields.iter().find(|source| source.name == *field.name());
+    let key = source.filter(|_| column.logical_null_count() > 0).map(Key::of_column);
     let Some(value) = key.and_then(|key| selection.value_of(&key)) else {
         return Ok(column);
     };
@@ -95,15 +81,10 @@ fn split(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>, Reco
     if spec.fields.is_empty() {
         return Ok(vec![(Vec::new(), batch.clone())]);
     }
-    let keys = spec
-        .fields
-        .iter()
-        .map(|field| field.key.evaluate(batch))
-        .collect::<Result<Vec<_>>>()?;
+    let keys =
+        spec.fields.iter().map(|field| field.key.evaluate(batch)).collect::<Result<Vec<_>>>()?;
     let converter = RowConverter::new(
-        keys.iter()
-            .map(|key| SortField::new(key.data_type().clone()))
-            .collect(),
+        keys.iter().map(|key| SortField::new(key.data_type().clone())).collect(),
     )?;
     let encoded = converter.convert_columns(&keys)?;
     let mut groups = HashMap::new();
@@ -112,9 +93,7 @@ fn split(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>, Reco
         members.push(position as u64);
     }
     let part = |(first, members): (usize, Vec<u64>)| {
-        let values = keys
-            .iter()
-            .map(|key| ScalarValue::try_from_array(key, first));
+        let values = keys.iter().map(|key| ScalarValue::try_from_array(key, first));
         let rows = if members.len() == batch.num_rows() {
             batch.clone()
         } else {

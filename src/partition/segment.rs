@@ -15,18 +15,14 @@ pub(super) enum Segment<'a> {
 impl<'a> Segment<'a> {
     pub(super) fn parse(segment: &'a str) -> Result<Self> {
         let Some(at) = segment.find(['=', '.']) else {
-            let spec = segment
-                .strip_prefix('v')
-                .and_then(|number| number.parse().ok());
+            let spec = segment.strip_prefix('v').and_then(|number| number.parse().ok());
             return Ok(spec.map_or(Self::Stored(segment), Self::Spec));
         };
         let (key, rest) = segment.split_at(at);
         let text = match rest.strip_prefix("..") {
             Some("null") => None,
             Some(digits) => {
-                let text = hex::decode(digits)
-                    .ok()
-                    .and_then(|bytes| String::from_utf8(bytes).ok());
+                let text = hex::decode(digits).ok().and_then(|bytes| String::from_utf8(bytes).ok());
                 Some(text.ok_or_else(|| {
                     Error::invalid(format!(
                         "after `..` in {segment:?} must come `null` or the hex of UTF-8 text; \
@@ -62,35 +58,21 @@ mod tests {
 
     #[test]
     fn every_value_is_read_back_from_its_spelling() {
-        let pieces = [
-            ".", "..", "=", "null", "61", "a", "$", "/", " ", "*", "'", "é", "租",
-        ];
+        let pieces = [".", "..", "=", "null", "61", "a", "$", "/", " ", "*", "'", "é", "租"];
         let mut rng = SmallRng::seed_from_u64(7);
         for _ in 0..5_000 {
             let length = rng.random_range(0..5);
-            let text: String = (0..length)
-                .map(|_| *pieces.choose(&mut rng).unwrap())
-                .collect();
+            let text: String = (0..length).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
             let text = rng.random_bool(0.99).then_some(text);
             let spelt = spell("k", text.as_deref());
-            assert!(
-                spelt
-                    .chars()
-                    .all(|ch| ch.is_ascii_alphanumeric() || "_.-".contains(ch))
-            );
-            assert_eq!(
-                Segment::parse(&spelt),
-                Ok(Segment::Value { key: "k", text })
-            );
+            assert!(spelt.chars().all(|ch| ch.is_ascii_alphanumeric() || "_.-".contains(ch)));
+            assert_eq!(Segment::parse(&spelt), Ok(Segment::Value { key: "k", text }));
         }
     }
 
     #[test]
     fn a_literal_value_is_never_decoded() {
         let text = Some("..null".into());
-        assert_eq!(
-            Segment::parse("k=..null"),
-            Ok(Segment::Value { key: "k", text })
-        );
+        assert_eq!(Segment::parse("k=..null"), Ok(Segment::Value { key: "k", text }));
     }
 }

@@ -42,11 +42,7 @@ impl Selection {
             true
         });
         let selected = RowFilter(selected);
-        (!grants.is_empty()).then_some(Self {
-            asked,
-            grants,
-            selected,
-        })
+        (!grants.is_empty()).then_some(Self { asked, grants, selected })
     }
 
     /// The selector as the request gave it, before grants filled it in.
@@ -56,9 +52,7 @@ impl Selection {
 
     /// The spec that was named, else the newest.
     pub fn spec<'a>(&self, layout: &'a Layout) -> Result<&'a Spec> {
-        self.asked
-            .spec
-            .map_or(Ok(&layout.newest), |id| layout.spec(id))
+        self.asked.spec.map_or(Ok(&layout.newest), |id| layout.spec(id))
     }
 
     pub fn takes_everything(&self) -> bool {
@@ -67,15 +61,9 @@ impl Selection {
 
     /// The value that a key has in every selected row, if there is just one.
     pub(super) fn value_of(&self, key: &Key) -> Option<ScalarValue> {
-        let mut values = self
-            .selected
-            .0
-            .iter()
-            .map(|selector| selector.value_of(key));
+        let mut values = self.selected.0.iter().map(|selector| selector.value_of(key));
         let first = values.next()??;
-        values
-            .all(|value| value.as_ref() == Some(&first))
-            .then_some(first)
+        values.all(|value| value.as_ref() == Some(&first)).then_some(first)
     }
 
     /// The values of the one partition of `spec` that is selected, or the fields left open.
@@ -87,11 +75,7 @@ impl Selection {
                 None => open.push(field.name.as_str()),
             }
         }
-        if open.is_empty() {
-            Ok(values)
-        } else {
-            Err(open)
-        }
+        if open.is_empty() { Ok(values) } else { Err(open) }
     }
 
     /// The partitions that can hold selected rows.
@@ -101,22 +85,12 @@ impl Selection {
         snapshot: &'a Snapshot,
     ) -> Result<Vec<Partition<'a>>> {
         let mut found = Vec::new();
-        for spec in layout
-            .specs()
-            .filter(|spec| self.asked.spec.is_none_or(|id| id == spec.id))
-        {
-            let fixed: Vec<_> = spec
-                .fields
-                .iter()
-                .map(|field| self.value_of(&field.key))
-                .collect();
+        for spec in layout.specs().filter(|spec| self.asked.spec.is_none_or(|id| id == spec.id)) {
+            let fixed: Vec<_> = spec.fields.iter().map(|field| self.value_of(&field.key)).collect();
             found.extend(tree::find(snapshot, spec, &fixed)?);
         }
         found.retain(|partition| {
-            self.selected
-                .0
-                .iter()
-                .any(|selector| selector.within(partition).is_some())
+            self.selected.0.iter().any(|selector| selector.within(partition).is_some())
         });
         Ok(found)
     }
@@ -141,32 +115,22 @@ impl Selection {
 
     /// What rows of a partition must pass, or `None` if all of them are selected.
     pub fn filter_in(&self, partition: &Partition) -> Option<RowFilter> {
-        let rest: Vec<_> = self
-            .selected
-            .0
-            .iter()
-            .filter_map(|selector| selector.within(partition))
-            .collect();
+        let rest: Vec<_> =
+            self.selected.0.iter().filter_map(|selector| selector.within(partition)).collect();
         (!rest.iter().any(Selector::is_empty)).then_some(RowFilter(rest))
     }
 
     /// The caller's role over the whole of a partition; `None` if it is wider than every grant.
     pub fn role_in(&self, spec: &Spec, values: &[ScalarValue]) -> Option<Role> {
         let partition = Selector::of_values(spec, values);
-        let covering = self
-            .grants
-            .iter()
-            .filter(|(granted, _)| partition.implies(granted));
+        let covering = self.grants.iter().filter(|(granted, _)| partition.implies(granted));
         covering.map(|(_, role)| *role).max()
     }
 
     /// Whether every row that a partition could hold is selected.
     pub fn takes_all_of(&self, spec: &Spec, values: &[ScalarValue]) -> bool {
         let partition = Selector::of_values(spec, values);
-        self.selected
-            .0
-            .iter()
-            .any(|selector| partition.implies(selector))
+        self.selected.0.iter().any(|selector| partition.implies(selector))
     }
 
     pub fn rows(&self) -> &RowFilter {
@@ -193,8 +157,8 @@ impl RowMask for RowFilter {
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray> {
         let no_row = BooleanArray::from(vec![false; batch.num_rows()]);
-        self.0.iter().try_fold(no_row, |so_far, selector| {
-            Ok(or(&so_far, &selector.matches(batch)?)?)
-        })
+        self.0
+            .iter()
+            .try_fold(no_row, |so_far, selector| Ok(or(&so_far, &selector.matches(batch)?)?))
     }
 }

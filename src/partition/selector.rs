@@ -88,10 +88,7 @@ impl Selector {
     /// The selector for the first levels of a spec, or for one partition if all are given.
     pub(super) fn of_values(spec: &Spec, values: &[ScalarValue]) -> Self {
         let keys = spec.fields.iter().map(|field| field.key.clone());
-        Self {
-            spec: Some(spec.id),
-            tests: keys.zip(values.iter().cloned()).collect(),
-        }
+        Self { spec: Some(spec.id), tests: keys.zip(values.iter().cloned()).collect() }
     }
 
     /// Adds a test, unless it contradicts the others.
@@ -111,20 +108,12 @@ impl Selector {
 
     /// The rows in both selectors, or `None` if there can be none.
     pub fn and(&self, other: &Self) -> Option<Self> {
-        if self
-            .spec
-            .zip(other.spec)
-            .is_some_and(|(ours, theirs)| ours != theirs)
-        {
+        if self.spec.zip(other.spec).is_some_and(|(ours, theirs)| ours != theirs) {
             return None;
         }
         let mut both = self.clone();
         both.spec = self.spec.or(other.spec);
-        other
-            .tests
-            .iter()
-            .all(|(key, value)| both.narrow(key, value))
-            .then_some(both)
+        other.tests.iter().all(|(key, value)| both.narrow(key, value)).then_some(both)
     }
 
     /// Whether the selector takes every row.
@@ -134,54 +123,35 @@ impl Selector {
 
     /// The value that a key has in every selected row, if the selector settles it.
     pub(super) fn value_of(&self, key: &Key) -> Option<ScalarValue> {
-        self.tests
-            .iter()
-            .find_map(|(known, value)| derive(known, value, key))
+        self.tests.iter().find_map(|(known, value)| derive(known, value, key))
     }
 
     /// The value of each of a spec's fields, where the selector settles it.
     pub(super) fn values(&self, spec: &Spec) -> Vec<Option<ScalarValue>> {
-        spec.fields
-            .iter()
-            .map(|field| self.value_of(&field.key))
-            .collect()
+        spec.fields.iter().map(|field| self.value_of(&field.key)).collect()
     }
 
     /// The levels of a spec that the selector leaves open.
     pub fn open_levels(&self, spec: &Spec) -> Vec<usize> {
         let values = self.values(spec).into_iter().enumerate();
-        values
-            .filter_map(|(level, value)| value.is_none().then_some(level))
-            .collect()
+        values.filter_map(|(level, value)| value.is_none().then_some(level)).collect()
     }
 
     /// Whether every row of `self` is in `wider`.
     pub(super) fn implies(&self, wider: &Self) -> bool {
-        wider
-            .tests
-            .iter()
-            .all(|(key, value)| self.value_of(key).as_ref() == Some(value))
+        wider.tests.iter().all(|(key, value)| self.value_of(key).as_ref() == Some(value))
     }
 
     /// The tests that rows of a partition must still pass, or `None` if none of them can.
     pub(super) fn within(&self, partition: &Partition) -> Option<Self> {
         let own = Self::of_values(partition.spec, &partition.values);
         own.and(self)?;
-        let open = self
-            .tests
-            .iter()
-            .filter(|(key, _)| own.value_of(key).is_none());
-        Some(Self {
-            spec: None,
-            tests: open.cloned().collect(),
-        })
+        let open = self.tests.iter().filter(|(key, _)| own.value_of(key).is_none());
+        Some(Self { spec: None, tests: open.cloned().collect() })
     }
 
     pub(super) fn text_bytes(&self) -> usize {
-        self.tests
-            .iter()
-            .map(|(_, value)| value.size() - size_of::<ScalarValue>())
-            .sum()
+        self.tests.iter().map(|(_, value)| value.size() - size_of::<ScalarValue>()).sum()
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
@@ -190,31 +160,19 @@ impl Selector {
 
     /// The tests of plain columns as an expression, which a scan can use to skip rows.
     pub(super) fn to_expr(&self) -> Option<Expr> {
-        let plain = self
-            .tests
-            .iter()
-            .filter(|(key, _)| key.transform == Transform::Identity);
+        let plain = self.tests.iter().filter(|(key, _)| key.transform == Transform::Identity);
         let test = |(key, value): &(Key, ScalarValue)| {
             let column = ident(&key.source);
-            if value.is_null() {
-                column.is_null()
-            } else {
-                column.eq(lit(value.clone()))
-            }
+            if value.is_null() { column.is_null() } else { column.eq(lit(value.clone())) }
         };
         plain.map(test).reduce(Expr::and)
     }
 
     pub(super) fn matches(&self, batch: &RecordBatch) -> Result<BooleanArray> {
         let every_row = BooleanArray::from(vec![true; batch.num_rows()]);
-        self.tests
-            .iter()
-            .try_fold(every_row, |so_far, (key, value)| {
-                Ok(and(
-                    &so_far,
-                    &not_distinct(&key.evaluate(batch)?, &value.to_scalar()?)?,
-                )?)
-            })
+        self.tests.iter().try_fold(every_row, |so_far, (key, value)| {
+            Ok(and(&so_far, &not_distinct(&key.evaluate(batch)?, &value.to_scalar()?)?)?)
+        })
     }
 }
 

@@ -44,11 +44,7 @@ impl Key {
                 transform.to_json().r#type
             ))
         })?;
-        Ok(Self {
-            source: source.name.clone(),
-            transform,
-            result_type,
-        })
+        Ok(Self { source: source.name.clone(), transform, result_type })
     }
 
     /// The key that is a column's own value.
@@ -98,21 +94,13 @@ impl Field {
             }
             _ => return Err(refuse("needs exactly one of transform and expression")),
         };
-        let source = schema
-            .fields
-            .iter()
-            .find(|column| json.source_ids == [column.id]);
+        let source = schema.fields.iter().find(|column| json.source_ids == [column.id]);
         let source = source.ok_or_else(|| {
             refuse("needs source_ids with the lance:field_id of one top-level column")
         })?;
         let field = Self::new(&json.field_id, source, transform)?;
         let result_type = json_type(&field.key.result_type)?.r#type;
-        if !json
-            .result_type
-            .r#type
-            .replace("boolean", "bool")
-            .eq_ignore_ascii_case(&result_type)
-        {
+        if !json.result_type.r#type.replace("boolean", "bool").eq_ignore_ascii_case(&result_type) {
             return Err(refuse(&format!("needs the result_type {result_type}")));
         }
         Ok(field)
@@ -133,10 +121,7 @@ impl Spec {
                 )));
             }
             // A selector's key may be either, so the two must mean the same.
-            let column = schema
-                .fields
-                .iter()
-                .find(|column| column.name == field.name);
+            let column = schema.fields.iter().find(|column| column.name == field.name);
             if column.is_some_and(|column| Key::of_column(column) != field.key) {
                 return Err(Error::invalid(format!(
                     "partition field {:?} has the name of a column and other values; choose another name",
@@ -149,27 +134,19 @@ impl Spec {
 
     pub(super) fn from_json(id: u32, text: &str, schema: &Schema) -> Result<Self> {
         let refuse = |fault: &dyn std::fmt::Display| {
-            Error::invalid(format!(
-                "partition_spec_v{id} is not a partition spec: {fault}"
-            ))
+            Error::invalid(format!("partition_spec_v{id} is not a partition spec: {fault}"))
         };
         let json: PartitionSpec = serde_json::from_str(text).map_err(|cause| refuse(&cause))?;
         if i64::from(json.id) != i64::from(id) {
             return Err(refuse(&format!("its id must be {id}")));
         }
-        let fields = json
-            .fields
-            .iter()
-            .map(|field| Field::from_json(field, schema));
+        let fields = json.fields.iter().map(|field| Field::from_json(field, schema));
         Self::new(id, fields.collect::<Result<_>>()?, schema)
     }
 
     pub fn to_json(&self, schema: &Schema) -> Result<String> {
         let describe = |field: &Field| {
-            let source = schema
-                .fields
-                .iter()
-                .filter(|column| column.name == field.key.source);
+            let source = schema.fields.iter().filter(|column| column.name == field.key.source);
             Ok(PartitionField {
                 field_id: field.name.clone(),
                 source_ids: source.map(|column| column.id).collect(),
@@ -191,10 +168,6 @@ impl Spec {
 
 fn json_type(data_type: &DataType) -> Result<JsonArrowDataType> {
     let only = arrow::datatypes::Field::new("", data_type.clone(), true);
-    let field = arrow_schema_to_json(&arrow::datatypes::Schema::new(vec![only]))?
-        .fields
-        .pop();
-    field
-        .map(|field| *field.r#type)
-        .ok_or_else(|| Error::internal("a schema lost its field"))
+    let field = arrow_schema_to_json(&arrow::datatypes::Schema::new(vec![only]))?.fields.pop();
+    field.map(|field| *field.r#type).ok_or_else(|| Error::internal("a schema lost its field"))
 }

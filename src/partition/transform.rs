@@ -24,17 +24,17 @@ impl Transform {
             ("identity", None, None) => Ok(Self::Identity),
             ("bucket", Some(count @ 1..), None) => Ok(Self::Bucket(count)),
             ("identity", ..) => Err(Error::invalid("identity takes no num_buckets or width")),
-            ("bucket", ..) => Err(Error::invalid(
-                "bucket takes a number of buckets of at least 1, and no width",
-            )),
+            ("bucket", ..) => {
+                Err(Error::invalid("bucket takes a number of buckets of at least 1, and no width"))
+            }
             (name @ ("year" | "month" | "day" | "hour" | "multi_bucket" | "truncate"), ..) => {
                 Err(Error::Unsupported(format!(
                     "the transform {name} is not supported; use identity or bucket"
                 )))
             }
-            (name, ..) => Err(Error::invalid(format!(
-                "{name:?} is not a transform; use identity or bucket"
-            ))),
+            (name, ..) => {
+                Err(Error::invalid(format!("{name:?} is not a transform; use identity or bucket")))
+            }
         }
     }
 
@@ -43,10 +43,7 @@ impl Transform {
             Self::Identity => ("identity", None),
             Self::Bucket(count) => ("bucket", Some(count)),
         };
-        PartitionTransform {
-            num_buckets,
-            ..PartitionTransform::new(name.into())
-        }
+        PartitionTransform { num_buckets, ..PartitionTransform::new(name.into()) }
     }
 
     /// The type of the partition values, or `None` if the transform does not take such a column.
@@ -82,9 +79,7 @@ impl Transform {
             Self::Bucket(count) => {
                 let bucket =
                     |hash: i32| i32::try_from(i64::from(hash).abs() % i64::from(count)).ok();
-                Ok(Arc::new(
-                    murmur3(&column)?.unary_opt::<_, arrow::datatypes::Int32Type>(bucket),
-                ))
+                Ok(Arc::new(murmur3(&column)?.unary_opt::<_, arrow::datatypes::Int32Type>(bucket)))
             }
         }
     }
@@ -102,19 +97,13 @@ pub(super) fn plain_type(data_type: &DataType) -> &DataType {
 /// microseconds as 8 little-endian bytes, so that widening a type moves no row.
 fn murmur3(column: &ArrayRef) -> Result<Int32Array> {
     fn hash<B: AsRef<[u8]>>(values: impl Iterator<Item = Option<B>>) -> Int32Array {
-        let one = |bytes: B| {
-            murmur3::murmur3_32(&mut bytes.as_ref(), 0)
-                .ok()
-                .map(u32::cast_signed)
-        };
+        let one = |bytes: B| murmur3::murmur3_32(&mut bytes.as_ref(), 0).ok().map(u32::cast_signed);
         values.map(|value| value.and_then(one)).collect()
     }
     let numbers = |rescale: fn(i64) -> i64| {
         let numbers = cast(column, &DataType::Int64)?;
         let numbers = numbers.as_primitive::<Int64Type>().iter();
-        Ok(hash(numbers.map(|number| {
-            number.map(|number| rescale(number).to_le_bytes())
-        })))
+        Ok(hash(numbers.map(|number| number.map(|number| rescale(number).to_le_bytes()))))
     };
     match column.data_type() {
         DataType::UInt64 => {
@@ -130,11 +119,7 @@ fn murmur3(column: &ArrayRef) -> Result<Int32Array> {
         }
         other if other.is_integer() => numbers(|number| number),
         DataType::Utf8 => Ok(hash(column.as_string::<i32>().iter())),
-        _ => Ok(hash(
-            cast(column, &DataType::LargeBinary)?
-                .as_binary::<i64>()
-                .iter(),
-        )),
+        _ => Ok(hash(cast(column, &DataType::LargeBinary)?.as_binary::<i64>().iter())),
     }
 }
 
@@ -145,20 +130,14 @@ mod tests {
     use super::*;
 
     fn hash(value: &Value) -> Option<i32> {
-        murmur3(&value.to_array().unwrap())
-            .unwrap()
-            .iter()
-            .next()
-            .unwrap()
+        murmur3(&value.to_array().unwrap()).unwrap().iter().next().unwrap()
     }
 
     #[test]
     fn equal_values_hash_alike_in_every_type() {
-        for text in [
-            Value::from("a"),
-            Value::LargeUtf8(Some("a".into())),
-            Value::Binary(Some(b"a".into())),
-        ] {
+        for text in
+            [Value::from("a"), Value::LargeUtf8(Some("a".into())), Value::Binary(Some(b"a".into()))]
+        {
             assert_eq!(hash(&text), Some(1_009_084_850), "{text:?}");
         }
         for one in [

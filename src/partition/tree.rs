@@ -52,12 +52,8 @@ fn child<'a>(
     spec: &Spec,
     values: &[ScalarValue],
 ) -> Option<&'a Entry> {
-    let columns: Vec<_> = spec
-        .fields
-        .iter()
-        .map(|field| field.column.as_str())
-        .zip(values)
-        .collect();
+    let columns: Vec<_> =
+        spec.fields.iter().map(|field| field.column.as_str()).zip(values).collect();
     snapshot.partition_child(parent, &columns)
 }
 
@@ -86,11 +82,7 @@ pub(super) fn find<'a>(
     }
     let leaf = |(parent, values): (&Entry, _)| {
         let entry = snapshot.get(&[parent.id(), LEAF].join(DELIMITER))?;
-        Some(Partition {
-            spec,
-            values,
-            entry,
-        })
+        Some(Partition { spec, values, entry })
     };
     Ok(level.into_iter().filter_map(leaf).collect())
 }
@@ -102,9 +94,7 @@ pub fn get<'a>(
     values: &[ScalarValue],
 ) -> Result<Option<&'a Entry>> {
     let fixed: Vec<_> = values.iter().cloned().map(Some).collect();
-    Ok(find(snapshot, spec, &fixed)?
-        .pop()
-        .map(|partition| partition.entry))
+    Ok(find(snapshot, spec, &fixed)?.pop().map(|partition| partition.entry))
 }
 
 /// The rows that a new partition needs, its own last and without a location. Levels that exist
@@ -117,13 +107,9 @@ pub fn plan(
 ) -> Vec<Entry> {
     let with_values = |row: Entry, values: &[ScalarValue]| {
         let columns = spec.fields.iter().zip(values);
-        columns.fold(row, |row, (field, value)| {
-            row.with_column(&field.column, value.clone())
-        })
+        columns.fold(row, |row, (field, value)| row.with_column(&field.column, value.clone()))
     };
-    let mut names = proposed
-        .into_iter()
-        .flat_map(|id| id.split(DELIMITER).skip(1));
+    let mut names = proposed.into_iter().flat_map(|id| id.split(DELIMITER).skip(1));
     let (mut rows, mut id) = (Vec::new(), spec.namespace());
     for values in (1..=values.len()).filter_map(|depth| values.get(..depth)) {
         let name = names.next().map_or_else(random_name, str::to_owned);
@@ -134,10 +120,7 @@ pub fn plan(
         id = [id, name].join(DELIMITER);
         rows.push(with_values(Entry::namespace(&id), values));
     }
-    rows.push(with_values(
-        Entry::table(&[&id, LEAF].join(DELIMITER), ""),
-        values,
-    ));
+    rows.push(with_values(Entry::table(&[&id, LEAF].join(DELIMITER), ""), values));
     rows
 }
 
@@ -152,9 +135,7 @@ pub fn insert(
     let mut rows = plan(edit, spec, values, Some(proposed.id()));
     let leaf = rows.pop().map(|leaf| proposed.clone().with_id(leaf.id()));
     let leaf = leaf.ok_or_else(|| Error::internal("a plan without a leaf"))?;
-    rows.into_iter()
-        .chain([leaf.clone()])
-        .try_for_each(|row| edit.put(row))?;
+    rows.into_iter().chain([leaf.clone()]).try_for_each(|row| edit.put(row))?;
     Ok(leaf)
 }
 
@@ -188,23 +169,17 @@ pub fn selector_of(
     snapshot: &Snapshot,
     segments: &[String],
 ) -> Result<Option<Selector>> {
-    let spec = layout
-        .specs()
-        .find(|spec| Some(&spec.namespace()) == segments.first());
+    let spec = layout.specs().find(|spec| Some(&spec.namespace()) == segments.first());
     let Some((spec, row)) = spec.zip(snapshot.get(&segments.join(DELIMITER))) else {
         return Ok(None);
     };
     let fields = spec.fields.iter().take(row.id().matches(DELIMITER).count());
-    let values = fields
-        .map(|field| value_in(row, field))
-        .collect::<Result<Vec<_>>>()?;
+    let values = fields.map(|field| value_in(row, field)).collect::<Result<Vec<_>>>()?;
     Ok(Some(Selector::of_values(spec, &values)))
 }
 
 /// 16 characters of base 36.
 fn random_name() -> String {
     let mut rng = rand::rng();
-    (0..16)
-        .filter_map(|_| char::from_digit(rng.random_range(0..36), 36))
-        .collect()
+    (0..16).filter_map(|_| char::from_digit(rng.random_range(0..36), 36)).collect()
 }

@@ -25,14 +25,11 @@ pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<Scal
         _ if is_too_precise(text, data_type) => None,
         _ => {
             let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &STRICT);
-            cast.ok()
-                .and_then(|array| ScalarValue::try_from_array(&array, 0).ok())
+            cast.ok().and_then(|array| ScalarValue::try_from_array(&array, 0).ok())
         }
     };
     parsed.filter(|value| !value.is_null()).ok_or_else(|| {
-        Error::invalid(format!(
-            "{text:?} is not a value of {key:?}, whose type is {data_type}"
-        ))
+        Error::invalid(format!("{text:?} is not a value of {key:?}, whose type is {data_type}"))
     })
 }
 
@@ -42,10 +39,7 @@ pub fn text(value: &ScalarValue) -> Result<Option<String>> {
         return Ok(text.clone());
     }
     let array = value.to_array()?;
-    Ok(array
-        .is_valid(0)
-        .then(|| array_value_to_string(&array, 0))
-        .transpose()?)
+    Ok(array.is_valid(0).then(|| array_value_to_string(&array, 0)).transpose()?)
 }
 
 /// The text of a new partition's value, which must be one that a selector can name.
@@ -73,11 +67,7 @@ fn is_too_precise(text: &str, data_type: &DataType) -> bool {
         _ => return false,
     };
     let fraction = text.split_once('.').map_or("", |(_, fraction)| fraction);
-    fraction
-        .chars()
-        .take_while(char::is_ascii_digit)
-        .skip(kept)
-        .any(|digit| digit != '0')
+    fraction.chars().take_while(char::is_ascii_digit).skip(kept).any(|digit| digit != '0')
 }
 
 /// Numbers and booleans as themselves, all else as its text.

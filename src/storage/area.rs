@@ -78,14 +78,7 @@ impl Area {
             Some(cloud) => cloud.clone(),
             None => Arc::new(LocalFileSystem::new().with_fsync(true)),
         };
-        Ok(Self {
-            origin,
-            path,
-            backend,
-            store,
-            cloud,
-            honours_conditions: false.into(),
-        })
+        Ok(Self { origin, path, backend, store, cloud, honours_conditions: false.into() })
     }
 }
 

@@ -39,11 +39,12 @@ impl Confined {
     }
 
     pub(super) fn admit<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
-        path.filter(|path| path.prefix_matches(&self.prefix))
-            .ok_or_else(|| object_store::Error::PermissionDenied {
+        path.filter(|path| path.prefix_matches(&self.prefix)).ok_or_else(|| {
+            object_store::Error::PermissionDenied {
                 path: path.map(ToString::to_string).unwrap_or_default(),
                 source: points_outside().into(),
-            })
+            }
+        })
     }
 }
 

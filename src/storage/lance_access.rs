@@ -170,8 +170,7 @@ impl ObjectStoreProvider for OnlyLocation {
     }
 
     fn extract_path(&self, url: &Url) -> lance::Result<Path> {
-        self.path_of(url.as_str())
-            .map_err(|refusal| lance::Error::io_source(refusal.into()))
+        self.path_of(url.as_str()).map_err(|refusal| lance::Error::io_source(refusal.into()))
     }
 
     fn calculate_object_store_prefix(

@@ -86,11 +86,7 @@ impl Location {
         // A store may send an empty page, or only the folder that ended the page before.
         loop {
             let reply = store.list_paginated(Some(&prefix), options.clone()).await?;
-            let folders = reply
-                .result
-                .common_prefixes
-                .iter()
-                .map(|it| (format!("{it}/"), None));
+            let folders = reply.result.common_prefixes.iter().map(|it| (format!("{it}/"), None));
             let files = reply.result.objects.into_iter().map(|file| {
                 let details = FileDetails {
                     size: file.size,
@@ -117,12 +113,9 @@ impl Location {
     async fn directory_page(&self, request: PageRequest) -> Result<Page> {
         let folder = request.prefix.rsplit_once('/').map(|(folder, _)| folder);
         let start = folder.map_or_else(|| Ok(self.clone()), |folder| self.join(folder))?;
-        let folder = folder
-            .map(|folder| format!("{folder}/"))
-            .unwrap_or_default();
-        let dir = start
-            .local_dir()
-            .ok_or_else(|| Error::internal("this store cannot list by page"))?;
+        let folder = folder.map(|folder| format!("{folder}/")).unwrap_or_default();
+        let dir =
+            start.local_dir().ok_or_else(|| Error::internal("this store cannot list by page"))?;
         let list = move || {
             let mut entries = Vec::new();
             walk(&dir, &folder, &request, &mut entries).map(|()| entries)
@@ -130,10 +123,7 @@ impl Location {
         let entries = tokio::task::spawn_blocking(list).await?;
         let entries =
             entries.map_err(|cause| Error::Unavailable(format!("listing {self}: {cause}")))?;
-        Ok(Page {
-            entries,
-            more: false,
-        })
+        Ok(Page { entries, more: false })
     }
 }
 
@@ -214,10 +204,7 @@ fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 /// The same details, ETag included, that the local store gives for the file.
 fn details(metadata: &Metadata) -> io::Result<FileDetails> {
     let (size, modified) = (metadata.len(), metadata.modified()?);
-    let micros = modified
-        .duration_since(UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_micros();
+    let micros = modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
     Ok(FileDetails {
         size,
         modified: modified.into(),
@@ -237,12 +224,8 @@ mod tests {
     use crate::storage::{Storage, StorageOptions};
 
     async fn root_in(dir: &tempfile::TempDir) -> Location {
-        let storage = Storage::open(
-            dir.path().to_str().unwrap(),
-            &[],
-            &StorageOptions::default(),
-        )
-        .await;
+        let storage =
+            Storage::open(dir.path().to_str().unwrap(), &[], &StorageOptions::default()).await;
         storage.unwrap().root().clone()
     }
 
@@ -257,14 +240,8 @@ mod tests {
     async fn pages_of_a_directory_are_those_of_a_sorted_set_of_keys() {
         let (dir, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(4));
         let root = root_in(&dir).await;
-        let keys: BTreeSet<String> = (0..60)
-            .map(|_| format!("{}.f", name(&mut random)))
-            .collect();
-        for key in keys
-            .iter()
-            .map(String::as_str)
-            .chain(["a/unfinished#1", "c/d/only#2"])
-        {
+        let keys: BTreeSet<String> = (0..60).map(|_| format!("{}.f", name(&mut random))).collect();
+        for key in keys.iter().map(String::as_str).chain(["a/unfinished#1", "c/d/only#2"]) {
             fs::create_dir_all(dir.path().join(key).parent().unwrap()).unwrap();
             fs::write(dir.path().join(key), "").unwrap();
         }
@@ -280,21 +257,12 @@ mod tests {
                 limit: random.random_range(1..9),
             };
             let shown = |key: &String| {
-                let slash = key
-                    .strip_prefix(&request.prefix)?
-                    .find('/')
-                    .filter(|_| request.by_folder);
-                Some(
-                    slash
-                        .map_or(&**key, |at| &key[..=request.prefix.len() + at])
-                        .to_owned(),
-                )
+                let slash =
+                    key.strip_prefix(&request.prefix)?.find('/').filter(|_| request.by_folder);
+                Some(slash.map_or(&**key, |at| &key[..=request.prefix.len() + at]).to_owned())
             };
-            let expected: BTreeSet<String> = keys
-                .iter()
-                .filter_map(shown)
-                .filter(|it| *it > request.after)
-                .collect();
+            let expected: BTreeSet<String> =
+                keys.iter().filter_map(shown).filter(|it| *it > request.after).collect();
             let mut listed = Vec::new();
             loop {
                 let page = root.list_page(request.clone()).await.unwrap();
@@ -317,20 +285,9 @@ mod tests {
         root.store().put(file.path(), "text".into()).await.unwrap();
         let stored = root.store().head(file.path()).await.unwrap();
 
-        let request = PageRequest {
-            prefix: String::new(),
-            after: String::new(),
-            by_folder: false,
-            limit: 1,
-        };
-        let listed = root
-            .list_page(request)
-            .await
-            .unwrap()
-            .entries
-            .remove(0)
-            .file
-            .unwrap();
+        let request =
+            PageRequest { prefix: String::new(), after: String::new(), by_folder: false, limit: 1 };
+        let listed = root.list_page(request).await.unwrap().entries.remove(0).file.unwrap();
         assert_eq!(
             (listed.size, listed.modified, listed.e_tag),
             (stored.size, stored.last_modified, stored.e_tag)

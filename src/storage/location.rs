@@ -17,12 +17,8 @@ use super::area::{Area, Backend, Cloud, local_path};
 use super::confined::Confined;
 use crate::error::{Error, Result};
 
-const ESCAPED_IN_URI: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'/')
-    .remove(b'_')
-    .remove(b'.')
-    .remove(b'$')
-    .remove(b'-');
+const ESCAPED_IN_URI: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'_').remove(b'.').remove(b'$').remove(b'-');
 
 /// A path as it is written in a URI.
 pub fn escape_path(path: &Path) -> impl fmt::Display {
@@ -147,10 +143,7 @@ impl Location {
     /// not a record, so unlike every other write it is not flushed to a local disk.
     pub async fn leave_marker(&self, name: &'static str) -> Result<()> {
         let Some(dir) = self.local_dir() else {
-            self.area
-                .store
-                .put(self.child(name).path(), PutPayload::new())
-                .await?;
+            self.area.store.put(self.child(name).path(), PutPayload::new()).await?;
             return Ok(());
         };
         let write =
@@ -175,10 +168,7 @@ impl Location {
             while let Some(chunk) = chunks.try_next().await? {
                 writer.put(chunk).await?;
             }
-            writer
-                .shutdown()
-                .await
-                .map_err(|cause| Error::Unavailable(cause.to_string()))?;
+            writer.shutdown().await.map_err(|cause| Error::Unavailable(cause.to_string()))?;
         }
         self.delete_all().await
     }

@@ -45,10 +45,7 @@ impl Storage {
     }
 
     pub fn at(root: Location) -> Self {
-        Self {
-            root,
-            allowed: Vec::new(),
-        }
+        Self { root, allowed: Vec::new() }
     }
 
     pub fn root(&self) -> &Location {
@@ -72,13 +69,11 @@ impl Storage {
             return base.join(text);
         }
         let (origin, path) = area::split_uri(text)?;
-        self.areas()
-            .find_map(|area| area.find(&origin, &path))
-            .ok_or_else(|| {
-                Error::invalid(format!(
-                    "location {text:?} lies outside the root; start the server with \
+        self.areas().find_map(|area| area.find(&origin, &path)).ok_or_else(|| {
+            Error::invalid(format!(
+                "location {text:?} lies outside the root; start the server with \
                      --allow-location to admit it"
-                ))
-            })
+            ))
+        })
     }
 }

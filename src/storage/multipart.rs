@@ -13,10 +13,7 @@ use super::location::Location;
 impl Location {
     /// Uploads by id, which another process can continue. A directory has none.
     pub fn multipart(&self) -> Option<Arc<dyn MultipartStore>> {
-        Some(Arc::new(ConfinedUploads {
-            inner: self.cloud()?.clone(),
-            bounds: self.confined(),
-        }))
+        Some(Arc::new(ConfinedUploads { inner: self.cloud()?.clone(), bounds: self.confined() }))
     }
 }
 

@@ -21,11 +21,8 @@ use crate::error::{Error, Result};
 use crate::secret::Secret;
 
 /// An outage must fail a request in seconds, while a long download must not time out at all.
-const CLIENT_DEFAULTS: [(&str, &str); 3] = [
-    ("connect_timeout", "2s"),
-    ("read_timeout", "10s"),
-    ("timeout", "24h"),
-];
+const CLIENT_DEFAULTS: [(&str, &str); 3] =
+    [("connect_timeout", "2s"), ("read_timeout", "10s"), ("timeout", "24h")];
 
 /// Settings of the server's own storage client, under the names that `object_store` and Lance use.
 #[derive(Debug, Clone, Default)]
@@ -49,9 +46,7 @@ impl StorageOptions {
             Some((key.trim().to_ascii_lowercase(), value.to_owned().into()))
         };
         let options = pairs.iter().map(split).collect::<Option<_>>();
-        options
-            .map(Self)
-            .ok_or_else(|| Error::invalid("write each --storage-option as KEY=VALUE"))
+        options.map(Self).ok_or_else(|| Error::invalid("write each --storage-option as KEY=VALUE"))
     }
 
     pub(super) async fn s3(&self, bucket: &str) -> Result<(AmazonS3, S3Settings)> {
@@ -72,9 +67,7 @@ impl StorageOptions {
             endpoint: get(S3Key::S3Endpoint).or_else(|| get(S3Key::Endpoint)),
             virtual_hosted: get(S3Key::VirtualHostedStyleRequest)
                 .is_some_and(|it| str_is_truthy(&it)),
-            region: get(S3Key::Region)
-                .or(found_region)
-                .unwrap_or_else(|| "us-east-1".into()),
+            region: get(S3Key::Region).or(found_region).unwrap_or_else(|| "us-east-1".into()),
             credentials: credentials.ok_or_else(|| {
                 Error::invalid(
                     "no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
@@ -83,10 +76,7 @@ impl StorageOptions {
         };
         let plain_http = matches!(&settings.endpoint, Some(url) if url.starts_with("http://"));
         let store = builder
-            .with_config(
-                S3Key::Client(ClientConfigKey::AllowHttp),
-                plain_http.to_string(),
-            )
+            .with_config(S3Key::Client(ClientConfigKey::AllowHttp), plain_http.to_string())
             .with_bucket_name(bucket)
             .with_region(&settings.region)
             .with_credentials(Arc::new(CachedCredentials {
@@ -140,11 +130,7 @@ impl StorageOptions {
 }
 
 fn retry() -> RetryConfig {
-    RetryConfig {
-        max_retries: 3,
-        retry_timeout: Duration::from_secs(5),
-        ..RetryConfig::default()
-    }
+    RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() }
 }
 
 /// AWS's own search for credentials and a region: profiles, SSO, web identity, instance roles.
@@ -178,10 +164,7 @@ impl CredentialProvider for CachedCredentials {
         let credentials = match current.take().filter(lasting) {
             Some(held) => held,
             None => self.provider.provide_credentials().await.map_err(|error| {
-                object_store::Error::Generic {
-                    store: "S3",
-                    source: error.into(),
-                }
+                object_store::Error::Generic { store: "S3", source: error.into() }
             })?,
         };
         let credentials = current.insert(credentials);

@@ -146,9 +146,7 @@ impl Backfill {
 
     /// Commits a round, and gives the new version.
     pub async fn commit(&self, table: &Table, round: &Round) -> Result<u64> {
-        let operation = Operation::DataReplacement {
-            replacements: round.files.clone(),
-        };
+        let operation = Operation::DataReplacement { replacements: round.files.clone() };
         let transaction = Transaction::new(self.dataset.version_id(), operation, None);
         let _turn = table.commit_turn.lock().await;
         let commit = CommitBuilder::new(self.dataset.clone()).with_skip_auto_cleanup(true);

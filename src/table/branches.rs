@@ -29,10 +29,7 @@ impl Table {
         }
         let contents = serde_json::to_vec_pretty(&self.branch_of(source).await?);
         let file = self.ref_path(RefKind::Branch, name);
-        if !self
-            .create(&file, contents.map_err(Error::internal)?)
-            .await?
-        {
+        if !self.create(&file, contents.map_err(Error::internal)?).await? {
             return Err(Error::BranchExists(name.into()));
         }
         match self.clone_as(name, source).await {
@@ -52,11 +49,7 @@ impl Table {
             contents.ok_or_else(|| RefKind::Branch.not_found(name))?;
         }
         let lineage = source.branches().get_identifier(parent).await?;
-        let size = self
-            .access
-            .store
-            .size(&source.manifest_location().path)
-            .await?;
+        let size = self.access.store.size(&source.manifest_location().path).await?;
         Ok(BranchContents {
             parent_branch: parent.map(str::to_owned),
             identifier: BranchIdentifier::new(&lineage, source.version_id()),

@@ -47,20 +47,14 @@ impl Update {
     pub async fn run(&self, dataset: Arc<Dataset>) -> Result<(Commit, u64)> {
         let mut update = UpdateBuilder::new(dataset.clone());
         if let Some(filter) = &self.filter {
-            update = update
-                .update_where(filter.as_str())
-                .map_err(Error::blame_request)?;
+            update = update.update_where(filter.as_str()).map_err(Error::blame_request)?;
         }
         let mut set = HashSet::new();
         for (column, value) in &self.values {
             if !set.insert(require_column(dataset.schema(), column)?.id) {
-                return Err(Error::invalid(format!(
-                    "updates sets {column:?} twice; keep one"
-                )));
+                return Err(Error::invalid(format!("updates sets {column:?} twice; keep one")));
             }
-            update = update
-                .set(column, value.as_str())
-                .map_err(Error::blame_request)?;
+            update = update.set(column, value.as_str()).map_err(Error::blame_request)?;
         }
         let done = Box::pin(update.build().map_err(Error::blame_request)?.execute()).await?;
         Ok((Commit::of(&done.new_dataset).await, done.rows_updated))
@@ -75,9 +69,7 @@ pub async fn delete(dataset: Arc<Dataset>, filter: &Filter) -> Result<(Commit, u
 
 impl Merge {
     pub async fn run(&self, dataset: Arc<Dataset>, rows: Rows) -> Result<(Commit, MergeStats)> {
-        self.on
-            .iter()
-            .try_for_each(|column| require_column(dataset.schema(), column).map(drop))?;
+        self.on.iter().try_for_each(|column| require_column(dataset.schema(), column).map(drop))?;
         let matched = match &self.update_matched {
             When::Never => WhenMatched::DoNothing,
             When::Always => WhenMatched::UpdateAll,

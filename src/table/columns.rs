@@ -201,9 +201,7 @@ fn require_unread(schema: &Schema, field: &Field, go: &[&Field]) -> Result<()> {
 fn check_drop(schema: &Schema, paths: &[String]) -> Result<()> {
     let fields = paths.iter().map(|path| field_at(schema, path));
     let fields = fields.collect::<Result<Vec<_>>>()?;
-    fields
-        .iter()
-        .try_for_each(|field| require_unread(schema, field, &fields))
+    fields.iter().try_for_each(|field| require_unread(schema, field, &fields))
 }
 
 fn check_alter(schema: &Schema, changes: &[ColumnAlteration]) -> Result<()> {

@@ -43,17 +43,9 @@ pub async fn count(
 /// fails would print that row's value.
 async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr>) -> Result<u64> {
     let mut needed = mask.columns();
-    needed.extend(
-        filter
-            .iter()
-            .flat_map(Expr::column_refs)
-            .map(|column| column.name.as_str()),
-    );
-    let fields = dataset
-        .schema()
-        .fields
-        .iter()
-        .filter(|field| needed.contains(&field.name.as_str()));
+    needed.extend(filter.iter().flat_map(Expr::column_refs).map(|column| column.name.as_str()));
+    let fields =
+        dataset.schema().fields.iter().filter(|field| needed.contains(&field.name.as_str()));
     let columns: Vec<_> = fields
         .map(|field| (&field.name, Filter::column(&field.name).as_str().to_owned()))
         .collect();
@@ -64,9 +56,7 @@ async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr
         scan.filter_expr(test);
     }
     let planner = Planner::new(scan.schema().await?);
-    let filter = filter
-        .map(|filter| planner.create_physical_expr(&filter))
-        .transpose()?;
+    let filter = filter.map(|filter| planner.create_physical_expr(&filter)).transpose()?;
     let mut batches = Box::pin(scan.try_into_stream()).await?;
     let mut total = 0;
     while let Some(batch) = batches.try_next().await? {
@@ -74,9 +64,8 @@ async fn count_masked(dataset: &Dataset, mask: &dyn RowMask, filter: Option<Expr
         let matching = match &filter {
             None => own.num_rows(),
             Some(filter) => {
-                let verdicts = filter
-                    .evaluate(&own)
-                    .and_then(|value| value.into_array(own.num_rows()));
+                let verdicts =
+                    filter.evaluate(&own).and_then(|value| value.into_array(own.num_rows()));
                 let verdicts = verdicts?;
                 let verdicts = verdicts.as_boolean_opt();
                 verdicts

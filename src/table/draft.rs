@@ -47,23 +47,12 @@ pub struct Draft {
 impl Draft {
     /// `base` is the version to build on, if the table has one.
     pub fn new(table: Arc<Table>, base: Option<Arc<Dataset>>, mode: WriteMode) -> Self {
-        Self {
-            table,
-            base,
-            mode,
-            schema: None,
-            fragments: Vec::new(),
-            rows_per_file: None,
-        }
+        Self { table, base, mode, schema: None, fragments: Vec::new(), rows_per_file: None }
     }
 
     /// Refuses a draft whose commit would give the table a schema other than `required`.
     pub fn require_schema(&self, required: &Schema) -> Result<()> {
-        match self
-            .schema
-            .as_ref()
-            .and_then(|schema| difference(schema, required))
-        {
+        match self.schema.as_ref().and_then(|schema| difference(schema, required)) {
             None => Ok(()),
             Some(difference) => Err(Error::Unsupported(format!(
                 "Lance would not keep the namespace's schema in this partition: {difference}"
@@ -72,10 +61,7 @@ impl Draft {
     }
 
     pub fn num_rows(&self) -> usize {
-        self.fragments
-            .iter()
-            .filter_map(|fragment| fragment.physical_rows)
-            .sum()
+        self.fragments.iter().filter_map(|fragment| fragment.physical_rows).sum()
     }
 
     pub async fn write(&mut self, rows: Rows) -> Result<()> {
@@ -95,9 +81,7 @@ impl Draft {
         let written = rows.feed(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));
         match written.await?.operation {
             Operation::Append { fragments } => self.fragments.extend(fragments),
-            Operation::Overwrite {
-                fragments, schema, ..
-            } => {
+            Operation::Overwrite { fragments, schema, .. } => {
                 self.fragments.extend(fragments);
                 self.schema = Some(schema);
             }
@@ -165,9 +149,7 @@ impl Draft {
             _ => Operation::Append { fragments },
         };
         let commit = CommitBuilder::new(self.destination()).with_skip_auto_cleanup(true);
-        let dataset = commit
-            .execute(Transaction::new(read_version, operation, None))
-            .await?;
+        let dataset = commit.execute(Transaction::new(read_version, operation, None)).await?;
         Ok(self.table.keep(dataset)?.version_id())
     }
 
@@ -209,11 +191,7 @@ impl Draft {
         };
         let first = found(Box::pin(dataset.checkout_version(1)).await)?;
         let paths = |fragment: &Fragment| {
-            fragment
-                .files
-                .iter()
-                .map(|file| file.path.clone())
-                .collect::<Vec<_>>()
+            fragment.files.iter().map(|file| file.path.clone()).collect::<Vec<_>>()
         };
         Ok(first.is_some_and(|first| first.fragments().first().map(paths) == Some(paths(own))))
     }
@@ -281,8 +259,6 @@ impl CommitHandler for FirstVersionOnly {
             return Err(CommitError::CommitConflict);
         }
         let handler = LanceAccess::commit_handler();
-        handler
-            .commit(manifest, indices, base, store, writer, naming, transaction)
-            .await
+        handler.commit(manifest, indices, base, store, writer, naming, transaction).await
     }
 }

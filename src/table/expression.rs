@@ -51,9 +51,7 @@ impl Expression {
     /// Resolves the expression's columns and types.
     pub(super) fn bind(&self, column: &str, schema: &SchemaRef) -> Result<Expr> {
         let planner = Planner::new(schema.clone());
-        let bound = planner
-            .parse_expr(self.text())
-            .and_then(|expr| planner.optimize_expr(expr));
+        let bound = planner.parse_expr(self.text()).and_then(|expr| planner.optimize_expr(expr));
         bound.map_err(|cause| misfit(column, cause))
     }
 
@@ -72,10 +70,7 @@ impl Expression {
 }
 
 pub(super) fn misfit(column: &str, cause: impl Into<Error>) -> Error {
-    Error::invalid(format!(
-        "the expression of {column:?} does not fit the table: {}",
-        cause.into()
-    ))
+    Error::invalid(format!("the expression of {column:?} does not fit the table: {}", cause.into()))
 }
 
 pub(super) fn is_computed(field: &Field) -> bool {
@@ -85,7 +80,5 @@ pub(super) fn is_computed(field: &Field) -> bool {
 /// The paths of the fields that a computed column reads.
 pub(super) fn inputs(field: &Field) -> Vec<String> {
     let listed = field.metadata.get(INPUTS).filter(|_| is_computed(field));
-    listed
-        .and_then(|json| serde_json::from_str(json).ok())
-        .unwrap_or_default()
+    listed.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }

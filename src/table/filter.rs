@@ -28,36 +28,23 @@ impl Filter {
         let Some(text) = text.filter(|text| !text.trim().is_empty()) else {
             return Ok(None);
         };
-        within(
-            "bytes in a filter",
-            text.len(),
-            limits.max_filter_bytes,
-            "--max-filter-bytes",
-        )?;
+        within("bytes in a filter", text.len(), limits.max_filter_bytes, "--max-filter-bytes")?;
         let refuse = |cause: &dyn std::fmt::Display| {
             Error::invalid(format!("the filter is not one SQL expression: {cause}"))
         };
         let check_depth = |depth| {
-            within(
-                "levels in a filter",
-                depth,
-                limits.max_filter_depth,
-                "--max-filter-depth",
-            )
+            within("levels in a filter", depth, limits.max_filter_depth, "--max-filter-depth")
         };
 
-        let tokens = Tokenizer::new(&LanceSql, text)
-            .tokenize()
-            .map_err(|cause| refuse(&cause))?;
+        let tokens = Tokenizer::new(&LanceSql, text).tokenize().map_err(|cause| refuse(&cause))?;
         // A long chain parses into a tree so deep that merely dropping it overflows the stack.
         let chain = longest_chain(&tokens);
         check_depth(chain / TOKENS_PER_LEVEL)?;
         let mut parser = Parser::new(&LanceSql)
             .with_recursion_limit(limits.max_filter_depth.saturating_add(2))
             .with_tokens(tokens);
-        let parsed = parser
-            .parse_expr()
-            .and_then(|expr| parser.expect_token(&Token::EOF).map(|_| expr));
+        let parsed =
+            parser.parse_expr().and_then(|expr| parser.expect_token(&Token::EOF).map(|_| expr));
         // The parser does not always say that its recursion limit is what stopped it.
         let expr = parsed.or_else(|cause| check_depth(chain).and(Err(refuse(&cause))))?;
         let mut depth = Depth::default();
@@ -70,9 +57,7 @@ impl Filter {
     /// Like [`Filter::parse`], for a `field` that must hold an expression.
     pub fn require(field: &str, text: &str, limits: &Limits) -> Result<Self> {
         Self::parse(Some(text), limits)?.ok_or_else(|| {
-            Error::invalid(format!(
-                "{field} holds a blank where an SQL expression must be"
-            ))
+            Error::invalid(format!("{field} holds a blank where an SQL expression must be"))
         })
     }
 
@@ -88,14 +73,9 @@ impl Filter {
     /// Resolves the filter's columns and types.
     pub fn bind(&self, schema: &SchemaRef) -> Result<Expr> {
         let planner = Planner::new(schema.clone());
-        let bound = planner
-            .parse_filter(&self.0)
-            .and_then(|expr| planner.optimize_expr(expr));
+        let bound = planner.parse_filter(&self.0).and_then(|expr| planner.optimize_expr(expr));
         bound.map_err(|cause| {
-            Error::invalid(format!(
-                "the filter does not fit the table: {}",
-                Error::from(cause)
-            ))
+            Error::invalid(format!("the filter does not fit the table: {}", Error::from(cause)))
         })
     }
 }
@@ -115,12 +95,7 @@ fn longest_chain(tokens: &[Token]) -> usize {
         match token {
             Token::Whitespace(_) | Token::Number(..) | Token::SingleQuotedString(_) => {}
             Token::Word(word) if word.keyword == Keyword::NoKeyword => {}
-            Token::Comma => {
-                group = Group {
-                    earlier_items: depth(&group),
-                    ..Group::default()
-                }
-            }
+            Token::Comma => group = Group { earlier_items: depth(&group), ..Group::default() },
             Token::LParen | Token::LBracket => outer.push(std::mem::take(&mut group)),
             Token::RParen | Token::RBracket => {
                 let inner = depth(&group);
@@ -191,12 +166,9 @@ mod tests {
 
     #[test]
     fn text_after_the_expression_is_refused() {
-        for text in [
-            "a = 1) OR (true",
-            "a = 1; DROP TABLE t",
-            "a = 1 LIMIT 1",
-            "a = 1 UNION SELECT 1",
-        ] {
+        for text in
+            ["a = 1) OR (true", "a = 1; DROP TABLE t", "a = 1 LIMIT 1", "a = 1 UNION SELECT 1"]
+        {
             assert!(parse(text).is_err(), "{text}");
         }
     }
@@ -211,10 +183,7 @@ mod tests {
             "range(0, 1e9)",
             "replace(replace(a, b, a), b, a)",
         ] {
-            assert!(
-                parse(text).unwrap_err().to_string().contains("literals"),
-                "{text}"
-            );
+            assert!(parse(text).unwrap_err().to_string().contains("literals"), "{text}");
         }
     }
 

@@ -7,15 +7,8 @@ use datafusion::sql::sqlparser::ast::{Expr, Function, FunctionArguments, Visit, 
 use crate::error::{Error, Result};
 
 const MOST_GROWTH: u64 = 1_000;
-const SIZED_BY_SECOND_ARGUMENT: [&str; 7] = [
-    "array_repeat",
-    "array_resize",
-    "list_repeat",
-    "list_resize",
-    "lpad",
-    "repeat",
-    "rpad",
-];
+const SIZED_BY_SECOND_ARGUMENT: [&str; 7] =
+    ["array_repeat", "array_resize", "list_repeat", "list_resize", "lpad", "repeat", "rpad"];
 const SIZED_BY_EVERY_ARGUMENT: [&str; 2] = ["generate_series", "range"];
 
 const SIZED_BY_REPLACEMENT: [&str; 2] = ["regexp_replace", "replace"];
@@ -38,18 +31,10 @@ impl Visitor for Growth {
     type Break = ();
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        let own = if let Expr::Function(call) = expr {
-            factor(call)
-        } else {
-            1
-        };
+        let own = if let Expr::Function(call) = expr { factor(call) } else { 1 };
         let growth = self.0.last().unwrap_or(&1).saturating_mul(own.max(1));
         self.0.push(growth);
-        if growth > MOST_GROWTH {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
+        if growth > MOST_GROWTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
     fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
@@ -59,30 +44,20 @@ impl Visitor for Growth {
 }
 
 fn factor(call: &Function) -> u64 {
-    let (Some(name), FunctionArguments::List(list)) = (
-        call.name.0.first().and_then(|part| part.as_ident()),
-        &call.args,
-    ) else {
+    let (Some(name), FunctionArguments::List(list)) =
+        (call.name.0.first().and_then(|part| part.as_ident()), &call.args)
+    else {
         return 1;
     };
     let name = name.value.to_ascii_lowercase();
-    let mut sizes = list
-        .args
-        .iter()
-        .map(|size| size.to_string().parse().unwrap_or(u64::MAX));
+    let mut sizes = list.args.iter().map(|size| size.to_string().parse().unwrap_or(u64::MAX));
     if SIZED_BY_SECOND_ARGUMENT.contains(&name.as_str()) {
         sizes.nth(1).unwrap_or(1)
     } else if SIZED_BY_EVERY_ARGUMENT.contains(&name.as_str()) {
         sizes.max().unwrap_or(1)
     } else if SIZED_BY_REPLACEMENT.contains(&name.as_str()) {
-        let replacement = list
-            .args
-            .get(2)
-            .map(ToString::to_string)
-            .unwrap_or_default();
-        let text = replacement
-            .strip_prefix('\'')
-            .and_then(|rest| rest.strip_suffix('\''));
+        let replacement = list.args.get(2).map(ToString::to_string).unwrap_or_default();
+        let text = replacement.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
         let literal = text.filter(|text| !text.contains('\''));
         literal.map_or(MOST_GROWTH, |text| text.len() as u64)
     } else {

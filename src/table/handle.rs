@@ -75,14 +75,10 @@ impl Revision {
     pub(super) fn not_found(&self) -> Error {
         match self {
             Self { tag: Some(tag), .. } => RefKind::Tag.not_found(tag),
-            Self {
-                version: Some(version),
-                ..
-            } => Error::VersionNotFound(format!("the table has no version {version}")),
-            Self {
-                branch: Some(branch),
-                ..
-            } => RefKind::Branch.not_found(branch),
+            Self { version: Some(version), .. } => {
+                Error::VersionNotFound(format!("the table has no version {version}"))
+            }
+            Self { branch: Some(branch), .. } => RefKind::Branch.not_found(branch),
             _ => Error::VersionNotFound("the table is declared and has no version yet".into()),
         }
     }
@@ -127,11 +123,7 @@ impl Table {
     /// The newest manifest of the branch whose files are in `chain`.
     pub(super) async fn head(&self, chain: &Location) -> Result<Option<ManifestLocation>> {
         let handler = LanceAccess::commit_handler();
-        found(
-            handler
-                .resolve_latest_location(chain.path(), &self.access.store)
-                .await,
-        )
+        found(handler.resolve_latest_location(chain.path(), &self.access.store).await)
     }
 
     /// The latest version of the main branch, if there is one.

@@ -49,14 +49,7 @@ pub(super) fn is_held(manifest: &Manifest) -> bool {
 fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
     let (body, footer) = manifest.split_last_chunk::<FOOTER_BYTES>()?;
     let start = usize::try_from(u64::from_le_bytes(*footer.first_chunk()?)).ok()?;
-    let mut bytes = [
-        body,
-        &UNKNOWN_KEY,
-        &[LENGTH_HELD],
-        batch.as_bytes(),
-        &[FLAGS_KEY],
-    ]
-    .concat();
+    let mut bytes = [body, &UNKNOWN_KEY, &[LENGTH_HELD], batch.as_bytes(), &[FLAGS_KEY]].concat();
     prost::encoding::encode_varint((flags % HELD_FLAG) | HELD_FLAG, &mut bytes);
     let (length, message) = bytes.get_mut(start..)?.split_first_chunk_mut()?;
     *length = u32::try_from(message.len()).ok()?.to_le_bytes();
@@ -66,13 +59,10 @@ fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
 
 /// The same manifest without its hold, if it is held and by this batch.
 fn released(manifest: &[u8], batch: Uuid) -> Option<Bytes> {
-    let at = manifest
-        .len()
-        .checked_sub(FOOTER_BYTES + usize::from(LENGTH_RELEASED) + 1)?;
+    let at = manifest.len().checked_sub(FOOTER_BYTES + usize::from(LENGTH_RELEASED) + 1)?;
     let (before, mark) = manifest.split_at_checked(at)?;
     let rest = mark.strip_prefix(&[LENGTH_HELD])?;
-    rest.starts_with(batch.as_bytes())
-        .then(|| [before, &[LENGTH_RELEASED], rest].concat().into())
+    rest.starts_with(batch.as_bytes()).then(|| [before, &[LENGTH_RELEASED], rest].concat().into())
 }
 
 impl Table {
@@ -135,11 +125,7 @@ impl Table {
                 }
             }
         }
-        self.access
-            .store
-            .inner
-            .put(&path(number), bytes.into())
-            .await?;
+        self.access.store.inner.put(&path(number), bytes.into()).await?;
         Ok(())
     }
 }
@@ -221,9 +207,7 @@ mod tests {
         let mut manifest = Manifest::new(schema, Arc::default(), format, HashMap::new());
         manifest.writer_feature_flags = 1;
         let restore = Operation::Restore { version: 1 };
-        let plain = encode_after(1, manifest, Vec::new(), restore)
-            .await
-            .unwrap();
+        let plain = encode_after(1, manifest, Vec::new(), restore).await.unwrap();
         let batch = Uuid::new_v4();
 
         let held = marked(&plain, 1, batch).unwrap();

@@ -70,10 +70,7 @@ const TEXT_SETTINGS: [&str; 18] = [
 /// Reads an index type in any case, with or without underscores.
 pub fn index_type(name: &str) -> Result<IndexType> {
     let plain = |name: &str| name.replace('_', "").to_ascii_uppercase();
-    let found = TYPES
-        .iter()
-        .chain(&OTHER_NAMES)
-        .find(|(known, _)| plain(known) == plain(name));
+    let found = TYPES.iter().chain(&OTHER_NAMES).find(|(known, _)| plain(known) == plain(name));
     found.map(|(_, kind)| *kind).ok_or_else(|| {
         let names = TYPES.map(|(name, _)| name).join(", ");
         Error::invalid(format!("index_type cannot be {name:?}; use one of {names}"))
@@ -82,9 +79,7 @@ pub fn index_type(name: &str) -> Result<IndexType> {
 
 pub fn distance_type(name: &str) -> Result<DistanceType> {
     DistanceType::try_from(name.to_ascii_lowercase().as_str()).map_err(|_| {
-        Error::invalid(format!(
-            "distance_type cannot be {name:?}; use l2, cosine, dot or hamming"
-        ))
+        Error::invalid(format!("distance_type cannot be {name:?}; use l2, cosine, dot or hamming"))
     })
 }
 
@@ -101,9 +96,9 @@ pub(super) fn resolve(
         kind => Box::new(settings.scalar(kind)?),
     };
     match settings.0.iter().find(|(_, value)| !value.is_null()) {
-        Some((name, _)) => Err(Error::invalid(format!(
-            "{name:?} is no setting of a {kind} index; leave it out"
-        ))),
+        Some((name, _)) => {
+            Err(Error::invalid(format!("{name:?} is no setting of a {kind} index; leave it out")))
+        }
         None => Ok(params),
     }
 }
@@ -178,12 +173,8 @@ impl Settings {
         let ivf = IvfBuildParams {
             num_partitions: self.number("num_partitions", 1..=1 << 20)?,
             target_partition_size: self.number("target_partition_size", 1..=1 << 31)?,
-            max_iters: self
-                .number("max_iterations", 1..=10_000)?
-                .unwrap_or(defaults.max_iters),
-            sample_rate: self
-                .number("sample_rate", 1..=1 << 16)?
-                .unwrap_or(defaults.sample_rate),
+            max_iters: self.number("max_iterations", 1..=10_000)?.unwrap_or(defaults.max_iters),
+            sample_rate: self.number("sample_rate", 1..=1 << 16)?.unwrap_or(defaults.sample_rate),
             ..defaults
         };
         Ok(match kind {
@@ -232,11 +223,7 @@ impl Settings {
                 "num_sub_vectors must divide the {dimensions} dimensions, and num_bits be 4 or 8"
             )));
         }
-        Ok(PQBuildParams {
-            num_sub_vectors,
-            num_bits,
-            ..PQBuildParams::default()
-        })
+        Ok(PQBuildParams { num_sub_vectors, num_bits, ..PQBuildParams::default() })
     }
 
     fn hnsw(&mut self) -> Result<HnswBuildParams> {

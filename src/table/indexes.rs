@@ -74,11 +74,7 @@ impl NewIndex {
             built.await.map_err(Error::blame_request)?;
             Ok(Commit::of(&dataset).await)
         };
-        BUILDER
-            .as_ref()
-            .map_err(Error::internal)?
-            .spawn(build)
-            .await?
+        BUILDER.as_ref().map_err(Error::internal)?.spawn(build).await?
     }
 }
 
@@ -86,25 +82,17 @@ impl NewIndex {
 pub async fn list_indexes(dataset: &Dataset) -> Result<Vec<IndexContent>> {
     let rows = dataset.count_rows(None).await? as u64;
     let indexes = dataset.describe_indices(None).await?;
-    let own = indexes
-        .iter()
-        .filter(|index| !index.segments().iter().any(lance_index::is_system_index));
-    own.map(|index| describe(dataset, index.as_ref(), rows))
-        .collect()
+    let own =
+        indexes.iter().filter(|index| !index.segments().iter().any(lance_index::is_system_index));
+    own.map(|index| describe(dataset, index.as_ref(), rows)).collect()
 }
 
 fn describe(dataset: &Dataset, index: &dyn IndexDescription, rows: u64) -> Result<IndexContent> {
     let (segments, indexed) = (index.segments(), index.rows_indexed());
-    let columns = index
-        .field_ids()
-        .iter()
-        .map(|id| dataset.schema().field_path(id.cast_signed()));
+    let columns = index.field_ids().iter().map(|id| dataset.schema().field_path(id.cast_signed()));
     Ok(IndexContent {
         index_name: index.name().into(),
-        index_uuid: segments
-            .first()
-            .map(|segment| segment.uuid.to_string())
-            .unwrap_or_default(),
+        index_uuid: segments.first().map(|segment| segment.uuid.to_string()).unwrap_or_default(),
         columns: columns.collect::<lance::Result<_>>()?,
         status: "SUCCEEDED".into(),
         index_type: Some(index.index_type().into()),
@@ -130,11 +118,7 @@ pub fn metric_of(index: &IndexContent) -> Option<String> {
 }
 
 pub async fn drop_index(mut dataset: Dataset, name: &str) -> Result<Commit> {
-    if !list_indexes(&dataset)
-        .await?
-        .iter()
-        .any(|index| index.index_name == name)
-    {
+    if !list_indexes(&dataset).await?.iter().any(|index| index.index_name == name) {
         return Err(Error::IndexNotFound(name.into()));
     }
     dataset.drop_index(name).await?;

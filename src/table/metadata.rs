@@ -22,13 +22,8 @@ pub struct FieldUpdate {
 }
 
 fn is_fixed(key: &str) -> bool {
-    let whole = [
-        LANCE_FIELD_ID_KEY,
-        COMPUTED,
-        "packed",
-        "lance-encoding:packed",
-        "lance-encoding:blob",
-    ];
+    let whole =
+        [LANCE_FIELD_ID_KEY, COMPUTED, "packed", "lance-encoding:packed", "lance-encoding:blob"];
     let starts = ["computed_column.", "ARROW:extension:"];
     whole.contains(&key) || starts.iter().any(|start| key.starts_with(start))
 }
@@ -62,9 +57,8 @@ pub(super) async fn update(dataset: &mut Dataset, updates: &[FieldUpdate]) -> Re
     let mut wanted: HashMap<i32, (&Field, Metadata)> = HashMap::new();
     for update in updates {
         let field = field_at(&schema, &update.path)?;
-        let (_, metadata) = wanted
-            .entry(field.id)
-            .or_insert_with(|| (field, field.metadata.clone()));
+        let (_, metadata) =
+            wanted.entry(field.id).or_insert_with(|| (field, field.metadata.clone()));
         update.apply(metadata)?;
     }
     let mut commit = dataset.update_field_metadata();
@@ -72,9 +66,8 @@ pub(super) async fn update(dataset: &mut Dataset, updates: &[FieldUpdate]) -> Re
         let before = &field.metadata;
         let keys = before.keys().chain(after.keys());
         let changed = keys.filter(|key| before.get(*key) != after.get(*key));
-        let entries: HashMap<_, _> = changed
-            .map(|key| (key.clone(), after.get(key).cloned()))
-            .collect();
+        let entries: HashMap<_, _> =
+            changed.map(|key| (key.clone(), after.get(key).cloned())).collect();
         commit = commit.update(id, entries)?;
     }
     Ok(commit.await.map(drop)?)

@@ -67,17 +67,11 @@ pub struct Nearest {
 impl Query {
     pub async fn run(&self, dataset: &Dataset) -> Result<Rows> {
         let scanner = self.scanner(dataset).await?;
-        let stream = scanner
-            .try_into_stream()
-            .await
-            .map_err(Error::blame_request)?;
+        let stream = scanner.try_into_stream().await.map_err(Error::blame_request)?;
         let schema = scanner.schema().await.map_err(Error::blame_request)?;
         // To Lance a limit of 0 is no limit.
         let batches = stream.take(if self.limit == Some(0) { 0 } else { usize::MAX });
-        Ok(Rows {
-            schema,
-            batches: batches.map_err(Error::from).boxed(),
-        })
+        Ok(Rows { schema, batches: batches.map_err(Error::from).boxed() })
     }
 
     pub async fn explain(&self, dataset: &Dataset, verbose: bool) -> Result<String> {
@@ -87,9 +81,7 @@ impl Query {
     }
 
     pub async fn analyze(&self, dataset: &Dataset) -> Result<String> {
-        Box::pin(self.scanner(dataset).await?.analyze_plan())
-            .await
-            .map_err(Error::blame_request)
+        Box::pin(self.scanner(dataset).await?.analyze_plan()).await.map_err(Error::blame_request)
     }
 
     async fn scanner(&self, dataset: &Dataset) -> Result<Scanner> {
@@ -97,10 +89,7 @@ impl Query {
         let rows = dataset.count_rows(None).await?.max(1) as u64;
         let offset = self.offset.min(rows);
         let default_limit = self.nearest.as_ref().map(|_| DEFAULT_NEIGHBOURS);
-        let limit = self
-            .limit
-            .or(default_limit)
-            .map(|limit| limit.clamp(1, rows));
+        let limit = self.limit.or(default_limit).map(|limit| limit.clamp(1, rows));
 
         let mut scanner = dataset.scan();
         scanner
@@ -124,9 +113,7 @@ impl Query {
             text.columns()
                 .iter()
                 .try_for_each(|column| require_column(dataset.schema(), column).map(drop))?;
-            scanner
-                .full_text_search(text.clone())
-                .map_err(Error::blame_request)?;
+            scanner.full_text_search(text.clone()).map_err(Error::blame_request)?;
         }
         if self.fast_search {
             scanner.fast_search();
@@ -136,19 +123,13 @@ impl Query {
         }
         self.projection.apply(&mut scanner, dataset)?;
         if let Some(filter) = &self.filter {
-            scanner
-                .filter(filter.as_str())
-                .map_err(Error::blame_request)?;
+            scanner.filter(filter.as_str()).map_err(Error::blame_request)?;
         }
         if !self.order.is_empty() {
-            scanner
-                .order_by(Some(self.order.clone()))
-                .map_err(Error::blame_request)?;
+            scanner.order_by(Some(self.order.clone())).map_err(Error::blame_request)?;
         }
         let offset = (offset > 0).then_some(offset.cast_signed());
-        scanner
-            .limit(limit.map(u64::cast_signed), offset)
-            .map_err(Error::blame_request)?;
+        scanner.limit(limit.map(u64::cast_signed), offset).map_err(Error::blame_request)?;
         Ok(scanner)
     }
 }
@@ -159,19 +140,14 @@ impl Projection {
             Self::All => return Ok(()),
             Self::Columns(names) => {
                 // Lance makes the columns that start with `_`, such as `_distance`, itself.
-                for name in names
-                    .iter()
-                    .filter(|name| !name.starts_with('_') && *name != "*")
-                {
+                for name in names.iter().filter(|name| !name.starts_with('_') && *name != "*") {
                     require_column(dataset.schema(), name)?;
                 }
                 scanner.project(names)
             }
             Self::Aliases(aliases) => {
-                let aliases: Vec<_> = aliases
-                    .iter()
-                    .map(|(name, sql)| (name, sql.as_str()))
-                    .collect();
+                let aliases: Vec<_> =
+                    aliases.iter().map(|(name, sql)| (name, sql.as_str())).collect();
                 scanner.project_with_transform(&aliases)
             }
         };
@@ -190,9 +166,7 @@ impl Nearest {
         let (vector_type, element) =
             get_vector_type(dataset.schema(), &column).map_err(Error::blame_request)?;
         let size = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
-        scanner
-            .nearest(&column, &self.key(&element)?, size(k))
-            .map_err(Error::blame_request)?;
+        scanner.nearest(&column, &self.key(&element)?, size(k)).map_err(Error::blame_request)?;
 
         let most_refinement = u32::try_from(rows.div_ceil(k)).unwrap_or(u32::MAX);
         let refine_factor = self.refine_factor.map(|factor| factor.min(most_refinement));
@@ -218,16 +192,12 @@ impl Nearest {
             scanner.maximum_nprobes(count);
         }
         if let Some(effort) = self.search_effort {
-            scanner
-                .search_effort(effort)
-                .map_err(Error::blame_request)?;
+            scanner.search_effort(effort).map_err(Error::blame_request)?;
         }
         if let Some(mode) = self.approx_mode {
             scanner.approx_mode(mode);
         }
-        scanner
-            .distance_range(self.bounds.0, self.bounds.1)
-            .use_index(!self.bypass_index);
+        scanner.distance_range(self.bounds.0, self.bounds.1).use_index(!self.bypass_index);
         Ok(self.vectors.len() > 1 && !matches!(vector_type, DataType::List(_)))
     }
 
@@ -237,9 +207,7 @@ impl Nearest {
         let mut values: ArrayRef = Arc::new(Float32Array::from(self.vectors.concat()));
         if !element.is_floating() {
             values = cast_with_options(&values, element, &STRICT).map_err(|_| {
-                Error::invalid(format!(
-                    "the column holds {element}, and vector has other numbers"
-                ))
+                Error::invalid(format!("the column holds {element}, and vector has other numbers"))
             })?;
         }
         if self.vectors.len() == 1 {
@@ -254,21 +222,18 @@ impl Nearest {
 /// The column named `vector`, else the only one that holds vectors.
 fn only_vector_column(dataset: &Dataset) -> Result<String> {
     let schema = dataset.schema();
-    let names = schema
-        .fields
-        .iter()
-        .map(|field| lance_core::datatypes::format_field_path(&[&field.name]));
-    let mut found: Vec<String> = names
-        .filter(|name| get_vector_type(schema, name).is_ok())
-        .collect();
+    let names =
+        schema.fields.iter().map(|field| lance_core::datatypes::format_field_path(&[&field.name]));
+    let mut found: Vec<String> =
+        names.filter(|name| get_vector_type(schema, name).is_ok()).collect();
     if found.iter().any(|name| name == "vector") {
         return Ok("vector".into());
     }
     match found.pop() {
         Some(name) if found.is_empty() => Ok(name),
-        Some(_) => Err(Error::invalid(
-            "the table has several vector columns; name one as vector_column",
-        )),
+        Some(_) => {
+            Err(Error::invalid("the table has several vector columns; name one as vector_column"))
+        }
         None => Err(Error::ColumnNotFound(
             "the table has no vector column at its top level; give vector_column".into(),
         )),

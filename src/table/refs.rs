@@ -116,12 +116,7 @@ impl Table {
         kind: RefKind,
         name: &str,
     ) -> Result<Option<T>> {
-        let file = self
-            .access
-            .store
-            .inner
-            .get(&self.ref_path(kind, name))
-            .await;
+        let file = self.access.store.inner.get(&self.ref_path(kind, name)).await;
         let Some(file) = found(file.map_err(Into::into))? else {
             return Ok(None);
         };
@@ -143,12 +138,7 @@ impl Table {
     }
 
     pub(super) async fn remove_ref(&self, kind: RefKind, name: &str) -> Result<()> {
-        let deleted = self
-            .access
-            .store
-            .inner
-            .delete(&self.ref_path(kind, name))
-            .await;
+        let deleted = self.access.store.inner.delete(&self.ref_path(kind, name)).await;
         found(deleted.map_err(Into::into)).map(drop)
     }
 
@@ -165,10 +155,7 @@ impl Table {
             Ok::<_, Error>(contents.map(|contents| (name, contents)))
         });
         let found: Vec<_> = reads.buffered(READS_AT_ONCE).try_collect().await?;
-        Ok(Page {
-            items: found.into_iter().flatten().collect(),
-            token: page.token,
-        })
+        Ok(Page { items: found.into_iter().flatten().collect(), token: page.token })
     }
 
     pub async fn tag(&self, name: &str) -> Result<TagContents> {

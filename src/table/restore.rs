@@ -13,10 +13,7 @@ impl Table {
     /// Restores a version of a branch, if it has `schema`. The latest version need not have it:
     /// this is how a partition that got out of line is brought back.
     pub async fn restore(&self, revision: &Revision, schema: Option<&Schema>) -> Result<Commit> {
-        let old = self
-            .open(revision)
-            .await?
-            .ok_or_else(|| revision.not_found())?;
+        let old = self.open(revision).await?.ok_or_else(|| revision.not_found())?;
         if let Some(difference) = schema.and_then(|schema| difference(old.schema(), schema)) {
             return Err(Error::SchemaMismatch(format!(
                 "a partition must keep the schema of its namespace, but in version {} {difference}",
@@ -25,13 +22,8 @@ impl Table {
         }
         let branch = Revision::on_branch(revision.branch.as_deref())?;
         let _turn = self.commit_turn.lock().await;
-        let latest = self
-            .open(&branch)
-            .await?
-            .ok_or_else(|| branch.not_found())?;
-        let operation = Operation::Restore {
-            version: old.version_id(),
-        };
+        let latest = self.open(&branch).await?.ok_or_else(|| branch.not_found())?;
+        let operation = Operation::Restore { version: old.version_id() };
         let transaction = Transaction::new(latest.version_id(), operation, None);
         let commit = CommitBuilder::new(latest).with_skip_auto_cleanup(true);
         let restored = self.keep(commit.execute(transaction).await?)?;

@@ -15,10 +15,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 
 /// A cast that fails on a value that does not fit, where Arrow's default would give null.
-pub const STRICT: CastOptions = CastOptions {
-    safe: false,
-    format_options: FormatOptions::new(),
-};
+pub const STRICT: CastOptions = CastOptions { safe: false, format_options: FormatOptions::new() };
 
 pub struct Rows {
     pub schema: SchemaRef,
@@ -46,11 +43,7 @@ impl Rows {
                 DataFusionError::External(Box::new(input_error.lock().insert(error).clone()))
             }
         });
-        let outcome = consume(Box::pin(RecordBatchStreamAdapter::new(
-            self.schema,
-            batches,
-        )))
-        .await;
+        let outcome = consume(Box::pin(RecordBatchStreamAdapter::new(self.schema, batches))).await;
         let input_error = input_error.lock().take();
         input_error.map_or(outcome.map_err(Error::from), Err)
     }

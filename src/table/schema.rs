@@ -17,10 +17,7 @@ use crate::error::{Error, Result};
 pub fn difference(found: &Schema, expected: &Schema) -> Option<String> {
     let show = |field: &Field| {
         let nulls = if field.nullable { "" } else { " not null" };
-        format!(
-            "{:?} {}{nulls} with field id {}",
-            field.name, field.logical_type, field.id
-        )
+        format!("{:?} {}{nulls} with field id {}", field.name, field.logical_type, field.id)
     };
     let (mut found, mut expected) = (found.fields_pre_order(), expected.fields_pre_order());
     loop {
@@ -42,10 +39,7 @@ pub fn to_json_with_ids(schema: &Schema) -> Result<JsonArrowSchema> {
         for (described, field) in described.iter_mut().zip(fields) {
             let metadata = described.metadata.get_or_insert_default();
             metadata.insert(LANCE_FIELD_ID_KEY.into(), field.id.to_string());
-            mark(
-                described.r#type.fields.as_deref_mut().unwrap_or_default(),
-                &field.children,
-            );
+            mark(described.r#type.fields.as_deref_mut().unwrap_or_default(), &field.children);
         }
     }
     let mut json = arrow_schema_to_json(&ArrowSchema::from(schema))?;
@@ -63,9 +57,7 @@ pub fn from_json(text: &str) -> Result<ArrowSchema> {
 /// Base64 of an Arrow IPC stream without rows, which unlike JSON keeps every detail of a type.
 pub fn to_ipc(schema: &Schema) -> Result<String> {
     fn mark(field: &mut Field) {
-        field
-            .metadata
-            .insert(LANCE_FIELD_ID_KEY.into(), field.id.to_string());
+        field.metadata.insert(LANCE_FIELD_ID_KEY.into(), field.id.to_string());
         field.children.iter_mut().for_each(mark);
     }
     let mut schema = schema.clone();
@@ -76,17 +68,13 @@ pub fn to_ipc(schema: &Schema) -> Result<String> {
 
 pub fn from_ipc(text: &str) -> Result<ArrowSchema> {
     let refuse = |cause: &dyn std::fmt::Display| {
-        Error::invalid(format!(
-            "arrow_schema is not base64 of an Arrow IPC schema: {cause}"
-        ))
+        Error::invalid(format!("arrow_schema is not base64 of an Arrow IPC schema: {cause}"))
     };
     let text: String = text.split_ascii_whitespace().collect();
     let bytes = STANDARD.decode(text).map_err(|cause| refuse(&cause))?;
     // The reader allocates whatever length the stream claims.
     let framed = bytes.strip_prefix(&[0xff; 4]).unwrap_or(&bytes);
-    let claimed = framed
-        .first_chunk()
-        .map(|length| u32::from_le_bytes(*length) as usize);
+    let claimed = framed.first_chunk().map(|length| u32::from_le_bytes(*length) as usize);
     if claimed.is_none_or(|length| length > framed.len()) {
         return Err(refuse(&"it is cut short"));
     }

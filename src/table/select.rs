@@ -54,12 +54,7 @@ impl Select {
         if let ControlFlow::Break(what) = query.visit(&mut shape) {
             return Err(refuse(&format!("it has {what}")));
         }
-        within(
-            "levels in an expression",
-            shape.deepest,
-            levels,
-            "--max-filter-depth",
-        )?;
+        within("levels in an expression", shape.deepest, levels, "--max-filter-depth")?;
         if shape.relations > MOST_RELATIONS || shape.expansions() > MOST_EXPANSIONS {
             return Err(Error::invalid(format!(
                 "the query combines more than {MOST_RELATIONS} tables and subqueries, or repeats \
@@ -83,9 +78,7 @@ impl Select {
 }
 
 fn refuse(cause: &dyn std::fmt::Display) -> Error {
-    Error::invalid(format!(
-        "source_query must be one SQL SELECT that only reads tables: {cause}"
-    ))
+    Error::invalid(format!("source_query must be one SQL SELECT that only reads tables: {cause}"))
 }
 
 fn is_operator(token: &Token) -> bool {
@@ -133,8 +126,7 @@ impl Visitor for Shape {
             return ControlFlow::Break("WITH RECURSIVE");
         }
         let defined = query.with.iter().flat_map(|with| &with.cte_tables);
-        self.defined
-            .extend(defined.map(|cte| cte.alias.name.value.clone()));
+        self.defined.extend(defined.map(|cte| cte.alias.name.value.clone()));
         ControlFlow::Continue(())
     }
 
@@ -151,9 +143,7 @@ impl Visitor for Shape {
             TableFactor::Table { args: Some(_), .. }
             | TableFactor::Function { .. }
             | TableFactor::TableFunction { .. } => return ControlFlow::Break("a table function"),
-            TableFactor::Table {
-                sample: Some(_), ..
-            } => return ControlFlow::Break("a sample"),
+            TableFactor::Table { sample: Some(_), .. } => return ControlFlow::Break("a sample"),
             TableFactor::Table { name, .. } => {
                 let last = name.0.last().and_then(ast::ObjectNamePart::as_ident);
                 let name = last.map(|ident| ident.value.clone()).unwrap_or_default();

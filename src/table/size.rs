@@ -13,16 +13,9 @@ use super::rows::STRICT;
 /// column adds a little, so that many tiny batches also fill a budget.
 pub fn size_of_batch(batch: &RecordBatch) -> usize {
     let size = |column: &ArrayRef| {
-        column
-            .to_data()
-            .get_slice_memory_size()
-            .unwrap_or_else(|_| column.get_array_memory_size())
+        column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
     };
-    batch
-        .columns()
-        .iter()
-        .map(|column| size(column) + 256)
-        .sum()
+    batch.columns().iter().map(|column| size(column) + 256).sum()
 }
 
 /// At most how many bytes a batch takes once it has all of `schema` and nothing is encoded. A few
@@ -32,11 +25,7 @@ pub fn conformed_size(batch: &RecordBatch, schema: &SchemaRef) -> usize {
         Some(values) => size(values, field.data_type()),
         None => width(field.data_type()).saturating_mul(batch.num_rows()),
     };
-    schema
-        .fields()
-        .iter()
-        .map(column)
-        .fold(0, usize::saturating_add)
+    schema.fields().iter().map(column).fold(0, usize::saturating_add)
 }
 
 fn width(data_type: &DataType) -> usize {
@@ -45,10 +34,9 @@ fn width(data_type: &DataType) -> usize {
             width(item.data_type()).saturating_mul(size.unsigned_abs() as usize)
         }
         DataType::FixedSizeBinary(size) => size.unsigned_abs() as usize,
-        DataType::Struct(fields) => fields
-            .iter()
-            .map(|field| width(field.data_type()))
-            .fold(1, usize::saturating_add),
+        DataType::Struct(fields) => {
+            fields.iter().map(|field| width(field.data_type())).fold(1, usize::saturating_add)
+        }
         other => other.primitive_width().unwrap_or(8),
     }
 }
@@ -60,10 +48,7 @@ fn size(values: &dyn Array, wanted: &DataType) -> usize {
     let children = data.child_data().iter().cloned().map(make_array);
     let inner = match (values.data_type(), wanted) {
         (DataType::Dictionary(..), _) => {
-            let longest = children
-                .map(|values| longest_value(&values))
-                .max()
-                .unwrap_or(0);
+            let longest = children.map(|values| longest_value(&values)).max().unwrap_or(0);
             longest.saturating_mul(values.len())
         }
         (DataType::Utf8View, _) => values.as_string_view().total_buffer_bytes_used(),
@@ -72,9 +57,7 @@ fn size(values: &dyn Array, wanted: &DataType) -> usize {
             children.map(|items| size(&items, item.data_type())).sum()
         }
         (_, DataType::Struct(fields)) => {
-            let sizes = children
-                .zip(fields)
-                .map(|(child, field)| size(&child, field.data_type()));
+            let sizes = children.zip(fields).map(|(child, field)| size(&child, field.data_type()));
             return sizes.fold(0, usize::saturating_add).max(fixed);
         }
         _ => 0,
@@ -85,8 +68,5 @@ fn size(values: &dyn Array, wanted: &DataType) -> usize {
 fn longest_value(values: &ArrayRef) -> usize {
     let lengths =
         length(values).and_then(|lengths| cast_with_options(&lengths, &DataType::UInt32, &STRICT));
-    lengths
-        .ok()
-        .and_then(|lengths| max(lengths.as_primitive::<UInt32Type>()))
-        .unwrap_or(0) as usize
+    lengths.ok().and_then(|lengths| max(lengths.as_primitive::<UInt32Type>())).unwrap_or(0) as usize
 }

@@ -103,10 +103,7 @@ impl TableProvider for Source {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let schema = datafusion::common::project_schema(&self.schema, projection)?;
-        let projected = Arc::new(Self {
-            schema: schema.clone(),
-            datasets: self.datasets.clone(),
-        });
+        let projected = Arc::new(Self { schema: schema.clone(), datasets: self.datasets.clone() });
         let plan = StreamingTableExec::try_new(schema, vec![projected], None, [], false, limit)?;
         Ok(Arc::new(plan))
     }

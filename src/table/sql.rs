@@ -34,15 +34,8 @@ use crate::error::{Error, Result};
 
 /// These allocate as much as an argument says, where the memory limit does not see it. The bound
 /// that filters put on their arguments would not do, since one subquery can feed another.
-const SIZED_BY_ARGUMENT: [&str; 7] = [
-    "array_repeat",
-    "array_resize",
-    "generate_series",
-    "lpad",
-    "range",
-    "repeat",
-    "rpad",
-];
+const SIZED_BY_ARGUMENT: [&str; 7] =
+    ["array_repeat", "array_resize", "generate_series", "lpad", "range", "repeat", "rpad"];
 
 pub struct SqlPlan {
     state: SessionState,
@@ -72,10 +65,7 @@ impl SqlPlan {
         let state = context.state();
 
         let logical = {
-            let names = Names {
-                state: &state,
-                sources,
-            };
+            let names = Names { state: &state, sources };
             let options = (&state.config_options().sql_parser).into();
             let planner = SqlToRel::new_with_options(&names, options);
             planner.sql_statement_to_plan(select.statement.clone())
@@ -87,10 +77,7 @@ impl SqlPlan {
             .with_allow_statements(false);
         read_only.verify_plan(&logical).map_err(blame_query)?;
         let plan = stoppable(&state, &logical, stop).await;
-        Ok(Self {
-            plan: plan.map_err(blame_query)?,
-            state,
-        })
+        Ok(Self { plan: plan.map_err(blame_query)?, state })
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -119,28 +106,18 @@ async fn stoppable(
         Ok(ColumnarValue::Scalar(true.into()))
     };
     let (input, output) = (vec![DataType::Boolean], DataType::Boolean);
-    let goes_on = create_udf(
-        "goes_on",
-        input,
-        output,
-        Volatility::Volatile,
-        Arc::new(check),
-    );
-    let logical = state
-        .optimize(logical)?
-        .transform_up_with_subqueries(|mut node| {
-            if let LogicalPlan::Join(join) = &mut node {
-                let filter = join.filter.take();
-                join.filter = filter.map(|filter| goes_on.call(vec![lit(true)]).and(filter));
-            }
-            Ok(Transformed::yes(node))
-        })?;
+    let goes_on = create_udf("goes_on", input, output, Volatility::Volatile, Arc::new(check));
+    let logical = state.optimize(logical)?.transform_up_with_subqueries(|mut node| {
+        if let LogicalPlan::Join(join) = &mut node {
+            let filter = join.filter.take();
+            join.filter = filter.map(|filter| goes_on.call(vec![lit(true)]).and(filter));
+        }
+        Ok(Transformed::yes(node))
+    })?;
     let planner = state.query_planner();
     let plan = planner.create_physical_plan(&logical.data, state).await?;
     let yielding = plan.transform_up(|node| {
-        Ok(Transformed::yes(
-            Arc::new(CooperativeExec::new(node)) as Arc<dyn ExecutionPlan>
-        ))
+        Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as Arc<dyn ExecutionPlan>))
     });
     Ok(yielding?.data)
 }

@@ -22,13 +22,10 @@ pub struct Stats {
 impl Stats {
     pub async fn of(dataset: &Arc<Dataset>) -> Result<Self> {
         let fragments = dataset.get_fragments().into_iter();
-        let counts: Vec<_> = fragments
-            .map(async |fragment| fragment.count_rows(None).await)
-            .collect();
-        let mut fragment_rows: Vec<usize> = stream::iter(counts)
-            .buffer_unordered(FRAGMENTS_AT_ONCE)
-            .try_collect()
-            .await?;
+        let counts: Vec<_> =
+            fragments.map(async |fragment| fragment.count_rows(None).await).collect();
+        let mut fragment_rows: Vec<usize> =
+            stream::iter(counts).buffer_unordered(FRAGMENTS_AT_ONCE).try_collect().await?;
         fragment_rows.sort_unstable();
         let segments = dataset.load_indices().await?;
         let names = segments

@@ -75,15 +75,9 @@ impl Table {
     }
 
     fn version_of(&self, file: ObjectMeta) -> Option<Version> {
-        let name = file
-            .location
-            .filename()
-            .filter(|name| name.ends_with(".manifest"))?;
+        let name = file.location.filename().filter(|name| name.ends_with(".manifest"))?;
         let number = ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?;
-        let path = file
-            .location
-            .as_ref()
-            .strip_prefix(self.location().path().as_ref())?;
+        let path = file.location.as_ref().strip_prefix(self.location().path().as_ref())?;
         (!is_detached_version(number)).then(|| Version {
             number,
             path: path.trim_start_matches('/').to_owned(),
@@ -115,8 +109,7 @@ impl Table {
             return Ok(None);
         };
         let number = revision.version.unwrap_or(head.version);
-        self.version_at(&head.naming_scheme.manifest_path(chain.path(), number))
-            .await
+        self.version_at(&head.naming_scheme.manifest_path(chain.path(), number)).await
     }
 
     pub async fn require_version(&self, revision: &Revision) -> Result<Version> {
@@ -140,9 +133,7 @@ impl Table {
         let chain = self.chain(staged.branch.as_deref())?;
         let source = self.location().join(&staged.path)?.path().clone();
         let head = self.head(&chain).await?;
-        let naming = head
-            .as_ref()
-            .map_or(staged.naming, |head| head.naming_scheme);
+        let naming = head.as_ref().map_or(staged.naming, |head| head.naming_scheme);
         let target = naming.manifest_path(chain.path(), staged.number);
 
         let bytes = self.read_staged(&source, staged).await?;
@@ -198,12 +189,7 @@ impl Table {
     pub(super) async fn claim(&self, vetted: &Vetted, bytes: Bytes) -> Result<()> {
         let created = vetted.is_next && self.create(&vetted.target, bytes.clone()).await?;
         // Finding the same bytes there means that an earlier try of this call succeeded.
-        if created
-            || self
-                .read(&vetted.target)
-                .await?
-                .is_some_and(|(_, found)| found == bytes)
-        {
+        if created || self.read(&vetted.target).await?.is_some_and(|(_, found)| found == bytes) {
             return Ok(());
         }
         Err(vetted.taken())
@@ -224,10 +210,7 @@ impl Table {
     pub(super) async fn create(&self, path: &Path, content: impl Into<PutPayload>) -> Result<bool> {
         self.location().require_conditional_writes().await?;
         let store = &self.access.store.inner;
-        match store
-            .put_opts(path, content.into(), PutMode::Create.into())
-            .await
-        {
+        match store.put_opts(path, content.into(), PutMode::Create.into()).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
             Err(error) => Err(error.into()),
@@ -239,9 +222,7 @@ impl Table {
             return Ok(None);
         };
         if file.meta.size > LARGEST_MANIFEST_BYTES {
-            return Err(Error::invalid(
-                "a manifest may take up to 256 MiB; compact the table",
-            ));
+            return Err(Error::invalid("a manifest may take up to 256 MiB; compact the table"));
         }
         Ok(Some((file.meta.clone(), file.bytes().await?)))
     }
@@ -250,11 +231,7 @@ impl Table {
         // No store takes a longer name, and a file system would report it as a fault of its own.
         let is_possible =
             path.as_ref().len() <= 1024 && path.parts().all(|it| it.as_ref().len() <= 255);
-        let read = if is_possible {
-            self.read(path).await?
-        } else {
-            None
-        };
+        let read = if is_possible { self.read(path).await? } else { None };
         let (file, bytes) = read
             .ok_or_else(|| Error::invalid("there is no file at manifest_path; write it first"))?;
         let differs = |field| {
@@ -262,10 +239,7 @@ impl Table {
                 "{field} is not that of the file at manifest_path; stage the manifest again"
             )))
         };
-        if staged
-            .size
-            .is_some_and(|size| u64::try_from(size) != Ok(file.size))
-        {
+        if staged.size.is_some_and(|size| u64::try_from(size) != Ok(file.size)) {
             return differs("manifest_size");
         }
         match staged.e_tag.as_ref().zip(file.e_tag) {
@@ -278,15 +252,11 @@ impl Table {
 
     /// Deletes the manifests of these versions of a branch.
     pub async fn delete_versions(&self, branch: Option<&str>, doomed: &[Version]) -> Result<()> {
-        let paths = doomed
-            .iter()
-            .map(|version| Ok(self.location().join(&version.path)?.path().clone()));
+        let paths =
+            doomed.iter().map(|version| Ok(self.location().join(&version.path)?.path().clone()));
         let paths = paths.collect::<Result<Vec<_>>>()?;
         // Lance probes onward from its hint, and would stop at the gap that this leaves.
-        let hint = self
-            .chain(branch)?
-            .child(VERSIONS_DIR)
-            .child("latest_version_hint.json");
+        let hint = self.chain(branch)?.child(VERSIONS_DIR).child("latest_version_hint.json");
         let store = &self.access.store.inner;
         found(store.delete(hint.path()).await.map_err(Into::into))?;
         let mut outcomes = store.delete_stream(stream::iter(paths).map(Ok).boxed());
@@ -299,10 +269,7 @@ impl Table {
 
 /// Decodes the very bytes that will be published, since the client can swap the staged file.
 pub(super) async fn decode(bytes: &Bytes) -> Result<Manifest> {
-    let (store, path) = (
-        lance_io::object_store::ObjectStore::memory(),
-        Path::from("staged"),
-    );
+    let (store, path) = (lance_io::object_store::ObjectStore::memory(), Path::from("staged"));
     store.inner.put(&path, bytes.clone().into()).await?;
     let decoded = tokio::spawn(async move { read_manifest(&store, &path, None).await }).await;
     decoded
@@ -313,6 +280,5 @@ pub(super) async fn decode(bytes: &Bytes) -> Result<Manifest> {
 
 /// Whether this is Lance's `<version>.manifest-<uuid>`, which nothing refers to once published.
 fn is_staging_file(path: &Path) -> bool {
-    path.filename()
-        .is_some_and(|name| name.contains(".manifest-"))
+    path.filename().is_some_and(|name| name.contains(".manifest-"))
 }

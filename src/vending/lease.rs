@@ -36,20 +36,11 @@ impl Lease<'_> {
             ("aws_endpoint", self.endpoint.into()),
             ("aws_endpoint_url_s3", self.endpoint.into()),
             ("aws_region", self.region.into()),
-            (
-                "aws_virtual_hosted_style_request",
-                self.virtual_hosted.to_string(),
-            ),
+            ("aws_virtual_hosted_style_request", self.virtual_hosted.to_string()),
             ("aws_skip_signature", "false".into()),
             ("allow_http", plain_http.to_string()),
-            (
-                "expires_at_millis",
-                epoch_millis(self.expires_at).to_string(),
-            ),
-            (
-                "refresh_offset_millis",
-                refresh_offset.as_millis().to_string(),
-            ),
+            ("expires_at_millis", epoch_millis(self.expires_at).to_string()),
+            ("refresh_offset_millis", refresh_offset.as_millis().to_string()),
         ];
         options.map(|(name, value)| (name.to_owned(), value)).into()
     }

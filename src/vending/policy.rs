@@ -28,31 +28,17 @@ pub(super) struct Policy<'a> {
 
 impl Policy<'_> {
     pub fn render(&self) -> Result<String> {
-        let Self {
-            partition,
-            bucket,
-            prefix,
-            ..
-        } = self;
+        let Self { partition, bucket, prefix, .. } = self;
         let is_special =
             |text: &str| text.contains(['*', '?', '"', '\'', '\\']) || text.contains("${");
         if is_special(bucket) || is_special(prefix) {
             return Err(refusal("holds `*`, `?`, `${`, a quote or a backslash"));
         }
-        let keys = if prefix.is_empty() {
-            "*".into()
-        } else {
-            format!("{prefix}/*")
-        };
+        let keys = if prefix.is_empty() { "*".into() } else { format!("{prefix}/*") };
         let (on_objects, on_keys): (&[&str], &[&str]) = match self.access {
             Access::Read => (&["s3:GetObject"], &["kms:Decrypt"]),
             Access::Write => (
-                &[
-                    "s3:GetObject",
-                    "s3:PutObject",
-                    "s3:DeleteObject",
-                    "s3:AbortMultipartUpload",
-                ],
+                &["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"],
                 &["kms:Decrypt", "kms:GenerateDataKey"],
             ),
         };
@@ -115,14 +101,7 @@ mod tests {
     use crate::vending::tests::awkward_text;
 
     fn policy(prefix: &str, access: Access) -> Policy<'_> {
-        Policy {
-            partition: "aws",
-            bucket: "data",
-            prefix,
-            access,
-            until: None,
-            kms: false,
-        }
+        Policy { partition: "aws", bucket: "data", prefix, access, until: None, kms: false }
     }
 
     fn statements(policy: &Policy<'_>) -> Value {
@@ -145,22 +124,15 @@ mod tests {
 
     #[test]
     fn a_reader_may_get_and_list_below_the_prefix() {
-        assert_eq!(
-            statements(&policy("root/1f_a$b", Access::Read)),
-            reading("root/1f_a$b/*")
-        );
+        assert_eq!(statements(&policy("root/1f_a$b", Access::Read)), reading("root/1f_a$b/*"));
         assert_eq!(statements(&policy("", Access::Read)), reading("*"));
     }
 
     #[test]
     fn a_writer_gains_actions_and_no_resource() {
         let mut expected = reading("t/*");
-        expected[0]["Action"] = json!([
-            "s3:GetObject",
-            "s3:PutObject",
-            "s3:DeleteObject",
-            "s3:AbortMultipartUpload"
-        ]);
+        expected[0]["Action"] =
+            json!(["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]);
         assert_eq!(statements(&policy("t", Access::Write)), expected);
     }
 
@@ -171,14 +143,8 @@ mod tests {
         for _ in 0..5000 {
             let prefix = format!("t{}", awkward_text(&mut random));
             let policy = policy(&prefix, Access::Read);
-            if ["*", "?", "${", "\"", "'", "\\"]
-                .iter()
-                .any(|it| prefix.contains(it))
-            {
-                assert!(
-                    matches!(policy.render(), Err(Error::InvalidState(_))),
-                    "{prefix:?}"
-                );
+            if ["*", "?", "${", "\"", "'", "\\"].iter().any(|it| prefix.contains(it)) {
+                assert!(matches!(policy.render(), Err(Error::InvalidState(_))), "{prefix:?}");
             } else {
                 assert_eq!(statements(&policy), reading(&format!("{prefix}/*")));
                 accepted += 1;
@@ -196,11 +162,7 @@ mod tests {
     #[test]
     fn an_early_end_binds_every_statement() {
         let until = Some(UNIX_EPOCH + Duration::from_millis(1_900_000_000_999));
-        let all = statements(&Policy {
-            until,
-            kms: true,
-            ..policy("t", Access::Write)
-        });
+        let all = statements(&Policy { until, kms: true, ..policy("t", Access::Write) });
         let ends = all
             .as_array()
             .unwrap()

@@ -25,10 +25,7 @@ pub struct Address {
 
 impl Address {
     pub(super) fn real(location: &Location) -> Self {
-        Self {
-            uri: location.uri(),
-            path: location.path().clone(),
-        }
+        Self { uri: location.uri(), path: location.path().clone() }
     }
 }
 
@@ -61,10 +58,9 @@ impl Route {
     pub fn address(&self, location: &Location) -> Address {
         let key = self.key_of(location);
         match Path::parse(key) {
-            Ok(path) if self.is_alias() => Address {
-                uri: format!("s3://{}/{}", self.bucket, escape_path(&path)),
-                path,
-            },
+            Ok(path) if self.is_alias() => {
+                Address { uri: format!("s3://{}/{}", self.bucket, escape_path(&path)), path }
+            }
             _ => Address::real(location),
         }
     }
@@ -115,10 +111,7 @@ impl Routes {
             ));
         }
         let is_taken = |name| routes.iter().any(|it| it.is_alias() && it.bucket == name);
-        if let Some(real) = routes
-            .iter()
-            .find(|it| !it.is_alias() && is_taken(&*it.bucket))
-        {
+        if let Some(real) = routes.iter().find(|it| !it.is_alias() && is_taken(&*it.bucket)) {
             return Err(Error::invalid(format!(
                 "the gateway serves the root as the bucket {:?}, so --allow-location cannot name \
                  a real bucket of that name; use another bucket, or --vending none",
@@ -151,9 +144,7 @@ impl Routes {
     }
 
     pub fn locate_uri(&self, uri: &str) -> Option<Location> {
-        let rest = uri
-            .strip_prefix("s3://")
-            .filter(|it| !it.contains(['?', '#']))?;
+        let rest = uri.strip_prefix("s3://").filter(|it| !it.contains(['?', '#']))?;
         let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
         self.locate(bucket, Path::from_url_path(path).ok()?.as_ref())
     }
@@ -163,10 +154,7 @@ fn bucket_of(area: &Location, storage: &Storage) -> String {
     match area.backend() {
         Backend::S3 { bucket, .. } => bucket.clone(),
         _ if area == storage.root() => ROOT_BUCKET.into(),
-        _ => format!(
-            "{ROOT_BUCKET}-{:.16}",
-            hex::encode(Sha256::digest(area.uri()))
-        ),
+        _ => format!("{ROOT_BUCKET}-{:.16}", hex::encode(Sha256::digest(area.uri()))),
     }
 }
 
@@ -176,9 +164,9 @@ fn wants_sts(options: &VendingOptions) -> bool {
 
 fn mechanism_for(area: &Location, options: &VendingOptions) -> Result<Mechanism> {
     match (options.vending, area.backend()) {
-        (Mode::Sts | Mode::Auto, Backend::S3 { bucket, settings }) if wants_sts(options) => Ok(
-            Mechanism::Sts(Box::new(Sts::new(bucket, settings, options)?)),
-        ),
+        (Mode::Sts | Mode::Auto, Backend::S3 { bucket, settings }) if wants_sts(options) => {
+            Ok(Mechanism::Sts(Box::new(Sts::new(bucket, settings, options)?)))
+        }
         (Mode::Sts, _) => Err(Error::invalid(format!(
             "--vending sts works only on s3:// locations, and {area} is not one; use --vending \
              auto or gateway"

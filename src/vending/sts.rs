@@ -95,23 +95,14 @@ impl Sts {
             .credentials_provider(settings.credentials.clone())
             .retry_config(RetryConfig::standard().with_initial_backoff(Duration::from_millis(100)))
             .timeout_config(timeouts.build());
-        config.set_endpoint_url(
-            options
-                .sts_endpoint
-                .clone()
-                .map(String::from)
-                .or(other_vendor),
-        );
+        config.set_endpoint_url(options.sts_endpoint.clone().map(String::from).or(other_vendor));
         Ok(Self {
             client: aws_sdk_sts::Client::from_conf(config.build()),
             role_arn,
             bucket: bucket.into(),
             settings: settings.clone(),
             seconds,
-            cache: Cache::builder()
-                .max_capacity(CACHED)
-                .expire_after(AtHalfLife)
-                .build(),
+            cache: Cache::builder().max_capacity(CACHED).expire_after(AtHalfLife).build(),
         })
     }
 
@@ -123,12 +114,7 @@ impl Sts {
         key_id: &str,
         until: Option<SystemTime>,
     ) -> Result<Arc<HashMap<String, String>>> {
-        let session = Session {
-            location: location.clone(),
-            access,
-            key_id: key_id.into(),
-            until,
-        };
+        let session = Session { location: location.clone(), access, key_id: key_id.into(), until };
         match self.cache.get(&session).await {
             Some(issued) if !issued.fresh_for().is_zero() => return Ok(issued.options),
             // The cache's clock stands still while the machine sleeps.
@@ -142,12 +128,7 @@ impl Sts {
     }
 
     async fn assume_role(&self, session: &Session) -> Result<Issued> {
-        let S3Settings {
-            endpoint,
-            region,
-            virtual_hosted,
-            ..
-        } = &self.settings;
+        let S3Settings { endpoint, region, virtual_hosted, .. } = &self.settings;
         let (partition, domain) = match region {
             _ if !is_aws(&self.settings) => ("aws", ""),
             region if region.starts_with("cn-") => ("aws-cn", "amazonaws.com.cn"),

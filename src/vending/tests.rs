@@ -13,11 +13,8 @@ use rand::rngs::StdRng;
 use super::lease::epoch_millis;
 use super::*;
 
-const HOLDER: Holder<'static> = Holder {
-    key_id: "k1",
-    expires_at: None,
-    server_url: "http://127.0.0.1:2333/",
-};
+const HOLDER: Holder<'static> =
+    Holder { key_id: "k1", expires_at: None, server_url: "http://127.0.0.1:2333/" };
 
 /// Short text made of what means something in a path, a URI, JSON or an IAM policy.
 pub(super) fn awkward_text(random: &mut StdRng) -> String {
@@ -26,9 +23,7 @@ pub(super) fn awkward_text(random: &mut StdRng) -> String {
         "\\", " ", ",", "é", "𝄞",
     ];
     let length = random.random_range(0..7);
-    (0..length)
-        .map(|_| PIECES[random.random_range(0..PIECES.len())])
-        .collect()
+    (0..length).map(|_| PIECES[random.random_range(0..PIECES.len())]).collect()
 }
 
 #[derive(Parser)]
@@ -48,23 +43,14 @@ async fn open(root: &str, allowed: &[&str], endpoint: &str) -> Storage {
     ];
     let options = options.map(|(name, value)| format!("{name}={value}").into());
     let allowed: Vec<String> = allowed.iter().map(ToString::to_string).collect();
-    Storage::open(
-        root,
-        &allowed,
-        &crate::storage::StorageOptions::parse(&options).unwrap(),
-    )
-    .await
-    .unwrap()
+    Storage::open(root, &allowed, &crate::storage::StorageOptions::parse(&options).unwrap())
+        .await
+        .unwrap()
 }
 
 fn vendor(storage: &Storage, flags: &str) -> Result<Vendor> {
     let flags = Flags::parse_from(["pennon"].into_iter().chain(flags.split_whitespace()));
-    Vendor::new(
-        &flags.options,
-        storage,
-        &String::from("signing key").into(),
-        false,
-    )
+    Vendor::new(&flags.options, storage, &String::from("signing key").into(), false)
 }
 
 #[derive(Default)]
@@ -76,10 +62,7 @@ struct FakeSts {
 
 impl FakeSts {
     async fn start() -> (Arc<Self>, String) {
-        let sts = Arc::new(Self {
-            millis: 3_600_000.into(),
-            ..Self::default()
-        });
+        let sts = Arc::new(Self { millis: 3_600_000.into(), ..Self::default() });
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let router =
@@ -109,11 +92,7 @@ impl FakeSts {
 async fn through_sts() -> (Arc<FakeSts>, Vendor, Location) {
     let (sts, url) = FakeSts::start().await;
     let storage = open("s3://data/root", &[], &url).await;
-    (
-        sts,
-        vendor(&storage, "--vending sts").unwrap(),
-        storage.root().child("t"),
-    )
+    (sts, vendor(&storage, "--vending sts").unwrap(), storage.root().child("t"))
 }
 
 #[tokio::test]
@@ -128,31 +107,14 @@ async fn sts_is_called_once_for_each_set_of_inputs() {
     let others = [
         (table.child("u"), Access::Read, HOLDER),
         (table.clone(), Access::Write, HOLDER),
-        (
-            table.clone(),
-            Access::Read,
-            Holder {
-                key_id: "k2",
-                ..HOLDER
-            },
-        ),
-        (
-            table.clone(),
-            Access::Read,
-            Holder {
-                expires_at: Some(soon),
-                ..HOLDER
-            },
-        ),
+        (table.clone(), Access::Read, Holder { key_id: "k2", ..HOLDER }),
+        (table.clone(), Access::Read, Holder { expires_at: Some(soon), ..HOLDER }),
     ];
     for (call, (table, access, holder)) in (1..).zip(others) {
         let options = vendor.vend(&table, access, &holder).await.unwrap().unwrap();
         assert_eq!(options["aws_access_key_id"], format!("id{call}"));
     }
-    assert_eq!(
-        vendor.vend(&table, Access::Read, &HOLDER).await,
-        Ok(Some(first))
-    );
+    assert_eq!(vendor.vend(&table, Access::Read, &HOLDER).await, Ok(Some(first)));
     assert!(vendor.outlives_drop());
 }
 
@@ -162,49 +124,29 @@ async fn credentials_past_half_their_life_are_replaced() {
     sts.millis.store(200, SeqCst);
     let old = vendor.vend(&table, Access::Read, &HOLDER).await.unwrap();
     tokio::time::sleep(Duration::from_millis(101)).await;
-    assert_ne!(
-        vendor.vend(&table, Access::Read, &HOLDER).await.unwrap(),
-        old
-    );
+    assert_ne!(vendor.vend(&table, Access::Read, &HOLDER).await.unwrap(), old);
 }
 
 #[tokio::test]
 async fn a_failure_of_sts_fails_the_request_and_is_not_remembered() {
     let (sts, vendor, table) = through_sts().await;
     sts.failing.store(true, SeqCst);
-    let error = vendor
-        .vend(&table, Access::Read, &HOLDER)
-        .await
-        .unwrap_err();
+    let error = vendor.vend(&table, Access::Read, &HOLDER).await.unwrap_err();
     assert!(
         matches!(&error, Error::Unavailable(cause) if cause.contains("AccessDenied")),
         "{error}"
     );
     sts.failing.store(false, SeqCst);
-    assert!(
-        vendor
-            .vend(&table, Access::Read, &HOLDER)
-            .await
-            .unwrap()
-            .is_some()
-    );
+    assert!(vendor.vend(&table, Access::Read, &HOLDER).await.unwrap().is_some());
 }
 
 #[tokio::test]
 async fn addresses_hide_directories_and_lead_back_to_their_locations() {
     let (_, url) = FakeSts::start().await;
-    let storage = open(
-        "/srv/hidden/root",
-        &["/srv/hidden/more", "s3://data/x"],
-        &url,
-    )
-    .await;
+    let storage = open("/srv/hidden/root", &["/srv/hidden/more", "s3://data/x"], &url).await;
     let vendor = vendor(&storage, "").unwrap();
     let table = storage.root().child("t.lance");
-    let expected = Address {
-        uri: "s3://pennon/t.lance".into(),
-        path: "t.lance".into(),
-    };
+    let expected = Address { uri: "s3://pennon/t.lance".into(), path: "t.lance".into() };
     assert_eq!(vendor.address(&table), expected);
 
     let mut random = rand::SeedableRng::seed_from_u64(3);
@@ -216,13 +158,7 @@ async fn addresses_hide_directories_and_lead_back_to_their_locations() {
             assert_eq!(vendor.locate(&address.uri), Some(table));
         }
     }
-    for uri in [
-        "s3://pennon/../x",
-        "s3://pennon/%2e%2e/x",
-        "s3://data/x2",
-        "s3://other/t",
-        "/t",
-    ] {
+    for uri in ["s3://pennon/../x", "s3://pennon/%2e%2e/x", "s3://data/x2", "s3://other/t", "/t"] {
         assert_eq!(vendor.locate(uri), None, "{uri}");
     }
 }
@@ -234,15 +170,8 @@ async fn credentials_end_with_the_key_and_never_cover_the_catalog() {
     let gateway = (vendor(&storage, "").unwrap(), storage.root().child("t"));
     for (vendor, table) in [gateway, (sts_vendor, sts_table)] {
         let end = SystemTime::now() + Duration::from_mins(1);
-        let holder = Holder {
-            expires_at: Some(end),
-            ..HOLDER
-        };
-        let options = vendor
-            .vend(&table, Access::Write, &holder)
-            .await
-            .unwrap()
-            .unwrap();
+        let holder = Holder { expires_at: Some(end), ..HOLDER };
+        let options = vendor.vend(&table, Access::Write, &holder).await.unwrap().unwrap();
         assert_eq!(options["expires_at_millis"], epoch_millis(end).to_string());
         assert!(options["refresh_offset_millis"].parse::<u64>().unwrap() <= 12_000);
 
@@ -259,11 +188,7 @@ async fn impossible_settings_are_refused_with_a_way_on() {
     let clash = open("/srv/root", &["s3://pennon/x"], &url).await;
     let cases = [
         (&directory, "--vending sts", "auto or gateway"),
-        (
-            &directory,
-            "--sts-role-arn arn:aws:iam::1:role/r",
-            "need an s3:// root",
-        ),
+        (&directory, "--sts-role-arn arn:aws:iam::1:role/r", "need an s3:// root"),
         (&directory, "--credential-ttl 0s", "from 1s to 7d"),
         (&bucket, "--vending sts --credential-ttl 2s", "15m to 12h"),
         (&bucket, "--sts-role-arn reader", "arn:aws:iam::"),

@@ -34,12 +34,7 @@ impl<'a> Ticket<'a> {
             Access::Read => 'r',
             Access::Write => 'w',
         };
-        let Self {
-            bucket,
-            prefix,
-            key_id,
-            ..
-        } = self;
+        let Self { bucket, prefix, key_id, .. } = self;
         let millis = epoch_millis(self.expires_at);
         let text = format!("{access}\n{millis}\n{bucket}\n{prefix}\n{key_id}");
         let mut encoded = String::from(MARK);
@@ -49,9 +44,7 @@ impl<'a> Ticket<'a> {
 
     /// Reads an access key id. The ticket borrows its text from `buffer`.
     pub fn decode(access_key_id: &str, buffer: &'a mut Vec<u8>) -> Option<Self> {
-        *buffer = URL_SAFE_NO_PAD
-            .decode(access_key_id.strip_prefix(MARK)?)
-            .ok()?;
+        *buffer = URL_SAFE_NO_PAD.decode(access_key_id.strip_prefix(MARK)?).ok()?;
         let mut fields = str::from_utf8(buffer).ok()?.splitn(5, '\n');
         Some(Self {
             access: match fields.next()? {
@@ -103,28 +96,16 @@ mod tests {
         let mut random = StdRng::seed_from_u64(2);
         for _ in 0..2000 {
             let prefix = awkward_text(&mut random);
-            let key_id = format!(
-                "{}\n{}",
-                awkward_text(&mut random),
-                awkward_text(&mut random)
-            );
+            let key_id = format!("{}\n{}", awkward_text(&mut random), awkward_text(&mut random));
             let ticket = Ticket {
-                access: if random.random() {
-                    Access::Read
-                } else {
-                    Access::Write
-                },
+                access: if random.random() { Access::Read } else { Access::Write },
                 expires_at: UNIX_EPOCH + Duration::from_millis(random.random_range(0..1 << 44)),
                 bucket: "pennon",
                 prefix: &prefix,
                 key_id: &key_id,
             };
             let id = ticket.encode();
-            assert!(
-                id.chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)),
-                "{id}"
-            );
+            assert!(id.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)), "{id}");
             assert_eq!(Ticket::decode(&id, &mut Vec::new()), Some(ticket));
         }
     }
@@ -142,33 +123,14 @@ mod tests {
         assert_eq!(signer("one").secret_for(&ticket.encode()), secret);
         assert_ne!(signer("two").secret_for(&ticket.encode()), secret);
         let altered = [
-            Ticket {
-                access: Access::Write,
-                ..ticket
-            },
-            Ticket {
-                expires_at: UNIX_EPOCH + Duration::from_millis(1),
-                ..ticket
-            },
-            Ticket {
-                bucket: "other",
-                ..ticket
-            },
-            Ticket {
-                prefix: "t2",
-                ..ticket
-            },
-            Ticket {
-                key_id: "j",
-                ..ticket
-            },
+            Ticket { access: Access::Write, ..ticket },
+            Ticket { expires_at: UNIX_EPOCH + Duration::from_millis(1), ..ticket },
+            Ticket { bucket: "other", ..ticket },
+            Ticket { prefix: "t2", ..ticket },
+            Ticket { key_id: "j", ..ticket },
         ];
         for ticket in altered {
-            assert_ne!(
-                signer("one").secret_for(&ticket.encode()),
-                secret,
-                "{ticket:?}"
-            );
+            assert_ne!(signer("one").secret_for(&ticket.encode()), secret, "{ticket:?}");
         }
     }
 
@@ -176,11 +138,7 @@ mod tests {
     fn other_text_is_no_ticket() {
         let marked = |text: &str| format!("{MARK}{}", URL_SAFE_NO_PAD.encode(text));
         let texts = ["", "r\n1\nb\np", "x\n1\nb\np\nk", "r\n-1\nb\np\nk"].map(marked);
-        for id in texts
-            .iter()
-            .map(String::as_str)
-            .chain(["", "minioadmin", "PN1!"])
-        {
+        for id in texts.iter().map(String::as_str).chain(["", "minioadmin", "PN1!"]) {
             assert_eq!(Ticket::decode(id, &mut Vec::new()), None, "{id}");
         }
     }

@@ -60,8 +60,7 @@ impl Jobs {
         let target = self.catalog.target(scope, id, Role::Writer).await?;
         let part = target.whole()?;
         task.plan(part, &self.catalog.limits).await?;
-        self.submit(scope, &target.id, part, Task::Backfill(task))
-            .await
+        self.submit(scope, &target.id, part, Task::Backfill(task)).await
     }
 }
 
@@ -76,13 +75,9 @@ impl Run {
             let part = self.part(scope).await?;
             let backfill = task.plan(&part, &self.jobs.catalog.limits).await?;
             let left = limit(task.most_fragments).saturating_sub(written);
-            let round = backfill
-                .stage(&done, left.min(limit(task.fragments_per_commit)))
-                .await?;
+            let round = backfill.stage(&done, left.min(limit(task.fragments_per_commit))).await?;
             if round.fragments() == 0 {
-                return self
-                    .committed(vec![(FRAGMENTS, written as u64)], true)
-                    .await;
+                return self.committed(vec![(FRAGMENTS, written as u64)], true).await;
             }
             let leave = async {
                 self.part(scope).await?;

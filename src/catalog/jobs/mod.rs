@@ -98,10 +98,7 @@ impl Jobs {
         };
         self.id_of(table.clone())?;
         let job = Job::new(scope, table, part.location(), &task);
-        let order = Order {
-            task,
-            grants: scope.key().grants.clone(),
-        };
+        let order = Order { task, grants: scope.key().grants.clone() };
         let options = self.options;
         let add = self.records.commit(move |records| {
             require_room(records, &job.key, &options)?;

@@ -51,11 +51,7 @@ impl Jobs {
             if let Some(job) = taken.filter(|job| job.status.is_open()) {
                 let jobs = self.clone();
                 tokio::spawn(async move {
-                    let run = Arc::new(Run {
-                        jobs,
-                        job,
-                        stop: CancellationToken::new(),
-                    });
+                    let run = Arc::new(Run { jobs, job, stop: CancellationToken::new() });
                     run.supervise().await;
                     drop(slot);
                     run.jobs.wake.notify_one();
@@ -221,9 +217,7 @@ impl Run {
                     job.save(records)
                 }
                 Some(job) if job.status == Status::Succeeded => Ok(()),
-                _ => Err(Error::InvalidState(
-                    "the job was canceled or taken over".into(),
-                )),
+                _ => Err(Error::InvalidState("the job was canceled or taken over".into())),
             }
         });
         update.await

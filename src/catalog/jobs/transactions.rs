@@ -44,15 +44,8 @@ pub enum IfPresent {
 #[derive(Debug)]
 pub enum Action {
     SetStatus(Status),
-    Set {
-        key: String,
-        value: String,
-        mode: IfPresent,
-    },
-    Unset {
-        key: String,
-        must_exist: bool,
-    },
+    Set { key: String, value: String, mode: IfPresent },
+    Unset { key: String, must_exist: bool },
 }
 
 enum Found {
@@ -199,10 +192,7 @@ impl Job {
                 )));
             }
         }
-        let own = Transaction {
-            status: self.status,
-            properties: self.properties.clone(),
-        };
+        let own = Transaction { status: self.status, properties: self.properties.clone() };
         let Transaction { status, properties } = own.after(actions)?;
         let bytes = properties.iter().map(|(key, text)| key.len() + text.len());
         if bytes.sum::<usize>() > MOST_PROPERTY_BYTES {
@@ -212,9 +202,7 @@ impl Job {
         }
         if status != self.status {
             if self.committing && self.is_leased() {
-                return Err(Error::Conflict(
-                    "the job is committing right now; try again".into(),
-                ));
+                return Err(Error::Conflict("the job is committing right now; try again".into()));
             }
             self.end(status);
         }
@@ -243,9 +231,6 @@ impl Job {
                 report("error", message.clone());
             }
         }
-        Transaction {
-            status: self.status,
-            properties,
-        }
+        Transaction { status: self.status, properties }
     }
 }

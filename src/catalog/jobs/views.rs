@@ -127,15 +127,12 @@ impl Jobs {
             return Ok((version, None));
         }
         let task = Task::Refresh(RefreshTask::default());
-        let job = self
-            .submit(scope, &id, &part, task)
-            .await
-            .map_err(|cause| {
-                Error::InvalidState(format!(
-                    "the view was created and is empty; refresh it later, since: {}",
-                    cause.public_message()
-                ))
-            })?;
+        let job = self.submit(scope, &id, &part, task).await.map_err(|cause| {
+            Error::InvalidState(format!(
+                "the view was created and is empty; refresh it later, since: {}",
+                cause.public_message()
+            ))
+        })?;
         Ok((version, Some(job)))
     }
 
@@ -144,8 +141,7 @@ impl Jobs {
         let target = self.catalog.target(scope, id, Role::Writer).await?;
         let part = target.whole()?;
         self.plan_refresh(scope, part, task, None).await?;
-        self.submit(scope, &target.id, part, Task::Refresh(task))
-            .await
+        self.submit(scope, &target.id, part, Task::Refresh(task)).await
     }
 
     /// The plan of a view's query, and the view's schema, which its answer fits.
@@ -179,18 +175,12 @@ impl Jobs {
                 "src_version needs a query that reads exactly one table; leave it out",
             ));
         }
-        let revision = Revision {
-            version,
-            ..Revision::default()
-        };
+        let revision = Revision { version, ..Revision::default() };
         let mut sources = HashMap::new();
         for table in select.tables() {
             let id = self.id_of(segments(table))?;
             let target = self.catalog.target(scope, id, Role::Reader).await?;
-            sources.insert(
-                table.clone(),
-                target.source(&revision, run.is_some()).await?,
-            );
+            sources.insert(table.clone(), target.source(&revision, run.is_some()).await?);
         }
         let memory = self.options.max_job_memory;
         let stop = run.map(|run| run.stop.clone()).unwrap_or_default();
@@ -214,15 +204,9 @@ impl Target {
         let opened: Vec<_> = stream::iter(opens).buffered(FAN_OUT).try_collect().await?;
         let masked = opened.into_iter().zip(parts).filter_map(|(dataset, part)| {
             let mask = part.filter.clone();
-            Some((
-                dataset?,
-                mask.map(|mask| Arc::new(mask) as Arc<dyn RowMask>),
-            ))
+            Some((dataset?, mask.map(|mask| Arc::new(mask) as Arc<dyn RowMask>)))
         });
-        Ok(Source {
-            schema: layout.arrow_schema.clone(),
-            datasets: masked.collect(),
-        })
+        Ok(Source { schema: layout.arrow_schema.clone(), datasets: masked.collect() })
     }
 }
 
@@ -240,9 +224,7 @@ fn require_fit(answer: SchemaRef, view: &SchemaRef) -> Result<()> {
     if answer.fields().is_empty() {
         return Err(Error::invalid("the query must give at least one column"));
     }
-    let fitted = conform(&RecordBatch::new_empty(answer), view, |_, values| {
-        Ok(values)
-    });
+    let fitted = conform(&RecordBatch::new_empty(answer), view, |_, values| Ok(values));
     fitted.map(drop).map_err(|cause| {
         Error::SchemaMismatch(format!("the query does not fit the view's schema: {cause}"))
     })
@@ -251,18 +233,13 @@ fn require_fit(answer: SchemaRef, view: &SchemaRef) -> Result<()> {
 impl Run {
     pub(super) async fn refresh(&self, scope: &Scope, task: &RefreshTask) -> Result<()> {
         let view = self.part(scope).await?;
-        let (plan, schema) = self
-            .jobs
-            .plan_refresh(scope, &view, *task, Some(self))
-            .await?;
+        let (plan, schema) = self.jobs.plan_refresh(scope, &view, *task, Some(self)).await?;
         let wanted = schema.clone();
         let batches = plan.run()?.batches;
         let batches = batches.map(move |batch| conform(&batch?, &wanted, |_, values| Ok(values)));
         let batches = batches.boxed();
 
-        let mut draft = view
-            .draft(&Revision::default(), WriteMode::Overwrite)
-            .await?;
+        let mut draft = view.draft(&Revision::default(), WriteMode::Overwrite).await?;
         draft.rows_per_file = task.rows_per_fragment;
         draft.write(Rows { schema, batches }).await?;
         let leave = async {

@@ -24,34 +24,20 @@ pub fn document() -> OpenApi {
         .license(Some(License::new(env!("CARGO_PKG_LICENSE"))))
         .build();
     let schemes = ["ApiKey", "Bearer"];
-    document.security = Some(
-        schemes
-            .map(|name| SecurityRequirement::new(name, [""; 0]))
-            .into(),
-    );
+    document.security = Some(schemes.map(|name| SecurityRequirement::new(name, [""; 0])).into());
 
     let components = document.components.get_or_insert_default();
     components.add_security_scheme(
         "ApiKey",
         SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("x-api-key"))),
     );
-    components.add_security_scheme(
-        "Bearer",
-        SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
-    );
-    components.schemas.insert(
-        doc::ErrorResponse::name().into(),
-        doc::ErrorResponse::schema(),
-    );
     components
-        .schemas
-        .insert(SelectorText::name().into(), SelectorText::schema());
+        .add_security_scheme("Bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.schemas.insert(doc::ErrorResponse::name().into(), doc::ErrorResponse::schema());
+    components.schemas.insert(SelectorText::name().into(), SelectorText::schema());
 
     for (path, item) in &mut document.paths.paths {
-        for operation in [&mut item.get, &mut item.post, &mut item.delete]
-            .into_iter()
-            .flatten()
-        {
+        for operation in [&mut item.get, &mut item.post, &mut item.delete].into_iter().flatten() {
             add_errors(operation);
             if path.contains("{id}") {
                 add_id(operation, components);
@@ -67,10 +53,7 @@ fn add_errors(operation: &mut Operation) {
     let error = ResponseBuilder::new()
         .description("An error, with the spec's numeric code")
         .content("application/json", body.build());
-    operation
-        .responses
-        .responses
-        .insert("default".into(), error.build().into());
+    operation.responses.responses.insert("default".into(), error.build().into());
 }
 
 /// Documents the three parts of an id: the path, its delimiter, and the body's selector.
@@ -82,15 +65,8 @@ fn add_id(operation: &mut Operation, components: &mut Components) {
         .description(Some("Names and selector segments, joined by the delimiter. The root is the delimiter alone."))
         .schema(Some(String::schema()));
     let mut parameters = vec![id.build().into()];
-    parameters.extend(
-        doc::Delimiter::into_params(|| None)
-            .into_iter()
-            .map(Into::into),
-    );
-    operation
-        .parameters
-        .get_or_insert_default()
-        .splice(..0, parameters);
+    parameters.extend(doc::Delimiter::into_params(|| None).into_iter().map(Into::into));
+    operation.parameters.get_or_insert_default().splice(..0, parameters);
 
     let body = serde_json::json!(operation.request_body);
     let model = body
@@ -99,10 +75,9 @@ fn add_id(operation: &mut Operation, components: &mut Components) {
     if let Some(RefOr::T(Schema::Object(model))) =
         model.and_then(|name| components.schemas.get_mut(name))
     {
-        model.properties.insert(
-            "selector".into(),
-            Ref::from_schema_name(SelectorText::name()).into(),
-        );
+        model
+            .properties
+            .insert("selector".into(), Ref::from_schema_name(SelectorText::name()).into());
     }
 }
 
@@ -129,10 +104,7 @@ mod tests {
             .collect();
         assert!(names.contains(&"JsonArrowField"));
         for name in names {
-            assert!(
-                document["components"]["schemas"][name].is_object(),
-                "{name}"
-            );
+            assert!(document["components"]["schemas"][name].is_object(), "{name}");
         }
     }
 }

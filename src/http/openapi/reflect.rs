@@ -21,11 +21,7 @@ pub struct Reflection(BTreeMap<&'static str, Value>);
 impl Reflection {
     pub fn of<T: DeserializeOwned>() -> Self {
         let mut models = Self::default();
-        let probe = Probe {
-            models: &mut models,
-            found: &mut Found::default(),
-            shallow: false,
-        };
+        let probe = Probe { models: &mut models, found: &mut Found::default(), shallow: false };
         if let Err(cause) = T::deserialize(probe) {
             tracing::error!(%cause, "a model is missing from the OpenAPI document");
         }
@@ -89,11 +85,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         self.found.optional = true;
-        if self.shallow {
-            visitor.visit_none()
-        } else {
-            visitor.visit_some(self)
-        }
+        if self.shallow { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -144,13 +136,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         visitor: V,
     ) -> Result<V::Value, Error> {
         self.found.schema = json!({"type": "string", "enum": variants});
-        visitor.visit_enum(
-            variants
-                .first()
-                .copied()
-                .unwrap_or_default()
-                .into_deserializer(),
-        )
+        visitor.visit_enum(variants.first().copied().unwrap_or_default().into_deserializer())
     }
 }
 
@@ -165,13 +151,7 @@ struct Members<'a> {
 
 impl<'a> Members<'a> {
     fn new(models: &'a mut Reflection, names: &'static [&'static str], shallow: bool) -> Self {
-        Self {
-            models,
-            left: names,
-            shallow,
-            schemas: Map::new(),
-            required: Vec::new(),
-        }
+        Self { models, left: names, shallow, schemas: Map::new(), required: Vec::new() }
     }
 }
 
@@ -182,10 +162,7 @@ impl<'de> MapAccess<'de> for &mut Members<'_> {
         &mut self,
         seed: K,
     ) -> Result<Option<K::Value>, Error> {
-        self.left
-            .first()
-            .map(|name| seed.deserialize(name.into_deserializer()))
-            .transpose()
+        self.left.first().map(|name| seed.deserialize(name.into_deserializer())).transpose()
     }
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
@@ -209,8 +186,6 @@ impl<'de> SeqAccess<'de> for &mut Members<'_> {
         &mut self,
         seed: T,
     ) -> Result<Option<T::Value>, Error> {
-        (!self.left.is_empty())
-            .then(|| self.next_value_seed(seed))
-            .transpose()
+        (!self.left.is_empty()).then(|| self.next_value_seed(seed)).transpose()
     }
 }

@@ -23,9 +23,7 @@ use crate::limits::within;
 use crate::table::Revision;
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(create_versions))
-        .routes(routes!(commit_tables))
+    Routes::new().routes(routes!(create_versions)).routes(routes!(commit_tables))
 }
 
 /// Publishes a staged manifest in each of several tables, or in none.
@@ -38,9 +36,7 @@ async fn create_versions(
     let operations = ask.body.entries.into_iter().map(as_operation).collect();
     let results = commit(&ask.caller, operations).await?.into_iter();
     let versions = results.filter_map(|result| Some(*result.create_table_version?.version?));
-    Ok(Json(BatchCreateTableVersionsResponse::new(
-        versions.collect(),
-    )))
+    Ok(Json(BatchCreateTableVersionsResponse::new(versions.collect())))
 }
 
 /// Declares and deregisters tables and creates and deletes versions, all or none.
@@ -64,10 +60,7 @@ fn as_operation(entry: CreateTableVersionEntry) -> CommitTableOperation {
         naming_scheme: entry.naming_scheme,
         ..CreateTableVersionRequest::new(entry.version, entry.manifest_path)
     };
-    CommitTableOperation {
-        create_table_version: Some(Box::new(request)),
-        ..Default::default()
-    }
+    CommitTableOperation { create_table_version: Some(Box::new(request)), ..Default::default() }
 }
 
 /// An operation's result, as far as it is known before the commit.
@@ -82,12 +75,7 @@ async fn commit(
     operations: Vec<CommitTableOperation>,
 ) -> Result<Vec<CommitTableResult>> {
     let limit = caller.app.limits.max_commit_operations;
-    within(
-        "operations in a batch",
-        operations.len(),
-        limit,
-        "--max-commit-operations",
-    )?;
+    within("operations in a batch", operations.len(), limit, "--max-commit-operations")?;
     let (mut batch, mut added) = (Batch::new(caller.app.catalog.clone()), Vec::new());
     for operation in operations {
         added.push(Box::pin(add(caller, &mut batch, operation)).await?);
@@ -101,14 +89,8 @@ async fn commit(
 }
 
 fn created(version: Option<TableVersion>) -> CommitTableResult {
-    let reply = CreateTableVersionResponse {
-        version: version.map(Box::new),
-        ..Default::default()
-    };
-    CommitTableResult {
-        create_table_version: Some(Box::new(reply)),
-        ..Default::default()
-    }
+    let reply = CreateTableVersionResponse { version: version.map(Box::new), ..Default::default() };
+    CommitTableResult { create_table_version: Some(Box::new(reply)), ..Default::default() }
 }
 
 async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation) -> Result<Added> {
@@ -120,21 +102,13 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
         operation.delete_table_versions,
     ) {
         (Some(asked), None, None, None) => {
-            let location = asked
-                .location
-                .as_deref()
-                .map(|given| caller.real_location(given));
-            let (id, properties) = (
-                id_of(caller, asked.id.as_deref())?,
-                asked.properties.clone().unwrap_or_default(),
-            );
-            let part = batch
-                .declare(&caller.scope, id, location.as_deref(), &properties)
-                .await?;
+            let location = asked.location.as_deref().map(|given| caller.real_location(given));
+            let (id, properties) =
+                (id_of(caller, asked.id.as_deref())?, asked.properties.clone().unwrap_or_default());
+            let part = batch.declare(&caller.scope, id, location.as_deref(), &properties).await?;
             // Vending can fail, so it comes before the commit.
-            result.declare_table = Some(Box::new(
-                declared(caller, &part, asked.vend_credentials).await?,
-            ));
+            result.declare_table =
+                Some(Box::new(declared(caller, &part, asked.vend_credentials).await?));
         }
         (None, Some(asked), None, None) => {
             let id = id_of(caller, asked.id.as_deref())?;
@@ -144,17 +118,13 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
         (None, None, Some(asked), None) => {
             let part = part_of(caller, asked.id.as_deref(), Role::Writer).await?;
             let folder = folder_of(caller, &part);
-            batch
-                .create_version(&part, &staged(&folder, &asked)?)
-                .await?;
+            batch.create_version(&part, &staged(&folder, &asked)?).await?;
             return Ok(Added::Version(folder));
         }
         (None, None, None, Some(asked)) => {
             let branch = Revision::on_branch(asked.branch.as_deref())?;
             let part = part_of(caller, asked.id.as_deref(), Role::Admin).await?;
-            let deleted = batch
-                .delete_versions(&part, &branch, &ranges(&asked)?)
-                .await?;
+            let deleted = batch.delete_versions(&part, &branch, &ranges(&asked)?).await?;
             result.delete_table_versions = Some(Box::new(BatchDeleteTableVersionsResponse {
                 deleted_count: Some(signed(deleted)),
                 ..Default::default()
@@ -173,11 +143,7 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
 fn id_of(caller: &Caller, segments: Option<&[String]>) -> Result<Id> {
     let segments =
         segments.ok_or_else(|| Error::invalid("each operation of a batch needs an id"))?;
-    Id::new(
-        segments.to_vec(),
-        SelectorText::default(),
-        &caller.app.limits,
-    )
+    Id::new(segments.to_vec(), SelectorText::default(), &caller.app.limits)
 }
 
 async fn part_of(caller: &Caller, segments: Option<&[String]>, role: Role) -> Result<Part> {

@@ -19,10 +19,7 @@ use crate::limits::Limits;
 use crate::table::{Filter, Merge, Revision, Update, When};
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(update))
-        .routes(routes!(delete))
-        .routes(routes!(merge_insert))
+    Routes::new().routes(routes!(update)).routes(routes!(delete)).routes(routes!(merge_insert))
 }
 
 /// Sets columns to SQL expressions in the rows that match a predicate.
@@ -34,13 +31,8 @@ async fn update(call: Call<UpdateTableRequest>) -> Result<Json<UpdateTableRespon
         Revision::on_branch(call.body.branch.as_deref())?,
         read_update(&call.body, &call.caller.app.limits)?,
     );
-    let (commit, rows) = target
-        .update(
-            &branch,
-            &update,
-            call.body.properties.clone().unwrap_or_default(),
-        )
-        .await?;
+    let (commit, rows) =
+        target.update(&branch, &update, call.body.properties.clone().unwrap_or_default()).await?;
     Ok(Json(UpdateTableResponse {
         transaction_id: commit.transaction_id,
         properties: call.body.properties,
@@ -58,10 +50,7 @@ fn read_update(asked: &UpdateTableRequest, limits: &Limits) -> Result<Update> {
         };
         values.push((column.clone(), Filter::require("updates", sql, limits)?));
     }
-    Ok(Update {
-        filter: Filter::parse(asked.predicate.as_deref(), limits)?,
-        values,
-    })
+    Ok(Update { filter: Filter::parse(asked.predicate.as_deref(), limits)?, values })
 }
 
 /// The spec's reply, and the count that LanceDB looks for.
@@ -79,9 +68,8 @@ struct DeleteFromTableResponse {
 async fn delete(call: Call<DeleteFromTableRequest>) -> Result<Json<DeleteFromTableResponse>> {
     let target = call.target(Role::Writer).await?;
     let filter = Filter::require("predicate", &call.body.predicate, &call.caller.app.limits)?;
-    let (commit, num_deleted_rows) = target
-        .delete(&Revision::on_branch(call.body.branch.as_deref())?, &filter)
-        .await?;
+    let (commit, num_deleted_rows) =
+        target.delete(&Revision::on_branch(call.body.branch.as_deref())?, &filter).await?;
     Ok(Json(DeleteFromTableResponse {
         transaction_id: commit.transaction_id,
         version: commit.version,
@@ -120,12 +108,7 @@ async fn merge_insert(
         Revision::on_branch(call.body.branch.as_deref())?,
         read_merge(&call.body, &call.caller.app.limits)?,
     );
-    let timeout = call
-        .body
-        .timeout
-        .as_deref()
-        .map(humantime::parse_duration)
-        .transpose();
+    let timeout = call.body.timeout.as_deref().map(humantime::parse_duration).transpose();
     let timeout = timeout.map_err(|cause| {
         Error::invalid(format!("timeout must be a duration such as 30s: {cause}"))
     })?;
@@ -151,9 +134,9 @@ fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Me
         flag,
         Filter::parse(filter.as_deref(), limits)?,
     ) {
-        (Some(false), Some(_)) => Err(Error::invalid(format!(
-            "{name}_filt needs {name} to be true"
-        ))),
+        (Some(false), Some(_)) => {
+            Err(Error::invalid(format!("{name}_filt needs {name} to be true")))
+        }
         (_, Some(filter)) => Ok(When::If(filter)),
         (Some(true), None) => Ok(When::Always),
         (_, None) => Ok(When::Never),
@@ -177,16 +160,10 @@ fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Me
         use_index: asked.use_index != Some(false),
     };
     if matches!(
-        (
-            &merge.update_matched,
-            merge.insert_unmatched,
-            &merge.delete_unmatched
-        ),
+        (&merge.update_matched, merge.insert_unmatched, &merge.delete_unmatched),
         (When::Never, false, When::Never)
     ) {
-        return Err(Error::invalid(
-            "this merge would do nothing; set one of its when_ parameters",
-        ));
+        return Err(Error::invalid("this merge would do nothing; set one of its when_ parameters"));
     }
     Ok(merge)
 }

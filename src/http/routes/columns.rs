@@ -198,12 +198,7 @@ fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<ColumnAltera
         }
         None => {}
     }
-    Ok(ColumnAlteration {
-        path: entry.path.clone(),
-        rename,
-        nullable,
-        data_type,
-    })
+    Ok(ColumnAlteration { path: entry.path.clone(), rename, nullable, data_type })
 }
 
 /// The spec sends a JsonArrowDataType, the reference server takes its name alone, and LanceDB has

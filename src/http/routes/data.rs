@@ -16,10 +16,7 @@ use crate::http::reply::{signed, to_the_end};
 use crate::table::{Filter, Revision, WriteMode};
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(create))
-        .routes(routes!(insert))
-        .routes(routes!(count_rows))
+    Routes::new().routes(routes!(create)).routes(routes!(insert)).routes(routes!(count_rows))
 }
 
 /// Creates a table or partition from an Arrow stream.
@@ -31,21 +28,15 @@ async fn create(
 ) -> Result<Json<CreateTableResponse>> {
     let Call { caller, id, body } = call;
     let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
-    if body
-        .storage_options
-        .is_some_and(|options| !options.is_empty())
-    {
+    if body.storage_options.is_some_and(|options| !options.is_empty()) {
         return Err(Error::invalid(
             "a request cannot configure the server's storage client; leave storage_options out",
         ));
     }
     to_the_end(async move {
         let (properties, rows) = (body.properties.unwrap_or_default(), upload.rows().await?);
-        let (part, version) = caller
-            .app
-            .catalog
-            .create_table(&caller.scope, id, mode, properties, rows)
-            .await?;
+        let (part, version) =
+            caller.app.catalog.create_table(&caller.scope, id, mode, properties, rows).await?;
         Ok(Json(CreateTableResponse {
             location: Some(caller.uri_of(part.location())),
             version: Some(signed(version)),
@@ -66,10 +57,7 @@ async fn insert(
     let mode = choice(
         "mode",
         call.body.mode.as_deref(),
-        &[
-            ("Append", WriteMode::Append),
-            ("Overwrite", WriteMode::Overwrite),
-        ],
+        &[("Append", WriteMode::Append), ("Overwrite", WriteMode::Overwrite)],
     )?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let target = call.target(Role::Writer).await?;

@@ -12,10 +12,7 @@ use crate::error::Result;
 use crate::http::{App, document};
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(healthz))
-        .routes(routes!(readyz))
-        .routes(routes!(openapi))
+    Routes::new().routes(routes!(healthz)).routes(routes!(readyz)).routes(routes!(openapi))
 }
 
 /// Succeeds while the process serves.

@@ -40,10 +40,7 @@ async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableRes
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Admin).await?;
     let commit = to_the_end(async move { target.whole()?.restore(&revision).await }).await?;
-    Ok(Json(RestoreTableResponse {
-        transaction_id: commit.transaction_id,
-        ..Default::default()
-    }))
+    Ok(Json(RestoreTableResponse { transaction_id: commit.transaction_id, ..Default::default() }))
 }
 
 /// Lists the tags of a table, on all its branches.
@@ -51,12 +48,7 @@ async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableRes
     params(doc::Paging), responses((status = OK, body = doc::ListTableTagsResponse)))]
 async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTagsResponse>> {
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = call
-        .target(Role::Reader)
-        .await?
-        .whole()?
-        .tags(&paging)
-        .await?;
+    let page = call.target(Role::Reader).await?.whole()?.tags(&paging).await?;
     let tags = page.items.into_iter().map(|(name, tag)| {
         let shown = TagContents {
             branch: tag.branch,
@@ -77,12 +69,7 @@ async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTag
 async fn tag_version(
     call: Call<GetTableTagVersionRequest>,
 ) -> Result<Json<GetTableTagVersionResponse>> {
-    let tag = call
-        .target(Role::Reader)
-        .await?
-        .whole()?
-        .tag(&call.body.tag)
-        .await?;
+    let tag = call.target(Role::Reader).await?.whole()?.tag(&call.body.tag).await?;
     Ok(Json(GetTableTagVersionResponse {
         branch: tag.branch,
         ..GetTableTagVersionResponse::new(signed(tag.version))
@@ -95,10 +82,7 @@ async fn tag_version(
 async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTableTagResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Writer).await?;
-    target
-        .whole()?
-        .create_tag(&call.body.tag, &revision)
-        .await?;
+    target.whole()?.create_tag(&call.body.tag, &revision).await?;
     Ok(Json(CreateTableTagResponse::default()))
 }
 
@@ -128,12 +112,7 @@ async fn list_branches(
     call: Call<ListTableBranchesRequest>,
 ) -> Result<Json<ListTableBranchesResponse>> {
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = call
-        .target(Role::Reader)
-        .await?
-        .whole()?
-        .branches(&paging)
-        .await?;
+    let page = call.target(Role::Reader).await?.whole()?.branches(&paging).await?;
     let branches = page.items.into_iter().map(|(name, branch)| {
         let shown = BranchContents {
             parent_branch: branch.parent_branch,
@@ -156,11 +135,7 @@ async fn list_branches(
 async fn create_branch(
     call: Call<CreateTableBranchRequest>,
 ) -> Result<Json<CreateTableBranchResponse>> {
-    let from = Revision::new(
-        call.body.from_branch.as_deref(),
-        call.body.from_version,
-        None,
-    )?;
+    let from = Revision::new(call.body.from_branch.as_deref(), call.body.from_version, None)?;
     let (target, name) = (call.target(Role::Writer).await?, call.body.name);
     let commit =
         to_the_end(async move { target.whole()?.create_branch(&name, &from).await }).await?;

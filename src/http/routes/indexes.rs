@@ -55,33 +55,17 @@ async fn create_scalar(call: Call<Fields>) -> Result<Json<CreateTableIndexRespon
 
 async fn build(call: Call<Fields>, takes_vectors: bool) -> Result<Json<CreateTableIndexResponse>> {
     let target = call.target(Role::Writer).await?;
-    let CreateRequest {
-        column,
-        index_type: kind,
-        name,
-        branch,
-        replace,
-        settings,
-    } = read_as("the request", call.body.into())?;
+    let CreateRequest { column, index_type: kind, name, branch, replace, settings } =
+        read_as("the request", call.body.into())?;
     let kind = index_type(&kind)?;
     if kind.is_vector() && !takes_vectors {
         return Err(Error::invalid(format!(
             "{kind} is a vector index; build it with create_index"
         )));
     }
-    name.as_deref()
-        .map(|name| call.caller.app.limits.check_name(name))
-        .transpose()?;
-    let index = NewIndex {
-        column,
-        kind,
-        name,
-        replace: replace == Some(true),
-        settings,
-    };
-    let commit = target
-        .create_index(&Revision::on_branch(branch.as_deref())?, index)
-        .await?;
+    name.as_deref().map(|name| call.caller.app.limits.check_name(name)).transpose()?;
+    let index = NewIndex { column, kind, name, replace: replace == Some(true), settings };
+    let commit = target.create_index(&Revision::on_branch(branch.as_deref())?, index).await?;
     Ok(Json(CreateTableIndexResponse {
         transaction_id: commit.transaction_id,
         ..Default::default()
@@ -95,12 +79,8 @@ async fn list(call: Call<ListTableIndicesRequest>) -> Result<Json<ListTableIndic
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let indexes = call.target(Role::Reader).await?.indexes(&revision).await?;
-    let page = paging.sort_and_cut(
-        indexes
-            .into_iter()
-            .map(|index| (index.index_name.clone(), index))
-            .collect(),
-    );
+    let page = paging
+        .sort_and_cut(indexes.into_iter().map(|index| (index.index_name.clone(), index)).collect());
     let page = page.map(|(_, index)| index);
     Ok(Json(ListTableIndicesResponse {
         page_token: page.token,
@@ -139,15 +119,8 @@ async fn stats(
 async fn drop(uri: Uri, call: Call<DropTableIndexRequest>) -> Result<Json<DropTableIndexResponse>> {
     let name = index_name(&uri, call.body.index_name.as_deref())?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
-    let commit = call
-        .target(Role::Admin)
-        .await?
-        .drop_index(&branch, &name)
-        .await?;
-    Ok(Json(DropTableIndexResponse {
-        transaction_id: commit.transaction_id,
-        ..Default::default()
-    }))
+    let commit = call.target(Role::Admin).await?.drop_index(&branch, &name).await?;
+    Ok(Json(DropTableIndexResponse { transaction_id: commit.transaction_id, ..Default::default() }))
 }
 
 fn index_name(uri: &Uri, in_body: Option<&str>) -> Result<String> {

@@ -40,13 +40,7 @@ pub fn routes() -> Routes {
 async fn backfill(
     Call { caller, id, body }: Call<AlterTableBackfillColumnsRequest>,
 ) -> Reply<AlterTableBackfillColumnsResponse> {
-    let honoured = [
-        "branch",
-        "column",
-        "where",
-        "num_frags",
-        "commit_granularity",
-    ];
+    let honoured = ["branch", "column", "where", "num_frags", "commit_granularity"];
     refuse_others(&body, &honoured)?;
     let task = BackfillTask {
         most_fragments: positive("num_frags", body.num_frags.flatten())?,
@@ -93,11 +87,7 @@ async fn refresh_view(
         source_version: positive("src_version", body.src_version.flatten())?,
         rows_per_fragment: positive("max_rows_per_fragment", rows)?,
     };
-    let job = caller
-        .app
-        .jobs
-        .refresh_view(&caller.scope, id, task)
-        .await?;
+    let job = caller.app.jobs.refresh_view(&caller.scope, id, task).await?;
     let reply = RefreshMaterializedViewResponse::new(job);
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
@@ -185,11 +175,7 @@ fn action(given: AlterTransactionAction) -> Result<Action> {
         let text = text.filter(|text| !text.is_empty() || field == "value");
         text.ok_or_else(|| Error::invalid(format!("an action lacks its {field}")))
     };
-    match (
-        given.set_status_action,
-        given.set_property_action,
-        given.unset_property_action,
-    ) {
+    match (given.set_status_action, given.set_property_action, given.unset_property_action) {
         (Some(set), None, None) => {
             let statuses = [
                 ("Queued", Status::Queued),
@@ -214,11 +200,7 @@ fn action(given: AlterTransactionAction) -> Result<Action> {
             })
         }
         (None, None, Some(unset)) => Ok(Action::Unset {
-            must_exist: choice(
-                "mode",
-                unset.mode.as_deref(),
-                &[("Skip", false), ("Fail", true)],
-            )?,
+            must_exist: choice("mode", unset.mode.as_deref(), &[("Skip", false), ("Fail", true)])?,
             key: required("key", unset.key)?,
         }),
         _ => Err(Error::invalid(

@@ -13,10 +13,7 @@ use crate::error::{Error, Result};
 use crate::http::call::{Ask, Caller};
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(create, list))
-        .routes(routes!(revoke))
-        .routes(routes!(whoami))
+    Routes::new().routes(routes!(create, list)).routes(routes!(revoke)).routes(routes!(whoami))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -41,18 +38,13 @@ async fn create(ask: Ask<NewKey>) -> Result<Json<CreatedKey>> {
         app.catalog.check_grant(scope, grant).await?;
     }
     let (id, key) = app.auth.create(scope, ask.body).await?;
-    Ok(Json(CreatedKey {
-        id,
-        key: key.expose().into(),
-    }))
+    Ok(Json(CreatedKey { id, key: key.expose().into() }))
 }
 
 /// Lists the keys that the caller could have made.
 #[utoipa::path(get, path = "/v1/auth/keys", operation_id = "ListKeys", tag = "Keys", responses((status = OK, body = KeyList)))]
 async fn list(caller: Caller) -> Result<Json<KeyList>> {
-    Ok(Json(KeyList {
-        keys: caller.app.auth.list(&caller.scope).await?,
-    }))
+    Ok(Json(KeyList { keys: caller.app.auth.list(&caller.scope).await? }))
 }
 
 /// Revokes a key, and the gateway credentials vended to it, on every replica within two seconds.

@@ -31,23 +31,15 @@ pub fn routes() -> Routes {
 #[utoipa::path(post, path = "/v1/namespace/{id}/create", operation_id = "CreateNamespace", tag = "Namespaces",
     request_body = doc::CreateNamespaceRequest, responses((status = OK, body = doc::CreateNamespaceResponse)))]
 async fn create(call: Call<CreateNamespaceRequest>) -> Result<Json<CreateNamespaceResponse>> {
-    let Call {
-        caller: Caller { app, scope, .. },
-        id,
-        body,
-    } = call;
+    let Call { caller: Caller { app, scope, .. }, id, body } = call;
     let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
     let properties = body.properties.unwrap_or_default();
-    let properties = to_the_end(async move {
-        app.catalog
-            .create_namespace(&scope, &id, mode, properties)
-            .await
-    })
-    .await?;
-    Ok(Json(CreateNamespaceResponse {
-        properties: Some(properties),
-        ..Default::default()
-    }))
+    let properties =
+        to_the_end(
+            async move { app.catalog.create_namespace(&scope, &id, mode, properties).await },
+        )
+        .await?;
+    Ok(Json(CreateNamespaceResponse { properties: Some(properties), ..Default::default() }))
 }
 
 /// Gives a namespace's properties.
@@ -56,10 +48,7 @@ async fn create(call: Call<CreateNamespaceRequest>) -> Result<Json<CreateNamespa
 async fn describe(call: Call<DescribeNamespaceRequest>) -> Result<Json<DescribeNamespaceResponse>> {
     let Caller { app, scope, .. } = &call.caller;
     let properties = app.catalog.describe_namespace(scope, &call.id).await?;
-    Ok(Json(DescribeNamespaceResponse {
-        properties: Some(properties),
-        ..Default::default()
-    }))
+    Ok(Json(DescribeNamespaceResponse { properties: Some(properties), ..Default::default() }))
 }
 
 /// Succeeds if the namespace exists.
@@ -67,30 +56,16 @@ async fn describe(call: Call<DescribeNamespaceRequest>) -> Result<Json<DescribeN
     request_body = doc::NamespaceExistsRequest, responses((status = OK)))]
 async fn exists(call: Call<NamespaceExistsRequest>) -> Result<()> {
     let Caller { app, scope, .. } = &call.caller;
-    app.catalog
-        .describe_namespace(scope, &call.id)
-        .await
-        .map(|_| ())
+    app.catalog.describe_namespace(scope, &call.id).await.map(|_| ())
 }
 
 /// Drops a namespace, and with `Cascade` all that it holds, files included.
 #[utoipa::path(post, path = "/v1/namespace/{id}/drop", operation_id = "DropNamespace", tag = "Namespaces",
     request_body = doc::DropNamespaceRequest, responses((status = OK, body = doc::DropNamespaceResponse)))]
 async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResponse>> {
-    let Call {
-        caller: Caller { app, scope, .. },
-        id,
-        body,
-    } = call;
-    let skip_missing = choice(
-        "mode",
-        body.mode.as_deref(),
-        &[("Fail", false), ("Skip", true)],
-    )?;
-    let behaviors = [
-        ("Restrict", DropBehavior::Restrict),
-        ("Cascade", DropBehavior::Cascade),
-    ];
+    let Call { caller: Caller { app, scope, .. }, id, body } = call;
+    let skip_missing = choice("mode", body.mode.as_deref(), &[("Fail", false), ("Skip", true)])?;
+    let behaviors = [("Restrict", DropBehavior::Restrict), ("Cascade", DropBehavior::Cascade)];
     let behavior = choice("behavior", body.behavior.as_deref(), &behaviors)?;
     let properties =
         match to_the_end(async move { app.catalog.drop_namespace(&scope, &id, behavior).await })
@@ -100,10 +75,7 @@ async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResp
             Err(Error::NamespaceNotFound(_)) if skip_missing => None,
             dropped => Some(dropped?),
         };
-    Ok(Json(DropNamespaceResponse {
-        properties,
-        ..Default::default()
-    }))
+    Ok(Json(DropNamespaceResponse { properties, ..Default::default() }))
 }
 
 /// Lists child namespaces. In a partitioned namespace these are the values of the next field.
@@ -112,10 +84,7 @@ async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResp
 async fn list(call: Call<ListNamespacesRequest>) -> Result<Json<ListNamespacesResponse>> {
     let Caller { app, scope, .. } = &call.caller;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = app
-        .catalog
-        .list_namespaces(scope, &call.id, &paging)
-        .await?;
+    let page = app.catalog.list_namespaces(scope, &call.id, &paging).await?;
     Ok(Json(ListNamespacesResponse {
         page_token: page.token,
         ..ListNamespacesResponse::new(page.items)
@@ -129,11 +98,7 @@ async fn list_tables(call: Call<ListTablesRequest>) -> Result<Json<ListTablesRes
     let Caller { app, scope, .. } = &call.caller;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let include_declared = call.body.include_declared.unwrap_or(true);
-    Ok(table_list(
-        app.catalog
-            .list_tables(scope, &call.id, &paging, include_declared)
-            .await?,
-    ))
+    Ok(table_list(app.catalog.list_tables(scope, &call.id, &paging, include_declared).await?))
 }
 
 /// Lists every table and partition that the caller may read, by full id.
@@ -143,16 +108,10 @@ async fn list_all_tables(ask: Ask<ListTablesRequest>) -> Result<Json<ListTablesR
     let Caller { app, scope, .. } = &ask.caller;
     let paging = Paging::new(ask.body.page_token.as_deref(), ask.body.limit)?;
     let include_declared = ask.body.include_declared.unwrap_or(true);
-    let page = app
-        .catalog
-        .list_all_tables(scope, &paging, include_declared)
-        .await?;
+    let page = app.catalog.list_all_tables(scope, &paging, include_declared).await?;
     Ok(table_list(page.map(|id| id.join(&ask.delimiter))))
 }
 
 fn table_list(page: Page<String>) -> Json<ListTablesResponse> {
-    Json(ListTablesResponse {
-        page_token: page.token,
-        ..ListTablesResponse::new(page.items)
-    })
+    Json(ListTablesResponse { page_token: page.token, ..ListTablesResponse::new(page.items) })
 }

@@ -61,11 +61,7 @@ struct Partition {
     request_body = ListPartitionsRequest, responses((status = OK, body = ListPartitionsResponse)))]
 async fn list(call: Call<ListPartitionsRequest>) -> Result<Json<ListPartitionsResponse>> {
     let Call { caller, id, body } = &call;
-    if body
-        .filter
-        .as_ref()
-        .is_some_and(|filter| !filter.trim().is_empty())
-    {
+    if body.filter.as_ref().is_some_and(|filter| !filter.trim().is_empty()) {
         return Err(Error::Unsupported(
             "filter is not supported here; narrow the list with selector".into(),
         ));
@@ -74,26 +70,15 @@ async fn list(call: Call<ListPartitionsRequest>) -> Result<Json<ListPartitionsRe
     let page = caller
         .app
         .catalog
-        .list_partitions(
-            &caller.scope,
-            id,
-            &paging,
-            body.load_detailed_metadata == Some(true),
-        )
+        .list_partitions(&caller.scope, id, &paging, body.load_detailed_metadata == Some(true))
         .await?;
     let partitions: Vec<_> = page
         .items
         .into_iter()
         .map(|info| shown(caller, info, body.vend_credentials == Some(true)))
         .collect();
-    let partitions = stream::iter(partitions)
-        .buffered(VENDS_AT_ONCE)
-        .try_collect()
-        .await?;
-    Ok(Json(ListPartitionsResponse {
-        partitions,
-        page_token: page.token,
-    }))
+    let partitions = stream::iter(partitions).buffered(VENDS_AT_ONCE).try_collect().await?;
+    Ok(Json(ListPartitionsResponse { partitions, page_token: page.token }))
 }
 
 async fn shown(caller: &Caller, info: PartitionInfo, vend: bool) -> Result<Partition> {

@@ -51,32 +51,20 @@ struct ExplainRequest {
     request_body = doc::ExplainTableQueryPlanRequest, responses((status = OK, body = String, content_type = "application/json")))]
 async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
     let target = call.target(Role::Reader).await?;
-    let ExplainRequest {
-        mut query,
-        branch,
-        verbose,
-    } = call.body;
+    let ExplainRequest { mut query, branch, verbose } = call.body;
     if query
         .remove("id")
         .is_some_and(|id| !id.is_null() && id != serde_json::json!(call.id.segments()))
     {
-        return Err(Error::invalid(
-            "the query's id differs from the request's; send one id",
-        ));
+        return Err(Error::invalid("the query's id differs from the request's; send one id"));
     }
     let (mut revision, query) = read_query(&call.caller, query)?;
     let outer = Revision::on_branch(branch.as_deref())?.branch;
     if outer.is_some() && revision.branch.is_some() && outer != revision.branch {
-        return Err(Error::invalid(
-            "the query's branch differs from the request's; send one",
-        ));
+        return Err(Error::invalid("the query's branch differs from the request's; send one"));
     }
     revision.branch = revision.branch.or(outer);
-    Ok(Json(
-        target
-            .explain(&revision, &query, verbose == Some(true))
-            .await?,
-    ))
+    Ok(Json(target.explain(&revision, &query, verbose == Some(true)).await?))
 }
 
 /// Runs a query, and shows its plan with the rows and time of each step.
@@ -94,24 +82,12 @@ async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
 async fn stats(call: Call<GetTableStatsRequest>) -> Result<Json<GetTableStatsResponse>> {
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let stats = call.target(Role::Reader).await?.stats(&branch).await?;
-    let (fragments, rows) = (
-        stats.fragment_rows.len(),
-        stats.fragment_rows.iter().sum::<usize>(),
-    );
-    let small = stats
-        .fragment_rows
-        .partition_point(|rows| *rows < FULL_FRAGMENT_ROWS);
+    let (fragments, rows) = (stats.fragment_rows.len(), stats.fragment_rows.iter().sum::<usize>());
+    let small = stats.fragment_rows.partition_point(|rows| *rows < FULL_FRAGMENT_ROWS);
     let [min, p25, p50, p75, p99, max] =
         [0, 25, 50, 75, 99, 100].map(|percent| signed(stats.percentile(percent)));
-    let lengths = FragmentSummary {
-        min,
-        max,
-        mean: signed(rows / fragments.max(1)),
-        p25,
-        p50,
-        p75,
-        p99,
-    };
+    let lengths =
+        FragmentSummary { min, max, mean: signed(rows / fragments.max(1)), p25, p50, p75, p99 };
     let fragments = FragmentStats::new(signed(fragments), signed(small), lengths);
     Ok(Json(GetTableStatsResponse::new(
         signed(stats.bytes),

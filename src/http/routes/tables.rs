@@ -50,14 +50,9 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
     if !(detailed && target.is_virtual()) {
         let part = target.whole()?;
         reply.location = Some(call.caller.uri_of(part.location()));
-        reply.table_uri = reply
-            .location
-            .clone()
-            .filter(|_| asked.with_table_uri == Some(true));
-        reply.storage_options = call
-            .caller
-            .credentials(part, asked.vend_credentials.unwrap_or(!remote))
-            .await?;
+        reply.table_uri = reply.location.clone().filter(|_| asked.with_table_uri == Some(true));
+        reply.storage_options =
+            call.caller.credentials(part, asked.vend_credentials.unwrap_or(!remote)).await?;
         reply.properties = Some(part.properties());
         reply.managed_versioning = Some(part.required_schema().is_some());
     }
@@ -104,10 +99,7 @@ fn add_details(
     request_body = doc::TableExistsRequest, responses((status = OK)))]
 async fn exists(call: Call<TableExistsRequest>) -> Result<()> {
     let revision = Revision::new(None, call.body.version, None)?;
-    call.target(Role::Reader)
-        .await?
-        .require_exists(&revision)
-        .await
+    call.target(Role::Reader).await?.require_exists(&revision).await
 }
 
 /// Reserves a table or partition for the client to write.
@@ -115,19 +107,14 @@ async fn exists(call: Call<TableExistsRequest>) -> Result<()> {
     request_body = doc::DeclareTableRequest, responses((status = OK, body = doc::DeclareTableResponse)))]
 async fn declare(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableResponse>> {
     let Call { caller, id, body } = call;
-    let location = body
-        .location
-        .as_deref()
-        .map(|given| caller.real_location(given));
+    let location = body.location.as_deref().map(|given| caller.real_location(given));
     let properties = body.properties.unwrap_or_default();
     let part = caller
         .app
         .catalog
         .declare_table(&caller.scope, id, location.as_deref(), properties)
         .await?;
-    declared(&caller, &part, body.vend_credentials)
-        .await
-        .map(Json)
+    declared(&caller, &part, body.vend_credentials).await.map(Json)
 }
 
 pub(super) async fn declared(
@@ -159,16 +146,11 @@ async fn register(call: Call<RegisterTableRequest>) -> Result<Json<RegisterTable
     let mode = choice(
         "mode",
         body.mode.as_deref(),
-        &[
-            ("Create", CreateMode::Create),
-            ("Overwrite", CreateMode::Overwrite),
-        ],
+        &[("Create", CreateMode::Create), ("Overwrite", CreateMode::Overwrite)],
     )?;
     to_the_end(async move {
-        let (location, properties) = (
-            caller.real_location(&body.location),
-            body.properties.unwrap_or_default(),
-        );
+        let (location, properties) =
+            (caller.real_location(&body.location), body.properties.unwrap_or_default());
         let part = caller
             .app
             .catalog
@@ -187,11 +169,7 @@ async fn register(call: Call<RegisterTableRequest>) -> Result<Json<RegisterTable
 #[utoipa::path(post, path = "/v1/table/{id}/rename", operation_id = "RenameTable", tag = "Tables",
     request_body = doc::RenameTableRequest, responses((status = OK, body = doc::RenameTableResponse)))]
 async fn rename(call: Call<RenameTableRequest>) -> Result<Json<RenameTableResponse>> {
-    let Call {
-        caller: Caller { app, scope, .. },
-        id,
-        body,
-    } = call;
+    let Call { caller: Caller { app, scope, .. }, id, body } = call;
     let mut segments = body.new_namespace_id.unwrap_or_else(|| id.parent().into());
     segments.push(body.new_table_name);
     let new_id = Id::new(segments, SelectorText::default(), &app.limits)?;
@@ -204,11 +182,7 @@ async fn rename(call: Call<RenameTableRequest>) -> Result<Json<RenameTableRespon
     request_body = doc::DeregisterTableRequest, responses((status = OK, body = doc::DeregisterTableResponse)))]
 async fn deregister(call: Call<DeregisterTableRequest>) -> Result<Json<DeregisterTableResponse>> {
     let Call { caller, id, .. } = call;
-    let removed = caller
-        .app
-        .catalog
-        .deregister_table(&caller.scope, &id)
-        .await?;
+    let removed = caller.app.catalog.deregister_table(&caller.scope, &id).await?;
     Ok(Json(deregistered(&caller, &id, removed)))
 }
 
@@ -227,11 +201,7 @@ pub(super) fn deregistered(caller: &Caller, id: &Id, removed: Removed) -> Deregi
 async fn drop(call: Call<DropTableRequest>) -> Result<Json<DropTableResponse>> {
     let Call { caller, id, .. } = call;
     to_the_end(async move {
-        let removed = caller
-            .app
-            .catalog
-            .drop_table(&caller.scope, id.clone())
-            .await?;
+        let removed = caller.app.catalog.drop_table(&caller.scope, id.clone()).await?;
         Ok(Json(DropTableResponse {
             id: Some(id.segments().into()),
             location: removed.location.map(|location| caller.uri_of(&location)),

@@ -39,9 +39,7 @@ async fn list(call: Call<ListTableVersionsRequest>) -> Result<Json<ListTableVers
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let target = call.target(Role::Reader).await?;
     let part = target.whole()?;
-    let page = part
-        .list_versions(&branch, call.body.descending == Some(true), &paging)
-        .await?;
+    let page = part.list_versions(&branch, call.body.descending == Some(true), &paging).await?;
     let folder = folder_of(&call.caller, part);
     let page = page.map(|version| shown(&folder, version));
     Ok(Json(ListTableVersionsResponse {
@@ -60,10 +58,7 @@ async fn describe(
     let target = call.target(Role::Reader).await?;
     let part = target.whole()?;
     let version = part.describe_version(&revision).await?;
-    Ok(Json(DescribeTableVersionResponse::new(shown(
-        &folder_of(&call.caller, part),
-        version,
-    ))))
+    Ok(Json(DescribeTableVersionResponse::new(shown(&folder_of(&call.caller, part), version))))
 }
 
 /// Publishes a manifest that the client has staged inside the table, as the next version.
@@ -88,12 +83,8 @@ async fn delete(
 ) -> Result<Json<BatchDeleteTableVersionsResponse>> {
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let ranges = ranges(&call.body)?;
-    let deleted = call
-        .target(Role::Admin)
-        .await?
-        .whole()?
-        .delete_versions(&branch, &ranges)
-        .await?;
+    let deleted =
+        call.target(Role::Admin).await?.whole()?.delete_versions(&branch, &ranges).await?;
     Ok(Json(BatchDeleteTableVersionsResponse {
         deleted_count: Some(signed(deleted)),
         ..Default::default()
@@ -103,9 +94,7 @@ async fn delete(
 /// What every manifest path of this table starts with.
 pub(super) fn folder_of(caller: &Caller, part: &Part) -> String {
     let path = caller.app.vendor.address(part.location()).path;
-    path.parts()
-        .map(|part| [part.as_ref(), "/"].concat())
-        .collect()
+    path.parts().map(|part| [part.as_ref(), "/"].concat()).collect()
 }
 
 pub(super) fn shown(folder: &str, version: Version) -> TableVersion {
@@ -120,29 +109,17 @@ pub(super) fn shown(folder: &str, version: Version) -> TableVersion {
 }
 
 pub(super) fn staged(folder: &str, request: &CreateTableVersionRequest) -> Result<StagedVersion> {
-    if request
-        .metadata
-        .as_ref()
-        .is_some_and(|metadata| !metadata.is_empty())
-    {
+    if request.metadata.as_ref().is_some_and(|metadata| !metadata.is_empty()) {
         return Err(Error::Unsupported(
             "a version keeps no metadata here; leave metadata out, and put it in the transaction's properties".into(),
         ));
     }
     let revision = Revision::new(request.branch.as_deref(), Some(request.version), None)?;
-    let path = request
-        .manifest_path
-        .trim_start_matches('/')
-        .strip_prefix(folder);
+    let path = request.manifest_path.trim_start_matches('/').strip_prefix(folder);
     let path = path.ok_or_else(|| {
-        Error::invalid(format!(
-            "manifest_path must lie in the table, below {folder:?}"
-        ))
+        Error::invalid(format!("manifest_path must lie in the table, below {folder:?}"))
     })?;
-    let schemes = [
-        ("V2", ManifestNamingScheme::V2),
-        ("V1", ManifestNamingScheme::V1),
-    ];
+    let schemes = [("V2", ManifestNamingScheme::V2), ("V1", ManifestNamingScheme::V1)];
     Ok(StagedVersion {
         branch: revision.branch,
         number: revision.version.unwrap_or_default(),
@@ -158,11 +135,7 @@ pub(super) fn ranges(request: &BatchDeleteTableVersionsRequest) -> Result<Vec<Ra
 }
 
 fn range(given: &VersionRange) -> Result<Range<u64>> {
-    let end = if given.end_version == -1 {
-        Ok(u64::MAX)
-    } else {
-        given.end_version.try_into()
-    };
+    let end = if given.end_version == -1 { Ok(u64::MAX) } else { given.end_version.try_into() };
     match (given.start_version.try_into(), end) {
         (Ok(start), Ok(end)) if start <= end => Ok(start..end),
         _ => Err(Error::invalid(

@@ -62,12 +62,7 @@ fn is_linearizable(calls: &[&Call]) -> bool {
 }
 
 fn call(swap: Option<(Value, Value)>, began: u64, returned: Option<(u64, Value)>) -> Call {
-    Call {
-        name: 0,
-        swap,
-        began,
-        returned,
-    }
+    Call { name: 0, swap, began, returned }
 }
 
 #[test]
@@ -80,11 +75,7 @@ fn a_read_must_see_a_write_that_returned_before_it() {
 #[test]
 fn a_failed_write_may_appear_late_but_may_not_vanish() {
     let read = |at, found| call(None, at, Some((at + 1, found)));
-    let mut history = vec![
-        call(Some((None, Some(1))), 0, None),
-        read(1, None),
-        read(3, Some(1)),
-    ];
+    let mut history = vec![call(Some((None, Some(1))), 0, None), read(1, None), read(3, Some(1))];
     assert!(violation(&history).is_none());
     history.push(read(5, None));
     assert!(violation(&history).is_some());

@@ -161,19 +161,15 @@ fn random_faults(rng: &mut StdRng) -> Faults {
 }
 
 fn open(store: &FaultyStore, seed: u64) -> Manifest {
-    let options = ManifestOptions {
-        retention: RETENTION,
-        ..ManifestOptions::default()
-    };
+    let options = ManifestOptions { retention: RETENTION, ..ManifestOptions::default() };
     Manifest::seeded(store.root(), options, seed).unwrap()
 }
 
 async fn simulate(seed: u64) {
     let mut rng = StdRng::seed_from_u64(seed);
     let (shared, history) = (Arc::new(InMemory::new()), Arc::new(History::default()));
-    let stores: Vec<_> = (0..BUSY_REPLICAS + 2)
-        .map(|_| FaultyStore::new(&shared, rng.random()))
-        .collect();
+    let stores: Vec<_> =
+        (0..BUSY_REPLICAS + 2).map(|_| FaultyStore::new(&shared, rng.random())).collect();
     let replicas: Vec<_> = stores.iter().map(|s| open(s, rng.random())).collect();
     let (busy, idle) = replicas.split_at(BUSY_REPLICAS);
     let root = stores[0].root();
@@ -193,12 +189,7 @@ async fn simulate(seed: u64) {
     for (replica, store) in busy.iter().zip(&stores) {
         store.set(random_faults(&mut rng));
         for _ in 0..CLIENTS_PER_REPLICA {
-            let calls = client(
-                replica.clone(),
-                history.clone(),
-                rng.random(),
-                CALLS_PER_CLIENT,
-            );
+            let calls = client(replica.clone(), history.clone(), rng.random(), CALLS_PER_CLIENT);
             clients.push(tokio::spawn(calls));
         }
     }
@@ -251,10 +242,7 @@ async fn simulate(seed: u64) {
     }
     let swapped =
         |call: &&Call| matches!((call.swap, call.returned), (Some(s), Some(r)) if s.0 == r.1);
-    assert!(
-        calls.iter().filter(swapped).count() > NAMES,
-        "nothing was committed"
-    );
+    assert!(calls.iter().filter(swapped).count() > NAMES, "nothing was committed");
 }
 
 #[tokio::test]
@@ -285,10 +273,7 @@ async fn create_with_lance(
     if found.is_none() {
         let schema = snapshot.header.arrow.clone();
         let row = columns::to_batch(&schema, &[Entry::table(&id(0), &new.to_string())])?;
-        let params = WriteParams {
-            mode: WriteMode::Append,
-            ..access.write_params()
-        };
+        let params = WriteParams { mode: WriteMode::Append, ..access.write_params() };
         let rows = RecordBatchIterator::new([Ok(row)], schema);
         dataset.append(rows, Some(params)).await?;
     }
@@ -300,10 +285,7 @@ async fn the_checker_fails_when_lance_rebases_the_losing_commit() {
     for lance_commits in [false, true] {
         let (shared, history) = (Arc::new(InMemory::new()), History::default());
         let open = |seed| {
-            Manifest::new(
-                FaultyStore::new(&shared, seed).root(),
-                ManifestOptions::default(),
-            )
+            Manifest::new(FaultyStore::new(&shared, seed).root(), ManifestOptions::default())
         };
         let replicas = [0, 1].map(|seed| open(seed).unwrap());
         let first = replicas[0].commit(|edit| shift_ballast(edit, 0, 1));

@@ -153,8 +153,7 @@ impl ObjectStore for FaultyStore {
             sleep(faults.stall_commit).await;
         }
         let unconditional = faults.ignore_conditions.then(|| PutMode::Overwrite.into());
-        self.send(self.write(path, data, unconditional.unwrap_or(opts)))
-            .await
+        self.send(self.write(path, data, unconditional.unwrap_or(opts))).await
     }
 
     async fn put_multipart_opts(
@@ -194,10 +193,8 @@ impl ObjectStore for FaultyStore {
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         let (this, prefix) = (self.clone(), prefix.cloned());
-        let listing = async move {
-            this.send(async { Ok(this.shared.list(prefix.as_ref())) })
-                .await
-        };
+        let listing =
+            async move { this.send(async { Ok(this.shared.list(prefix.as_ref())) }).await };
         stream::once(listing).try_flatten().boxed()
     }
 

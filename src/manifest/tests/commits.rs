@@ -74,10 +74,8 @@ async fn a_refusal_is_judged_against_the_latest_version() {
 
 #[tokio::test]
 async fn read_only_refuses_commits_and_names_the_flag() {
-    let (manifest, store) = Bucket::default().open_with(ManifestOptions {
-        read_only: true,
-        ..ManifestOptions::default()
-    });
+    let (manifest, store) = Bucket::default()
+        .open_with(ManifestOptions { read_only: true, ..ManifestOptions::default() });
     let refusal = create(&manifest, "t").await;
     assert!(matches!(refusal, Err(Error::Denied(why)) if why.contains("--read-only")));
     assert_eq!(store.requests(), 0);
@@ -142,10 +140,7 @@ async fn a_slow_replica_commits_while_a_fast_one_never_rests() {
     let bucket = Bucket::default();
     let fast = bucket.open();
     let (slow, store) = bucket.open_with(ManifestOptions::default());
-    store.set(Faults {
-        delay: Duration::from_millis(30),
-        ..Faults::default()
-    });
+    store.set(Faults { delay: Duration::from_millis(30), ..Faults::default() });
     let relentless = async {
         for number in 0.. {
             create(&fast, &numbered(number)).await.unwrap();
@@ -171,8 +166,5 @@ async fn a_turn_that_a_dead_replica_left_is_taken_over() {
     for id in ["a", "b"] {
         create(&manifest, id).await.unwrap();
     }
-    eventually("its removal", async || {
-        bucket.0.head(&marker).await.is_err()
-    })
-    .await;
+    eventually("its removal", async || bucket.0.head(&marker).await.is_err()).await;
 }

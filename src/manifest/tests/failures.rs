@@ -10,16 +10,10 @@ async fn a_commit_whose_reply_is_lost_is_found_and_acknowledged() {
     let bucket = Bucket::default();
     let (manifest, store) = bucket.open_with(ManifestOptions::default());
     create(&manifest, "a").await.unwrap();
-    store.set(Faults {
-        repeat: 1.0,
-        ..Faults::default()
-    });
+    store.set(Faults { repeat: 1.0, ..Faults::default() });
     assert_eq!(create(&manifest, "b").await, Ok(()));
     // A change of metadata writes the version's file and no other.
-    store.set(Faults {
-        lose_reply: 1.0,
-        ..Faults::default()
-    });
+    store.set(Faults { lose_reply: 1.0, ..Faults::default() });
     let commit = manifest.commit(|edit| {
         edit.set_metadata("key", "value");
         Ok(edit.version())
@@ -32,10 +26,7 @@ async fn a_commit_whose_reply_is_lost_is_found_and_acknowledged() {
 async fn a_store_that_ignores_conditions_is_refused_before_any_commit() {
     let bucket = Bucket::default();
     let (manifest, store) = bucket.open_with(ManifestOptions::default());
-    store.set(Faults {
-        ignore_conditions: true,
-        ..Faults::default()
-    });
+    store.set(Faults { ignore_conditions: true, ..Faults::default() });
     let refusal = create(&manifest, "t").await;
     assert!(matches!(refusal, Err(Error::Unsupported(why)) if why.contains("conditional")));
     assert!(!bucket.root().has_files().await.unwrap());
@@ -47,11 +38,7 @@ async fn service_resumes_after_a_full_disk_and_an_outage() {
     let (manifest, store) = bucket.open_with(ManifestOptions::default());
     create(&manifest, "a").await.unwrap();
     for (fail, fail_write) in [(0.0, 1.0), (1.0, 0.0)] {
-        store.set(Faults {
-            fail,
-            fail_write,
-            ..Faults::default()
-        });
+        store.set(Faults { fail, fail_write, ..Faults::default() });
         let refusal = create(&manifest, "b").await;
         assert!(matches!(refusal, Err(Error::Unavailable(_))));
         assert_eq!(manifest.latest().await.is_err(), fail > 0.0);
@@ -75,10 +62,7 @@ async fn a_damaged_file_is_reported_and_nothing_is_written_until_it_is_restored(
         for length in [0, 7, whole.len() - 1] {
             let cut = whole.slice(..length);
             bucket.0.put(&path, cut.into()).await.unwrap();
-            for error in [
-                manifest.latest().await.err(),
-                create(&manifest, "t").await.err(),
-            ] {
+            for error in [manifest.latest().await.err(), create(&manifest, "t").await.err()] {
                 let named = matches!(&error, Some(Error::InvalidState(why)) if why.contains(&name));
                 assert!(named, "{name} cut to {length}: {error:?}");
             }
@@ -99,10 +83,7 @@ async fn data_files_without_any_version_are_damage_and_not_an_empty_catalog() {
     versions.delete_all().await.unwrap();
     for manifest in [running, bucket.open()] {
         let outcome = create(&manifest, "c").await;
-        assert!(
-            matches!(outcome, Err(Error::InvalidState(_))),
-            "{outcome:?}"
-        );
+        assert!(matches!(outcome, Err(Error::InvalidState(_))), "{outcome:?}");
     }
     assert!(files(&bucket.root(), "_versions").await.is_empty());
 }
@@ -137,10 +118,7 @@ async fn a_commit_that_lands_in_a_deleted_folder_is_withdrawn() {
     let bucket = Bucket::default();
     let (manifest, store) = bucket.open_with(ManifestOptions::default());
     create_many(&manifest, 0..300).await;
-    store.set(Faults {
-        stall_commit: Duration::from_secs(1),
-        ..Faults::default()
-    });
+    store.set(Faults { stall_commit: Duration::from_secs(1), ..Faults::default() });
     let writes = store.writes();
     let deletion = async {
         eventually("the commit", async || store.writes() == writes + 2).await;
@@ -157,10 +135,7 @@ async fn a_commit_that_stalls_until_its_version_is_pruned_is_not_acknowledged() 
     let bucket = Bucket::default();
     let ((stalled, store), (other, _)) = (bucket.open_pruning(), bucket.open_pruning());
     create(&stalled, "first").await.unwrap();
-    store.set(Faults {
-        stall_commit: SHORT_RETENTION * 4,
-        ..Faults::default()
-    });
+    store.set(Faults { stall_commit: SHORT_RETENTION * 4, ..Faults::default() });
     let writes = store.writes();
     let overtaking = async {
         eventually("the commit", async || store.writes() >= writes + 2).await;

@@ -40,10 +40,7 @@ impl Bucket {
     }
 
     fn open_pruning(&self) -> (Manifest, FaultyStore) {
-        self.open_with(ManifestOptions {
-            retention: SHORT_RETENTION,
-            ..ManifestOptions::default()
-        })
+        self.open_with(ManifestOptions { retention: SHORT_RETENTION, ..ManifestOptions::default() })
     }
 
     /// What a new process finds.

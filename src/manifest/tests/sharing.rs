@@ -28,10 +28,7 @@ async fn columns_of_every_kind_survive_a_rewrite_and_lance_reads_them() {
         ("bytes", ScalarValue::Binary(Some(vec![0, 255]))),
         ("day", ScalarValue::Date32(Some(-1))),
         ("money", ScalarValue::Decimal128(Some(150), 9, 2)),
-        (
-            "time",
-            ScalarValue::TimestampMicrosecond(Some(1), Some("UTC".into())),
-        ),
+        ("time", ScalarValue::TimestampMicrosecond(Some(1), Some("UTC".into()))),
     ];
     let bucket = Bucket::default();
     let manifest = bucket.open();
@@ -55,12 +52,7 @@ async fn columns_of_every_kind_survive_a_rewrite_and_lance_reads_them() {
     rename.await.unwrap();
 
     let snapshot = manifest.latest().await.unwrap();
-    let rows = dataset(&bucket)
-        .await
-        .scan()
-        .try_into_batch()
-        .await
-        .unwrap();
+    let rows = dataset(&bucket).await.scan().try_into_batch().await.unwrap();
     for (name, value) in &values {
         assert_eq!(snapshot.get("new").unwrap().column(name), Some(value));
         assert_eq!(snapshot.get("plain").unwrap().column(name), None);
@@ -83,10 +75,7 @@ async fn a_column_that_is_unknown_mistyped_or_reserved_is_refused() {
         ])
     });
     for outcome in commit.await.unwrap() {
-        assert!(
-            matches!(outcome, Err(Error::InvalidInput(_))),
-            "{outcome:?}"
-        );
+        assert!(matches!(outcome, Err(Error::InvalidInput(_))), "{outcome:?}");
     }
 }
 

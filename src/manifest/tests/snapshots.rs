@@ -43,20 +43,10 @@ fn assert_lookups_match(edit: &Edit, model: &BTreeMap<String, Entry>, rng: &mut 
         }
     }
     let location = random_path(rng, "/");
-    let stored = || {
-        rows.iter()
-            .filter_map(|e| e.location())
-            .map(|l| l.trim_end_matches('/'))
-    };
+    let stored = || rows.iter().filter_map(|e| e.location()).map(|l| l.trim_end_matches('/'));
     let is_below = |other: &str| other.starts_with(&format!("{location}/"));
-    assert_eq!(
-        edit.table_at(&location).is_some(),
-        stored().any(|other| other == location)
-    );
-    assert_eq!(
-        edit.table_below(&location).is_some(),
-        stored().any(is_below)
-    );
+    assert_eq!(edit.table_at(&location).is_some(), stored().any(|other| other == location));
+    assert_eq!(edit.table_below(&location).is_some(), stored().any(is_below));
 }
 
 #[test]
@@ -93,8 +83,7 @@ fn a_partition_is_found_by_exactly_its_non_null_values() {
     edit.add_column(b, DataType::Utf8).unwrap();
     let only_a = Entry::namespace("v1$a").with_column(a, ScalarValue::clone(&x));
     let both = only_a.clone().with_id("v1$ab");
-    edit.put(both.with_column(b, ScalarValue::clone(&y)))
-        .unwrap();
+    edit.put(both.with_column(b, ScalarValue::clone(&y))).unwrap();
     edit.put(only_a).unwrap();
 
     let name = |edit: &Edit, parent, values: &[_]| {

@@ -47,12 +47,7 @@ async fn a_mostly_deleted_fragment_is_rewritten() {
     let manifest = bucket.open();
     create_many(&manifest, 0..2000).await;
     remove_many(&manifest, 0..1500).await;
-    let stored = || {
-        fragments(&manifest)
-            .iter()
-            .map(Fragment::physical_rows)
-            .sum::<u64>()
-    };
+    let stored = || fragments(&manifest).iter().map(Fragment::physical_rows).sum::<u64>();
     eventually("the rewrite", async || stored() == 500).await;
     assert_eq!(bucket.ids().await.len(), 500);
 }
@@ -63,10 +58,7 @@ async fn pruning_on_a_disk_leaves_one_version_and_its_files() {
     let (uri, options) = (dir.path().to_str().unwrap(), StorageOptions::default());
     let root = Storage::open(uri, &[], &options);
     let root = root.await.unwrap().root().clone();
-    let options = ManifestOptions {
-        retention: SHORT_RETENTION * 4,
-        ..ManifestOptions::default()
-    };
+    let options = ManifestOptions { retention: SHORT_RETENTION * 4, ..ManifestOptions::default() };
     let replicas = [(); 2].map(|()| Manifest::new(root.clone(), options.clone()).unwrap());
     for _ in 0..5 {
         join_all(replicas.iter().map(touch)).await;
@@ -116,11 +108,7 @@ async fn a_file_that_no_version_ever_took_is_deleted_in_the_end() {
     let bucket = Bucket::default();
     let (manifest, _) = bucket.open_pruning();
     let orphan = "root/__manifest/data/orphan.lance".into();
-    bucket
-        .0
-        .put(&orphan, "left by a crash".into())
-        .await
-        .unwrap();
+    bucket.0.put(&orphan, "left by a crash".into()).await.unwrap();
     let is_gone = async || {
         touch(&manifest).await;
         bucket.0.head(&orphan).await.is_err()

@@ -64,9 +64,7 @@ pub(super) fn metered(mut request: Request) -> (s3s::HttpRequest, Option<Remaind
     }
     let backlog = Backlog::default();
     request.extensions_mut().insert(backlog.clone());
-    let is_chunked = request
-        .headers()
-        .contains_key("x-amz-decoded-content-length");
+    let is_chunked = request.headers().contains_key("x-amz-decoded-content-length");
     let (head, body) = request.into_parts();
     let shared = Arc::new(Mutex::new(body.into_data_stream().fuse()));
     let remainder = Remainder(shared.clone());
@@ -138,10 +136,7 @@ impl Arrival {
                 None => return self.digests.verify().map(|()| None),
             };
         let size = u32::try_from(chunk.len()).map_err(|_| wrong_length())?;
-        self.missing = self
-            .missing
-            .checked_sub(size.into())
-            .ok_or_else(wrong_length)?;
+        self.missing = self.missing.checked_sub(size.into()).ok_or_else(wrong_length)?;
         let earned = Duration::from_secs(size.into()) / SLOWEST_RATE;
         self.patience = PATIENCE.min(deadline.duration_since(Instant::now()) + earned);
         self.backlog.0.store(0, Ordering::Relaxed);
@@ -185,14 +180,10 @@ impl Digests {
     }
 
     fn verify(mut self) -> S3Result<()> {
-        self.headers
-            .extend(self.trailers.and_then(|it| it.take()).unwrap_or_default());
+        self.headers.extend(self.trailers.and_then(|it| it.take()).unwrap_or_default());
         let others = self.others.finalize();
         let computed = [
-            (
-                "content-md5",
-                self.md5.map(|it| STANDARD.encode(it.finalize())),
-            ),
+            ("content-md5", self.md5.map(|it| STANDARD.encode(it.finalize()))),
             ("x-amz-checksum-crc32", others.checksum_crc32),
             ("x-amz-checksum-crc32c", others.checksum_crc32c),
             ("x-amz-checksum-crc64nvme", others.checksum_crc64nvme),

@@ -39,15 +39,9 @@ impl Budget {
             let own = self.share(key_id).acquire_many(bytes).await.ok()?;
             Some([own, self.total.acquire_many(bytes).await.ok()?])
         };
-        let space = tokio::time::timeout(WAIT_FOR_SPACE, reserve)
-            .await
-            .ok()
-            .flatten();
+        let space = tokio::time::timeout(WAIT_FOR_SPACE, reserve).await.ok().flatten();
         space.ok_or_else(|| {
-            s3_error!(
-                SlowDown,
-                "the gateway's write buffers are full; try again shortly"
-            )
+            s3_error!(SlowDown, "the gateway's write buffers are full; try again shortly")
         })
     }
 
@@ -72,20 +66,8 @@ mod tests {
         let mut waiting = Box::pin(budget.reserve("slow", 5 << 20));
         assert!(waiting.as_mut().now_or_never().is_none());
 
-        assert!(
-            budget
-                .reserve("slow", FREE_BYTES)
-                .now_or_never()
-                .unwrap()
-                .is_ok()
-        );
-        assert!(
-            budget
-                .reserve(&other, 128 << 20)
-                .now_or_never()
-                .unwrap()
-                .is_ok()
-        );
+        assert!(budget.reserve("slow", FREE_BYTES).now_or_never().unwrap().is_ok());
+        assert!(budget.reserve(&other, 128 << 20).now_or_never().unwrap().is_ok());
         drop(held);
         assert!(waiting.await.is_ok());
     }

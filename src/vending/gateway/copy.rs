@@ -29,21 +29,12 @@ pub(super) async fn copy(
     };
     let Some(in_store) = in_store.filter(|_| from != to && conditions == Conditions::default())
     else {
-        let content = open(pass, from, None, conditions)
-            .await
-            .map_err(on_copy)?
-            .into();
-        return Ok(writer
-            .write(pass, &pass.store, to, content, mode)
-            .await?
-            .e_tag);
+        let content = open(pass, from, None, conditions).await.map_err(on_copy)?.into();
+        return Ok(writer.write(pass, &pass.store, to, content, mode).await?.e_tag);
     };
     // Stores differ in how a copy reports a missing source, or one that is a folder.
     pass.store.head(from).await.map_err(on_read)?;
     let options = CopyOptions::new().with_mode(in_store);
-    pass.store
-        .copy_opts(from, to, options)
-        .await
-        .map_err(on_write)?;
+    pass.store.copy_opts(from, to, options).await.map_err(on_write)?;
     Ok(pass.store.head(to).await.map_err(on_read)?.e_tag)
 }

@@ -23,10 +23,8 @@ use crate::vending::ticket::{Signer, Ticket};
 use crate::vending::{Access, Standing};
 
 /// Headers that change what a request means, so that passing over them would be wrong.
-const UNSUPPORTED_HEADERS: [&str; 2] = [
-    "x-amz-write-offset-bytes",
-    "x-amz-server-side-encryption-customer-key",
-];
+const UNSUPPORTED_HEADERS: [&str; 2] =
+    ["x-amz-write-offset-bytes", "x-amz-server-side-encryption-customer-key"];
 
 /// Turns away the other ways to sign before `s3s` sees them. It would read a whole form into
 /// memory before asking whether the sender may write.
@@ -51,9 +49,7 @@ pub(super) fn screen(request: &Request) -> S3Result<()> {
         ));
     }
     if in_query(&["versionId"])
-        || UNSUPPORTED_HEADERS
-            .iter()
-            .any(|name| headers.contains_key(*name))
+        || UNSUPPORTED_HEADERS.iter().any(|name| headers.contains_key(*name))
     {
         return Err(s3_error!(
             NotImplemented,
@@ -92,20 +88,15 @@ impl S3Access for Door {
         let mut buffer = Vec::new();
         let ticket = Ticket::decode(access_key, &mut buffer).ok_or_else(unknown_key)?;
         if ticket.expires_at <= SystemTime::now() {
-            let mut expired = s3_error!(
-                ExpiredToken,
-                "the credentials have expired; call DescribeTable again"
-            );
+            let mut expired =
+                s3_error!(ExpiredToken, "the credentials have expired; call DescribeTable again");
             expired.set_status_code(StatusCode::FORBIDDEN);
             return Err(expired);
         }
         let operation = context.s3_op().name();
         match needs(operation) {
             None => {
-                return Err(s3_error!(
-                    AccessDenied,
-                    "the credentials do not allow {operation}"
-                ));
+                return Err(s3_error!(AccessDenied, "the credentials do not allow {operation}"));
             }
             Some(Access::Write) if self.read_only => {
                 return Err(s3_error!(AccessDenied, "the server is read-only"));
@@ -148,10 +139,7 @@ fn needs(operation: &str) -> Option<Access> {
 }
 
 fn outside() -> S3Error {
-    s3_error!(
-        AccessDenied,
-        "the credentials reach only plain keys below their table's location"
-    )
+    s3_error!(AccessDenied, "the credentials reach only plain keys below their table's location")
 }
 
 /// The right of one request to the files of one table.
@@ -197,11 +185,7 @@ impl Pass {
 
     pub fn source(&self, source: &CopySource) -> S3Result<Path> {
         match source {
-            CopySource::Bucket {
-                bucket,
-                key,
-                version_id: None,
-            } => self.file(bucket, key),
+            CopySource::Bucket { bucket, key, version_id: None } => self.file(bucket, key),
             _ => Err(outside()),
         }
     }
@@ -212,9 +196,7 @@ impl Pass {
             let completed = format!("{relative}x");
             is_plain(&completed) && !matches!(relative.rsplit('/').next(), Some("." | ".."))
         };
-        self.relative(bucket, prefix)
-            .filter(is_sound)
-            .ok_or_else(outside)
+        self.relative(bucket, prefix).filter(is_sound).ok_or_else(outside)
     }
 
     /// The key of a path below the table.
@@ -233,9 +215,7 @@ impl Pass {
 /// Whether a relative path means the same file to every store.
 fn is_plain(relative: &str) -> bool {
     !relative.contains(|c: char| c.is_control() || c == '\\')
-        && relative
-            .split('/')
-            .all(|name| !matches!(name, "" | "." | ".."))
+        && relative.split('/').all(|name| !matches!(name, "" | "." | ".."))
         && !crate::storage::is_unfinished(relative)
 }
 

@@ -13,15 +13,9 @@ impl From<Error> for S3Error {
         match error {
             Error::Throttled(_) => s3_error!(SlowDown, "the server is busy; try again shortly"),
             Error::Unavailable(_) => {
-                s3_error!(
-                    ServiceUnavailable,
-                    "storage is unavailable; try again shortly"
-                )
+                s3_error!(ServiceUnavailable, "storage is unavailable; try again shortly")
             }
-            _ => s3_error!(
-                InternalError,
-                "internal error; the server's log has the cause"
-            ),
+            _ => s3_error!(InternalError, "internal error; the server's log has the cause"),
         }
     }
 }
@@ -67,10 +61,7 @@ pub(super) fn on_write(error: object_store::Error) -> S3Error {
             s3_error!(PreconditionFailed, "the request's condition does not hold")
         }
         Store::NotImplemented { .. } | Store::NotSupported { .. } => {
-            s3_error!(
-                NotImplemented,
-                "the storage behind the gateway cannot do this"
-            )
+            s3_error!(NotImplemented, "the storage behind the gateway cannot do this")
         }
         _ if is_impossible_name(&error) => s3_error!(
             InvalidArgument,
@@ -90,25 +81,16 @@ pub(super) fn on_upload(error: object_store::Error) -> S3Error {
     } else if says("InvalidPart") {
         invalid_part()
     } else if says("EntityTooSmall") {
-        s3_error!(
-            EntityTooSmall,
-            "every part but the last must have 5 MiB or more"
-        )
+        s3_error!(EntityTooSmall, "every part but the last must have 5 MiB or more")
     } else {
         on_write(error)
     }
 }
 
 pub(super) fn no_such_upload() -> S3Error {
-    s3_error!(
-        NoSuchUpload,
-        "no such upload is open for this key; start it again"
-    )
+    s3_error!(NoSuchUpload, "no such upload is open for this key; start it again")
 }
 
 pub(super) fn invalid_part() -> S3Error {
-    s3_error!(
-        InvalidPart,
-        "a listed part was not uploaded, or has another ETag"
-    )
+    s3_error!(InvalidPart, "a listed part was not uploaded, or has another ETag")
 }

@@ -31,10 +31,7 @@ pub(super) async fn list(pass: &Pass, input: ListObjectsV2Input) -> S3Result<Lis
             .ok()
             .and_then(|key| String::from_utf8(key).ok())
             .ok_or_else(|| {
-                s3_error!(
-                    InvalidArgument,
-                    "the continuation token is not from this gateway"
-                )
+                s3_error!(InvalidArgument, "the continuation token is not from this gateway")
             })?,
         None => input.start_after.clone().unwrap_or_default(),
     };

@@ -61,11 +61,7 @@ impl Gateway {
         let mut builder = S3ServiceBuilder::new(Operations { writer, uploads });
         builder.set_config(Arc::new(StaticConfigProvider::new(Arc::new(config))));
         builder.set_auth(signer);
-        builder.set_access(Door {
-            routes: routes.clone(),
-            standing,
-            read_only,
-        });
+        builder.set_access(Door { routes: routes.clone(), standing, read_only });
         let service = builder.build();
         Self { service, routes }
     }
@@ -100,9 +96,7 @@ impl Gateway {
         if let Some(remainder) = remainder
             && !remainder.drain().await
         {
-            reply
-                .headers_mut()
-                .insert(CONNECTION, HeaderValue::from_static("close"));
+            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         reply
     }
@@ -114,8 +108,6 @@ pub(super) fn writer_options(area: &Location) -> impl Iterator<Item = (String, S
     let copy = ("aws_copy_if_not_exists", "header:If-None-Match:*");
     // Joining the parts of a large file on a disk can outlast the default of 30 seconds.
     let timeout = matches!(area.backend(), Backend::Local).then_some(("timeout", "15m"));
-    let options = [copy, ("aws_conditional_put", "etag")]
-        .into_iter()
-        .chain(timeout);
+    let options = [copy, ("aws_conditional_put", "etag")].into_iter().chain(timeout);
     options.map(|(name, value)| (name.into(), value.into()))
 }

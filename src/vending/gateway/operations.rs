@@ -77,10 +77,7 @@ impl S3 for Operations {
         let (pass, input) = (Pass::of(&request)?, request.input);
         let path = pass.file(&input.bucket, &input.key)?;
         if input.part_number.is_some() {
-            return Err(s3_error!(
-                NotImplemented,
-                "ask for a range, not a part number"
-            ));
+            return Err(s3_error!(NotImplemented, "ask for a range, not a part number"));
         }
         let conditions = Conditions {
             same: input.if_match,
@@ -136,21 +133,13 @@ impl S3 for Operations {
         request: S3Request<dto::CopyObjectInput>,
     ) -> Reply<dto::CopyObjectOutput> {
         let (pass, input) = (Pass::of(&request)?, request.input);
-        let (from, to) = (
-            pass.source(&input.copy_source)?,
-            pass.file(&input.bucket, &input.key)?,
-        );
+        let (from, to) = (pass.source(&input.copy_source)?, pass.file(&input.bucket, &input.key)?);
         let header = |name| {
             let value = request.headers.get(name);
             let parsed = value.map(|it| ETagCondition::parse_http_header(it.as_bytes()));
-            parsed
-                .transpose()
-                .map_err(|_| s3_error!(InvalidArgument, "{name} is not an ETag"))
+            parsed.transpose().map_err(|_| s3_error!(InvalidArgument, "{name} is not an ETag"))
         };
-        let mode = put_mode(
-            header("if-match")?.as_ref(),
-            header("if-none-match")?.as_ref(),
-        )?;
+        let mode = put_mode(header("if-match")?.as_ref(), header("if-none-match")?.as_ref())?;
         let conditions = Conditions {
             same: input.copy_source_if_match,
             different: input.copy_source_if_none_match,
@@ -193,25 +182,17 @@ impl S3 for Operations {
     ) -> Reply<dto::DeleteObjectsOutput> {
         let (pass, input) = (Pass::of(&request)?, request.input);
         if input.delete.objects.len() > MAX_KEYS_TO_DELETE {
-            return Err(s3_error!(
-                MalformedXML,
-                "one request deletes at most 1000 keys"
-            ));
+            return Err(s3_error!(MalformedXML, "one request deletes at most 1000 keys"));
         }
         let (mut paths, mut deleted, mut errors) = (Vec::new(), Vec::new(), Vec::new());
         for object in input.delete.objects {
-            let bare = dto::ObjectIdentifier {
-                key: object.key.clone(),
-                ..Default::default()
-            };
+            let bare = dto::ObjectIdentifier { key: object.key.clone(), ..Default::default() };
             match pass.file(&input.bucket, &object.key) {
                 Ok(_) if object != bare => return Err(conditional_delete()),
                 Ok(path) => {
                     paths.push(path);
-                    deleted.push(dto::DeletedObject {
-                        key: Some(object.key),
-                        ..Default::default()
-                    });
+                    deleted
+                        .push(dto::DeletedObject { key: Some(object.key), ..Default::default() });
                 }
                 Err(refusal) => errors.push(dto::Error {
                     code: Some(refusal.code().as_str().into()),
@@ -236,11 +217,7 @@ impl S3 for Operations {
     ) -> Reply<dto::CreateMultipartUploadOutput> {
         let (pass, input) = (Pass::of(&request)?, request.input);
         Ok(S3Response::new(dto::CreateMultipartUploadOutput {
-            upload_id: Some(
-                self.uploads
-                    .create(&pass, &input.bucket, &input.key)
-                    .await?,
-            ),
+            upload_id: Some(self.uploads.create(&pass, &input.bucket, &input.key).await?),
             bucket: Some(input.bucket),
             key: Some(input.key),
             ..Default::default()
@@ -253,10 +230,7 @@ impl S3 for Operations {
     ) -> Reply<dto::UploadPartOutput> {
         let body = request.input.body.take();
         let (pass, input) = (Pass::of(&request)?, &request.input);
-        let upload = self
-            .uploads
-            .find(&pass, &input.bucket, &input.key, &input.upload_id)
-            .await?;
+        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
         let content = Content::sent(&request, body, input.content_length)?;
         Ok(S3Response::new(dto::UploadPartOutput {
             e_tag: upload.put_part(&pass, input.part_number, content).await?,
@@ -270,15 +244,8 @@ impl S3 for Operations {
     ) -> Reply<dto::UploadPartCopyOutput> {
         let (pass, input) = (Pass::of(&request)?, request.input);
         let from = pass.source(&input.copy_source)?;
-        let upload = self
-            .uploads
-            .find(&pass, &input.bucket, &input.key, &input.upload_id)
-            .await?;
-        let range = input
-            .copy_source_range
-            .as_deref()
-            .map(dto::Range::parse)
-            .transpose();
+        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
+        let range = input.copy_source_range.as_deref().map(dto::Range::parse).transpose();
         let range = range
             .map_err(|_| s3_error!(InvalidArgument, "a source range is `bytes=first-last`"))?;
         let conditions = Conditions {
@@ -287,10 +254,7 @@ impl S3 for Operations {
             modified_since: input.copy_source_if_modified_since,
             unmodified_since: input.copy_source_if_unmodified_since,
         };
-        let content = open(&pass, &from, range, conditions)
-            .await
-            .map_err(on_copy)?
-            .into();
+        let content = open(&pass, &from, range, conditions).await.map_err(on_copy)?.into();
         Ok(S3Response::new(dto::UploadPartCopyOutput {
             copy_part_result: Some(dto::CopyPartResult {
                 e_tag: upload.put_part(&pass, input.part_number, content).await?,
@@ -306,20 +270,14 @@ impl S3 for Operations {
         request: S3Request<dto::CompleteMultipartUploadInput>,
     ) -> Reply<dto::CompleteMultipartUploadOutput> {
         let (pass, input) = (Pass::of(&request)?, request.input);
-        let upload = self
-            .uploads
-            .find(&pass, &input.bucket, &input.key, &input.upload_id)
-            .await?;
+        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
         if input.if_match.is_some() || input.if_none_match.is_some() {
             return Err(s3_error!(
                 NotImplemented,
                 "only PutObject and CopyObject write under a condition"
             ));
         }
-        let parts = input
-            .multipart_upload
-            .and_then(|it| it.parts)
-            .unwrap_or_default();
+        let parts = input.multipart_upload.and_then(|it| it.parts).unwrap_or_default();
         let mut completion = detached(async move {
             Ok(dto::CompleteMultipartUploadOutput {
                 e_tag: etag(upload.complete(&pass, parts).await?.e_tag.as_deref()),
@@ -328,15 +286,13 @@ impl S3 for Operations {
                 ..Default::default()
             })
         });
-        Ok(S3Response::new(
-            match tokio::time::timeout(KEEP_ALIVE_AFTER, &mut completion).await {
-                Ok(outcome) => outcome?,
-                Err(_) => dto::CompleteMultipartUploadOutput {
-                    future: Some(completion.boxed()),
-                    ..Default::default()
-                },
+        Ok(S3Response::new(match tokio::time::timeout(KEEP_ALIVE_AFTER, &mut completion).await {
+            Ok(outcome) => outcome?,
+            Err(_) => dto::CompleteMultipartUploadOutput {
+                future: Some(completion.boxed()),
+                ..Default::default()
             },
-        ))
+        }))
     }
 
     async fn abort_multipart_upload(
@@ -344,10 +300,7 @@ impl S3 for Operations {
         request: S3Request<dto::AbortMultipartUploadInput>,
     ) -> Reply<dto::AbortMultipartUploadOutput> {
         let (pass, input) = (Pass::of(&request)?, request.input);
-        let upload = self
-            .uploads
-            .find(&pass, &input.bucket, &input.key, &input.upload_id)
-            .await?;
+        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
         upload.discard().await?;
         Ok(S3Response::new(dto::AbortMultipartUploadOutput::default()))
     }

@@ -69,21 +69,14 @@ pub(super) async fn open(
     range: Option<dto::Range>,
     conditions: Conditions,
 ) -> S3Result<GetResult> {
-    let size = async || {
-        pass.store
-            .head(path)
-            .await
-            .map(|meta| meta.size)
-            .map_err(on_read)
-    };
+    let size = async || pass.store.head(path).await.map(|meta| meta.size).map_err(on_read);
     let mut options = GetOptions::from(conditions);
     options.range = match range {
         None => None,
         Some(dto::Range::Int { first, last: None }) => Some(GetRange::Offset(first)),
-        Some(dto::Range::Int {
-            first,
-            last: Some(last),
-        }) => Some((first..last.saturating_add(1)).into()),
+        Some(dto::Range::Int { first, last: Some(last) }) => {
+            Some((first..last.saturating_add(1)).into())
+        }
         // Azure has no suffix ranges, and an empty one is an error.
         Some(suffix @ dto::Range::Suffix { length })
             if length == 0 || matches!(pass.table.backend(), Backend::Azure) =>
@@ -100,9 +93,7 @@ pub(super) async fn open(
                 0 if matches!(range, dto::Range::Suffix { .. }) => {
                     pass.store.get(path).await.map_err(on_read)
                 }
-                size => Err(range
-                    .check(size)
-                    .map_or_else(Into::into, |_| on_read(error))),
+                size => Err(range.check(size).map_or_else(Into::into, |_| on_read(error))),
             }
         }
         (Err(error), _) => Err(on_read(error)),
@@ -113,9 +104,9 @@ impl From<GetResult> for Content {
     fn from(found: GetResult) -> Self {
         let length = found.range.end - found.range.start;
         let chunks = match found.payload {
-            GetResultPayload::File(file, _) => file_chunks(file, found.range)
-                .map_err(S3Error::from)
-                .boxed(),
+            GetResultPayload::File(file, _) => {
+                file_chunks(file, found.range).map_err(S3Error::from).boxed()
+            }
             GetResultPayload::Stream(chunks) => chunks.map_err(on_read).boxed(),
         };
         Self { length, chunks }

@@ -45,9 +45,7 @@ struct Record {
 /// record shows its age.
 fn started_at(id: &str) -> Option<SystemTime> {
     let (millis, random) = id.split_once('-')?;
-    u128::from_str_radix(random, 16)
-        .ok()
-        .filter(|_| id.len() < 64)?;
+    u128::from_str_radix(random, 16).ok().filter(|_| id.len() < 64)?;
     UNIX_EPOCH.checked_add(Duration::from_millis(millis.parse().ok()?))
 }
 
@@ -73,21 +71,12 @@ impl Uploads {
             key: key.into(),
             native_id,
         };
-        let id = format!(
-            "{}-{:032x}",
-            epoch_millis(SystemTime::now()),
-            rand::random::<u128>()
-        );
+        let id = format!("{}-{:032x}", epoch_millis(SystemTime::now()), rand::random::<u128>());
         let folder = self.home.child(&id);
         let json = serde_json::to_vec(&record).map_err(Error::internal)?;
-        let stored = folder
-            .store()
-            .put(folder.child(RECORD).path(), json.into())
-            .await;
+        let stored = folder.store().put(folder.child(RECORD).path(), json.into()).await;
         if let Err(error) = stored {
-            self.upload(folder, &pass.table, path, record)
-                .discard()
-                .await?;
+            self.upload(folder, &pass.table, path, record).discard().await?;
             return Err(on_write(error));
         }
         Ok(id)
@@ -101,12 +90,7 @@ impl Uploads {
         let record = read_record(&folder).await?;
         let record =
             record.filter(|it| it.bucket == bucket && it.prefix == pass.prefix && it.key == key);
-        Ok(self.upload(
-            folder,
-            &pass.table,
-            path,
-            record.ok_or_else(no_such_upload)?,
-        ))
+        Ok(self.upload(folder, &pass.table, path, record.ok_or_else(no_such_upload)?))
     }
 
     fn upload(&self, folder: Location, table: &Location, path: Path, record: Record) -> Upload {
@@ -120,11 +104,7 @@ impl Uploads {
 
     /// Discards the uploads that are too old, and those whose table is gone.
     async fn sweep(&self, routes: &Routes, standing: &dyn Standing) -> Result<()> {
-        let listing = self
-            .home
-            .store()
-            .list_with_delimiter(Some(self.home.path()))
-            .await?;
+        let listing = self.home.store().list_with_delimiter(Some(self.home.path())).await?;
         for id in listing.common_prefixes.iter().filter_map(Path::filename) {
             if let Err(cause) = self.sweep_one(id, routes, standing).await {
                 tracing::warn!(%cause, id, "an abandoned upload was not cleared");
@@ -172,14 +152,7 @@ pub(super) async fn keep_swept(
 }
 
 async fn read_record(folder: &Location) -> Result<Option<Record>> {
-    let read = async {
-        folder
-            .store()
-            .get(folder.child(RECORD).path())
-            .await?
-            .bytes()
-            .await
-    };
+    let read = async { folder.store().get(folder.child(RECORD).path()).await?.bytes().await };
     match read.await {
         Ok(json) => Ok(serde_json::from_slice(&json).ok()),
         Err(error) if is_missing(&error) => Ok(None),
@@ -202,31 +175,23 @@ impl Upload {
         number: i32,
         content: Content,
     ) -> S3Result<Option<ETag>> {
-        let number = usize::try_from(number)
-            .ok()
-            .filter(|it| (1..=10_000).contains(it));
+        let number = usize::try_from(number).ok().filter(|it| (1..=10_000).contains(it));
         let number = number
             .ok_or_else(|| s3_error!(InvalidArgument, "parts are numbered from 1 to 10000"))?;
         let Some((store, id)) = &self.native else {
             let (store, path) = (self.folder.store(), self.part_path(number));
-            let stored = self
-                .writer
-                .write(pass, &store, &path, content, PutMode::Overwrite)
-                .await?;
+            let stored =
+                self.writer.write(pass, &store, &path, content, PutMode::Overwrite).await?;
             return Ok(etag(stored.e_tag.as_deref()));
         };
         let (payload, _space) = self.writer.whole(pass, content).await?;
         let part = store.put_part(&self.path, id, number - 1, payload).await;
         // A store's own name for a part can be any text, and the client carries it for us.
-        Ok(Some(ETag::Strong(hex::encode(
-            part.map_err(on_upload)?.content_id,
-        ))))
+        Ok(Some(ETag::Strong(hex::encode(part.map_err(on_upload)?.content_id))))
     }
 
     pub async fn complete(&self, pass: &Pass, parts: Vec<CompletedPart>) -> S3Result<PutResult> {
-        let in_order = (1..)
-            .zip(&parts)
-            .all(|(number, part)| part.part_number == Some(number));
+        let in_order = (1..).zip(&parts).all(|(number, part)| part.part_number == Some(number));
         if parts.is_empty() || !in_order {
             return Err(s3_error!(
                 InvalidPartOrder,
@@ -240,21 +205,13 @@ impl Upload {
                 let content_id = String::from_utf8(hex::decode(etag.value()).ok()?).ok()?;
                 Some(PartId { content_id })
             };
-            let parts = etags
-                .iter()
-                .map(part_id)
-                .collect::<Option<_>>()
-                .ok_or_else(invalid_part)?;
+            let parts =
+                etags.iter().map(part_id).collect::<Option<_>>().ok_or_else(invalid_part)?;
             pass.confirm().await?;
-            store
-                .complete_multipart(&self.path, id, parts)
-                .await
-                .map_err(on_upload)?
+            store.complete_multipart(&self.path, id, parts).await.map_err(on_upload)?
         } else {
             let joined = self.joined(etags).await?;
-            self.writer
-                .write(pass, &pass.store, &self.path, joined, PutMode::Overwrite)
-                .await?
+            self.writer.write(pass, &pass.store, &self.path, joined, PutMode::Overwrite).await?
         };
         if let Err(cause) = self.folder.delete_all().await {
             tracing::warn!(%cause, "a finished upload is left for the next sweep");

@@ -40,14 +40,12 @@ pub(super) fn put_mode(
     match (same, different) {
         (None, None) => Ok(PutMode::Overwrite),
         (None, Some(ETagCondition::Any)) => Ok(PutMode::Create),
-        (Some(etag @ ETagCondition::ETag(_)), None) => Ok(PutMode::Update(UpdateVersion {
-            e_tag: Some(condition_text(etag)),
-            version: None,
-        })),
-        _ => Err(s3_error!(
-            NotImplemented,
-            "a write takes `If-None-Match: *` or `If-Match: <ETag>`"
-        )),
+        (Some(etag @ ETagCondition::ETag(_)), None) => {
+            Ok(PutMode::Update(UpdateVersion { e_tag: Some(condition_text(etag)), version: None }))
+        }
+        _ => {
+            Err(s3_error!(NotImplemented, "a write takes `If-None-Match: *` or `If-Match: <ETag>`"))
+        }
     }
 }
 
@@ -74,15 +72,9 @@ impl Writer {
         if content.length <= PIECE_BYTES as u64 || mode != PutMode::Overwrite {
             let (payload, _space) = self.whole(pass, content).await?;
             pass.confirm().await?;
-            return store
-                .put_opts(path, payload, mode.into())
-                .await
-                .map_err(on_write);
+            return store.put_opts(path, payload, mode.into()).await.map_err(on_write);
         }
-        let _space = self
-            .budget
-            .reserve(&pass.key_id, PIECE_BYTES as u64)
-            .await?;
+        let _space = self.budget.reserve(&pass.key_id, PIECE_BYTES as u64).await?;
         let mut upload = store.put_multipart(path).await.map_err(on_write)?;
         let outcome = in_pieces(pass, &mut *upload, content).await;
         if outcome.is_err()
@@ -149,14 +141,10 @@ async fn in_pieces(
 
 /// Deletes files. One that does not exist counts as deleted.
 pub(super) async fn delete(pass: &Pass, paths: Vec<Path>) -> S3Result<()> {
-    let local = paths
-        .iter()
-        .filter(|_| matches!(pass.table.backend(), Backend::Local));
+    let local = paths.iter().filter(|_| matches!(pass.table.backend(), Backend::Local));
     let folder = |path: &Path| Some(PathBuf::from(format!("/{}", path.parent()?)));
     let folders: BTreeSet<PathBuf> = local.filter_map(folder).collect();
-    let mut outcomes = pass
-        .store
-        .delete_stream(stream::iter(paths).map(Ok).boxed());
+    let mut outcomes = pass.store.delete_stream(stream::iter(paths).map(Ok).boxed());
     while let Some(outcome) = outcomes.next().await {
         match outcome {
             Err(error) if !is_missing(&error) => return Err(on_write(error)),
@@ -171,10 +159,7 @@ pub(super) async fn delete(pass: &Pass, paths: Vec<Path>) -> S3Result<()> {
         let mut existing = folders.iter().filter(|folder| folder.is_dir());
         existing.try_for_each(|folder| File::open(folder)?.sync_all())
     };
-    match tokio::task::spawn_blocking(sync)
-        .await
-        .map_err(Error::from)?
-    {
+    match tokio::task::spawn_blocking(sync).await.map_err(Error::from)? {
         Err(cause) if cause.kind() != ErrorKind::NotFound => {
             Err(Error::Unavailable(format!("syncing {}: {cause}", pass.table)).into())
         }
