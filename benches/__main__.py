@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benches.bench import Bench
-from benches.suites import bucket, directory, million, selector, soak
+from benches.suites import bucket, directory, million, rows, selector, soak
 from support import process
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
     "selector": selector.run,
     "million": million.run,
     "bucket": bucket.run,
+    "rows": rows.run,
     "soak": soak.run,
 }
 
