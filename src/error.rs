@@ -27,6 +27,8 @@ const CAUSED_BY_VALUES: [&str; 10] = [
 /// The Lance writer feature flag of a version that a batch holds. No Lance knows it, so all refuse
 /// to build on that version, and name the flags in their refusal.
 pub const HELD_FLAG: u64 = 1 << 62;
+/// The same for a version that nothing may follow, because its rows are being moved elsewhere.
+pub const SEALED_FLAG: u64 = 1 << 61;
 
 /// Why a request failed. It is `Clone` because one probe or commit answers many requests.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -109,6 +111,23 @@ impl Error {
         Self::Conflict("a batch is being committed to this table; try again".into())
     }
 
+    pub fn sealed() -> Self {
+        Self::Conflict("a partition is being moved to the newest spec; try again".into())
+    }
+
+    pub fn reshaping() -> Self {
+        Self::Conflict("the namespace's schema or spec is being changed; try again".into())
+    }
+
+    pub fn overtaken() -> Self {
+        Self::Conflict("another writer changed the table first; try again".into())
+    }
+
+    /// Whether a commit that failed in this way may have landed all the same.
+    pub fn leaves_doubt(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Internal(_))
+    }
+
     /// The spec's error code and the HTTP status that goes with it.
     pub fn code_and_status(&self) -> (i32, u16) {
         match self {
@@ -180,14 +199,13 @@ impl Error {
             Lance::SchemaMismatch { .. } | Lance::Schema { .. } => Self::SchemaMismatch(message),
             Lance::FieldNotFound { .. } => Self::ColumnNotFound(message),
             Lance::VersionNotFound { .. } => Self::VersionNotFound(message),
-            Lance::NotSupported { .. } if names_held_flag(&message) => Self::held(),
+            Lance::NotSupported { .. } if names_flag(&message, HELD_FLAG) => Self::held(),
+            Lance::NotSupported { .. } if names_flag(&message, SEALED_FLAG) => Self::sealed(),
             Lance::NotSupported { .. } => Self::Unsupported(message),
             Lance::CommitConflict { .. }
             | Lance::RetryableCommitConflict { .. }
             | Lance::IncompatibleTransaction { .. }
-            | Lance::TooMuchWriteContention { .. } => {
-                Self::Conflict("another writer changed the table first; try again".into())
-            }
+            | Lance::TooMuchWriteContention { .. } => Self::overtaken(),
             Lance::CorruptFile { .. } | Lance::NotFound { .. } => {
                 tracing::warn!(cause = message, "a dataset is damaged");
                 Self::InvalidState(
@@ -203,9 +221,9 @@ impl Error {
     }
 }
 
-fn names_held_flag(message: &str) -> bool {
+fn names_flag(message: &str, flag: u64) -> bool {
     let flags = message.rsplit_once("Flags: ").map(|(_, flags)| flags.parse::<u64>());
-    matches!(flags, Some(Ok(flags)) if flags & HELD_FLAG != 0)
+    matches!(flags, Some(Ok(flags)) if flags & flag != 0)
 }
 
 /// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.

@@ -82,7 +82,7 @@ pub fn segments_of(object_id: &str) -> Vec<String> {
 }
 
 /// A selector as JSON carries it: keys, and values that are not yet parsed to a column's type.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, utoipa::ToSchema)]
 #[schema(as = Selector, value_type = HashMap<String, Value>)]
 pub struct SelectorText(pub BTreeMap<String, Option<String>>);
 

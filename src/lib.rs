@@ -13,6 +13,7 @@ mod http;
 mod id;
 mod limits;
 mod manifest;
+mod metrics;
 mod page;
 mod partition;
 mod secret;

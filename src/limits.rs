@@ -35,6 +35,9 @@ pub struct Limits {
     /// Most partitions that one request may create
     #[arg(long, value_name = "N", default_value_t = 1_000)]
     pub max_new_partitions: usize,
+    /// Most memory for sorting and combining the rows of one query across partitions
+    #[arg(long, value_name = "BYTES", default_value_t = 256 * MIB)]
+    pub max_query_memory: usize,
     /// Most operations in one batch commit
     #[arg(long, value_name = "N", default_value_t = 100)]
     pub max_commit_operations: usize,

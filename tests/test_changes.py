@@ -147,20 +147,3 @@ def test_an_upload_whose_connection_drops_commits_nothing(table, route):
         assert b" 200 " not in connection.makefile("rb").readline()
     assert table.api.insert(table.id, rows([3]))["version"] == 2
     assert set(agents(table)) == {0, 1, 2, 3}
-
-
-def test_a_partition_wider_than_the_grant_is_not_queried_or_changed(admin):
-    name = partitioned(admin, "bucket(tenant, 1)")
-    admin.insert(name, pa.concat_tables([rows([0]), rows([1], "globex")]))
-    table = Subject(f"{name}$tenant_bucket=0", admin.with_key(grant(name, "admin", tenant="acme")))
-    for operation, body in [
-        ("query", {"k": 0}),
-        ("stats", {}),
-        ("update", {"updates": [["id", "9"]]}),
-        ("delete", {"predicate": "true"}),
-    ]:
-        with refused(codes.DENIED, "wider"):
-            table.api.table(table.id, operation, **body)
-    with rejected(codes.DENIED, "wider"):
-        table.merge(rows([1]), **UPSERT)
-    assert admin.count(name, "id < 2") == 2

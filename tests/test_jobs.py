@@ -202,7 +202,7 @@ def test_a_view_shows_its_readers_neither_its_query_nor_its_makers_grants(admin,
 
 def test_an_input_that_simplifies_away_still_cannot_be_dropped(admin, ns):
     computed(admin, f"{ns}$t", one="coalesce(1, id)")
-    with refused(codes.INVALID_INPUT, "one"):
+    with refused(codes.SCHEMA_MISMATCH, "one"):
         admin.table(f"{ns}$t", "drop_columns", columns=["id"])
 
 

@@ -92,7 +92,7 @@ def by_spec(text):
         (by("tenant") | {"commit_mode": "sometimes"}, "commit_mode"),
         (by("tenant") | {"partition_spec_v1": spec(BY_TENANT)}, "partition_by"),
         (by_spec("[]"), "partition_spec"),
-        (by_spec(spec(field("tenant", 9, "utf8", type="identity"))), "source_ids"),
+        (by_spec(spec(field("org", 9, "utf8", type="identity"))), "source_ids"),
         (by_spec(spec(field("tenant", 1, "int32", type="identity"))), "result_type"),
         (by_spec(spec(field("shard", 0, "int32", type="bucket"))), "buckets"),
     ],

@@ -13,9 +13,9 @@ use uuid::Uuid;
 use super::folders::v1_name;
 use super::journal::{Chain, Plan, mark_committed};
 use super::locations::{Claim, fresh_folder};
+use super::part::Part;
 use super::place::Place;
 use super::tables::{Removed, require_free, take_row};
-use super::target::Part;
 use super::{Catalog, Properties, check_properties};
 use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
@@ -134,6 +134,7 @@ impl Batch {
         if self.versions.iter().any(|(other, ..)| *other == chain) {
             return Err(twice("create two versions of one table and branch"));
         }
+        part.require_direct_writes()?;
         let vetted = table.vet(staged, part.required_schema()).await?;
         table.require_holdable(&vetted).await?;
         self.plan.held.push((chain.clone(), vetted.number));

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Map, Value};
 
 use super::Catalog;
+use super::part::Part;
 use super::place::{Mounted, Place};
-use super::target::{FAN_OUT, Part};
+use super::target::across;
 use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
 use crate::manifest::Kind;
 use crate::page::{Page, Paging};
 use crate::partition::value;
-use crate::table::Revision;
+use crate::table::{Filter, Revision};
 
 pub struct PartitionInfo {
     pub table_id: Vec<String>,
@@ -41,7 +41,7 @@ impl Catalog {
         let selection = self.select(scope, id, mounted, Role::Reader, Error::NamespaceNotFound)?;
         let view = &mounted.view;
         let mut named = Vec::new();
-        for partition in selection.visible_partitions(&view.layout, &view.snapshot)? {
+        for partition in selection.visible_partitions(&view.layout, &view.snapshot, None)? {
             let open = selection.asked().open_levels(partition.spec);
             let is_of_kind = (open.len() == 1) == (kind == Kind::Table);
             let Some(&level) = open.first().filter(|_| is_of_kind) else {
@@ -60,6 +60,7 @@ impl Catalog {
         self: &Arc<Self>,
         scope: &Scope,
         id: &Id,
+        filter: Option<&Filter>,
         paging: &Paging,
         detailed: bool,
     ) -> Result<Page<PartitionInfo>> {
@@ -76,7 +77,10 @@ impl Catalog {
         };
         let selection = self.select(scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
         let (view, (namespace, _)) = (&mounted.view, mounted.split(id));
-        let found = selection.visible_partitions(&view.layout, &view.snapshot)?.into_iter();
+        let filter = filter.map(|filter| filter.bind(&view.layout.arrow_schema)).transpose()?;
+        let found = selection
+            .visible_partitions(&view.layout, &view.snapshot, filter.as_ref())?
+            .into_iter();
         let named = found
             .map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
         let page = paging.sort_and_cut(named.collect::<Result<_>>()?);
@@ -96,8 +100,7 @@ impl Catalog {
             });
         }
         if detailed {
-            let loads: Vec<_> = items.iter_mut().map(PartitionInfo::load_details).collect();
-            stream::iter(loads).buffer_unordered(FAN_OUT).try_collect::<()>().await?;
+            across(items.iter_mut().collect::<Vec<_>>(), PartitionInfo::load_details).await?;
         }
         Ok(Page { items, token: page.token })
     }
@@ -105,9 +108,12 @@ impl Catalog {
 
 impl PartitionInfo {
     async fn load_details(&mut self) -> Result<()> {
-        let dataset = self.part.open(&Revision::default()).await?;
-        self.version = self.part.role.and(dataset.as_ref()).map(|dataset| dataset.version_id());
-        self.num_rows = Some(self.part.count_in(dataset.as_deref(), None).await?);
+        let shard = self.part.read(&Revision::default()).await?;
+        self.version = self.part.role.and(shard.as_ref()).map(|shard| shard.dataset.version_id());
+        self.num_rows = Some(match shard {
+            Some(shard) => shard.count(None).await?,
+            None => 0,
+        });
         Ok(())
     }
 }

@@ -1,23 +1,54 @@
-//! Changing a target's rows and indexes. No change may move a row out of its partition.
+//! Changing a target's rows. No change may move a row out of its partition.
+//!
+//! Lance changes one whole dataset by itself. Anything else is staged for each partition first.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
-use lance::Dataset;
-use lance::dataset::MergeStats;
+use arrow::array::RecordBatch;
+use futures::StreamExt;
 
 use super::insert::set_properties;
+use super::outlet::Change;
+use super::routed::Router;
 use super::target::Target;
 use super::{Properties, check_properties};
 use crate::error::{Error, Result};
 use crate::partition;
 use crate::table::{
-    self, Commit, Filter, Merge, NewIndex, Projection, Query, Revision, RowMask, Rows, Update,
+    self, Assignments, Commit, Filter, Matching, Merge, Revision, RowMask, Rows, Tally, Update,
 };
 
 impl Target {
-    async fn to_change(&self, branch: &Revision) -> Result<Arc<Dataset>> {
-        self.whole()?.to_change(branch).await.map(Arc::new)
+    fn is_staged(&self, branch: &Revision) -> bool {
+        let is_atomic = self.layout().is_some_and(|layout| layout.settings.atomic);
+        branch.is_latest() && (self.is_virtual() || is_atomic)
+    }
+
+    async fn to_change(&self, branch: &Revision) -> Result<Arc<lance::Dataset>> {
+        let part = self.whole()?;
+        let dataset = part.to_change(branch).await?;
+        part.table()?.require_merged_log(&dataset).await?;
+        self.catalog.upkeep.note(part);
+        Ok(Arc::new(dataset))
+    }
+
+    /// What a virtual table gives for its version. The manifest's would show how busy others are.
+    pub(super) fn nominal_version(&self) -> u64 {
+        self.layout().map_or(0, |layout| layout.newest.id.into())
+    }
+
+    /// Runs to its end even if the caller hangs up, which would leave some partitions changed.
+    async fn apply(&self, change: Change) -> Result<(Commit, Tally)> {
+        let target = self.clone();
+        let write = async move { Router::new(&target, &change)?.write(None).await };
+        let written = tokio::spawn(Box::pin(write)).await??;
+        let version = match (written.first(), self.whole()) {
+            (Some(only), _) if !self.is_virtual() => only.version,
+            (_, Ok(part)) => part.pinned().version.unwrap_or(1),
+            _ => self.nominal_version(),
+        };
+        Ok((Commit { version, transaction_id: None }, written.iter().map(|it| it.tally).sum()))
     }
 
     /// Gives the commit and the number of rows changed.
@@ -28,66 +59,49 @@ impl Target {
         properties: Properties,
     ) -> Result<(Commit, u64)> {
         check_properties(&properties)?;
-        let dataset = self.to_change(branch).await?;
-        self.refuse_moves(&dataset, update).await?;
-        let done = update.run(dataset).await?;
-        let manifest = self
-            .partitioned
-            .as_ref()
-            .map_or(self.catalog.manifest(), |partitioned| &partitioned.view.manifest);
-        set_properties(manifest, self.whole()?.clone(), properties).await?;
-        Ok(done)
-    }
-
-    /// Works out the new values of key columns first, and checks that they keep to the partition.
-    async fn refuse_moves(&self, dataset: &Dataset, update: &Update) -> Result<()> {
-        let Some(partitioned) = &self.partitioned else {
-            return Ok(());
-        };
-        let own = partitioned.selection.rows();
-        let schema = dataset.schema();
-        let is_set = |name: &str, column: &str| {
-            schema.field_case_insensitive(column).is_some_and(|field| field.name == name)
-        };
-        let new_value = |name: &str| {
-            update
-                .values
-                .iter()
-                .find(|(column, _)| is_set(name, column))
-                .map(|(_, value)| value.clone())
-        };
-        let keys: std::collections::BTreeSet<&str> = own.columns().into_iter().collect();
-        if keys.iter().all(|name| new_value(name).is_none()) {
-            return Ok(());
+        if !self.is_virtual() || !properties.is_empty() {
+            self.whole()?;
         }
-        let value = |name: &&str| {
-            ((*name).to_owned(), new_value(name).unwrap_or_else(|| Filter::column(name)))
-        };
-        let query = Query {
-            projection: Projection::Aliases(keys.iter().map(value).collect()),
-            filter: update.filter.clone(),
-            // Lance refuses a scan that reads nothing, as one of literals would.
-            with_row_id: true,
-            ..Query::default()
-        };
-        let mut batches = query.run(dataset).await?.batches;
-        while let Some(mut batch) = batches.try_next().await? {
-            batch.remove_column(batch.schema_ref().index_of(lance_core::ROW_ID)?);
-            if own
-                .evaluate(&table::cast_columns(&batch, &partitioned.view.layout.arrow_schema)?)?
-                .has_false()
-            {
+        let mut staged = None;
+        if let Some((layout, selection)) = self.layout().zip(self.selection()) {
+            // Only the staged way sees the new values before they are committed.
+            let is_key = |name: &str| {
+                let column = layout.schema.field_case_insensitive(name).map(|field| &*field.name);
+                column.is_some_and(|column| selection.rows().columns().contains(&column))
+            };
+            let sets_a_key = update.values.iter().any(|(name, _)| is_key(name));
+            if sets_a_key && !branch.is_latest() {
                 return Err(Error::invalid(
-                    "this update would move rows to another partition; delete them here and insert them there",
+                    "key columns cannot be updated on a branch; leave them out",
                 ));
             }
+            if sets_a_key || self.is_staged(branch) {
+                staged = Some(Assignments::new(update, &layout.schema)?);
+            }
         }
-        Ok(())
+        let done = match staged {
+            Some(update) => {
+                self.apply(Change::Update(update)).await.map(|(commit, it)| (commit, it.updated))?
+            }
+            None => update.run(self.to_change(branch).await?).await?,
+        };
+        if !properties.is_empty() {
+            let manifest =
+                self.partitioned.as_ref().map_or(self.catalog.manifest(), |it| &it.view.manifest);
+            set_properties(manifest, self.whole()?.clone(), properties).await?;
+        }
+        Ok(done)
     }
 
     /// Gives the commit and the number of rows deleted.
     pub async fn delete(&self, branch: &Revision, filter: &Filter) -> Result<(Commit, u64)> {
-        table::delete(self.to_change(branch).await?, filter).await
+        let Some(layout) = self.layout().filter(|_| self.is_staged(branch)) else {
+            return table::delete(self.to_change(branch).await?, filter).await;
+        };
+        self.require_exists(branch).await?;
+        let (commit, tally) =
+            self.apply(Change::Delete(Some(filter.bind(&layout.arrow_schema)?))).await?;
+        Ok((commit, tally.deleted))
     }
 
     pub async fn merge(
@@ -95,7 +109,10 @@ impl Target {
         branch: &Revision,
         merge: &Merge,
         rows: Rows,
-    ) -> Result<(Commit, MergeStats)> {
+    ) -> Result<(Commit, Tally)> {
+        if self.is_staged(branch) {
+            return self.merge_staged(merge, rows).await;
+        }
         let is_unwritten = match self.whole() {
             Ok(part) => part.open(branch).await?.is_none(),
             Err(Error::TableNotFound(_)) if branch.is_latest() => true,
@@ -107,30 +124,34 @@ impl Target {
         merge.run(self.to_change(branch).await?, self.own_rows(rows)?).await
     }
 
+    /// A merge into partitions that is worked out again whenever another writer came first.
+    pub async fn merge_staged(&self, merge: &Merge, rows: Rows) -> Result<(Commit, Tally)> {
+        let layout = &self.partitioned()?.view.layout;
+        let rows = table::gather(self.own_rows(rows)?, self.catalog.limits.max_batch_bytes).await?;
+        self.apply(Change::Merge(Box::new(Matching::new(merge, &layout.schema, rows)?))).await
+    }
+
     /// Writes the first version with no rows, so that merges which race for it still match.
-    async fn merge_into_nothing(&self, merge: &Merge, rows: Rows) -> Result<(Commit, MergeStats)> {
+    async fn merge_into_nothing(&self, merge: &Merge, rows: Rows) -> Result<(Commit, Tally)> {
         let rows = self.own_rows(rows)?;
         // A dry run first, so that a merge that cannot work creates nothing.
-        let schema = self
-            .partitioned
-            .as_ref()
-            .map_or(&rows.schema, |partitioned| &partitioned.view.layout.arrow_schema);
+        let schema = self.layout().map_or(&rows.schema, |layout| &layout.arrow_schema);
         let no_rows = Rows::of(rows.schema.clone(), Vec::new());
         merge.run(Arc::new(table::empty_dataset(schema).await?), no_rows).await?;
         let part = self.write_empty(rows.schema.clone()).await?;
         merge.run(Arc::new(part.to_change(&Revision::default()).await?), rows).await
     }
 
-    /// Fills in and checks the key columns of rows for one partition, and adds no other column.
-    fn own_rows(&self, rows: Rows) -> Result<Rows> {
+    /// Fills in and checks the key columns of rows, and adds no other column.
+    pub fn own_rows(&self, rows: Rows) -> Result<Rows> {
         let Some(partitioned) = &self.partitioned else {
             return Ok(rows);
         };
         let (layout, selection) = (partitioned.view.layout.clone(), partitioned.selection.clone());
-        let keys = selection.rows().columns();
+        let keys: BTreeSet<_> = selection.rows().columns().into_iter().collect();
         let fields = layout.arrow_schema.fields().iter().enumerate();
         let kept = fields.filter(|(_, field)| {
-            keys.contains(&field.name().as_str()) || rows.schema.index_of(field.name()).is_ok()
+            keys.contains(field.name().as_str()) || rows.schema.index_of(field.name()).is_ok()
         });
         let schema = Arc::new(
             layout.arrow_schema.project(&kept.map(|(position, _)| position).collect::<Vec<_>>())?,
@@ -139,15 +160,7 @@ impl Target {
             let (schema, limits) = (schema.clone(), self.catalog.limits);
             move |batch| partition::admit(&layout, &schema, &selection, &batch, &limits)
         };
-        admit(arrow::array::RecordBatch::new_empty(rows.schema))?;
+        admit(RecordBatch::new_empty(rows.schema))?;
         Ok(Rows { schema, batches: rows.batches.map(move |batch| admit(batch?)).boxed() })
-    }
-
-    pub async fn create_index(&self, branch: &Revision, index: NewIndex) -> Result<Commit> {
-        index.build(self.whole()?.to_change(branch).await?).await
-    }
-
-    pub async fn drop_index(&self, branch: &Revision, name: &str) -> Result<Commit> {
-        table::drop_index(self.whole()?.to_change(branch).await?, name).await
     }
 }

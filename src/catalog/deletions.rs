@@ -116,8 +116,8 @@ impl Deletions {
     /// Notes that folders are empty, and keeps their records for as long as that may change.
     pub async fn mark_emptied(&self, deletions: Vec<Deletion>) -> Result<()> {
         let hold = |location: &str| match self.credentials {
+            CredentialLife::None | CredentialLife::WhileTableLives(_) if is_drawn_at_random(location) => Some(GRACE),
             CredentialLife::None => None,
-            CredentialLife::WhileTableLives(_) if is_drawn_at_random(location) => Some(GRACE),
             CredentialLife::WhileTableLives(life) | CredentialLife::Fixed(life) => {
                 Some(life + GRACE)
             }
@@ -158,6 +158,12 @@ impl Deletions {
             Ok(())
         });
         commit.await
+    }
+
+    pub async fn unemptied(&self) -> Result<Vec<Deletion>> {
+        let pending = self.pending().await?;
+        let fresh = pending.descendants("", None).take_while(|record| !is_emptied(record));
+        Ok(fresh.map(Deletion::read).collect())
     }
 
     pub async fn due(&self) -> Result<Vec<Deletion>> {

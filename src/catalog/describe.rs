@@ -24,8 +24,7 @@ impl Target {
         {
             let layout = &partitioned.view.layout;
             return Ok(Some(Details {
-                // The manifest's version would show how busy other tenants are.
-                version: layout.newest.id.into(),
+                version: self.nominal_version(),
                 schema: (&layout.schema).into(),
                 metadata: HashMap::new(),
                 stats: None,

@@ -12,11 +12,11 @@ use tokio::sync::Mutex;
 
 use super::Catalog;
 use super::locations::is_safe_in_path;
-use super::target::FAN_OUT;
 use crate::error::Result;
 use crate::id::{DELIMITER, Id};
 use crate::manifest::{Entry, Snapshot};
 use crate::storage::Location;
+use crate::table::FAN_OUT;
 
 const RESERVED: &str = ".lance-reserved";
 const DEREGISTERED: &str = ".lance-deregistered";

@@ -1,42 +1,56 @@
-//! Tags, branches and restoring, on one whole dataset.
+//! Branches and restoring, on one whole dataset.
 
 use std::sync::Arc;
 
 use lance::Dataset;
-use lance::dataset::refs::{BranchContents, TagContents};
+use lance::dataset::refs::BranchContents;
 
-use super::target::Part;
-use crate::error::Result;
+use super::part::{Part, only_declared};
+use super::publish::Base;
+use crate::error::{Error, Result};
 use crate::page::{Page, Paging};
-use crate::table::{Commit, RefKind, Revision};
+use crate::table::{self, Commit, RefKind, Revision, schema};
 
 impl Part {
+    /// Restores a version of a branch. The latest version of a partition need not have the
+    /// namespace's schema: this is how one that got out of line is brought back.
     pub async fn restore(&self, revision: &Revision) -> Result<Commit> {
         self.require_unpinned()?;
-        self.table()?.restore(revision, self.required_schema()).await
+        let old = self.open(revision).await?.ok_or_else(|| revision.not_found())?;
+        let version = old.version_id();
+        if let Some(difference) =
+            self.required_schema().and_then(|it| schema::difference(old.schema(), it))
+        {
+            return Err(Error::SchemaMismatch(format!(
+                "a partition must keep the schema of its namespace, but in version {version} {difference}"
+            )));
+        }
+        let branch = Revision::on_branch(revision.branch.as_deref())?;
+        if self.home.is_none() || !branch.is_latest() {
+            let restore = |mut dataset| async move {
+                table::restore(&mut dataset, version).await.map(|()| (dataset, ()))
+            };
+            return Ok(self.alter(&branch, restore).await?.0);
+        }
+        let restored = self.advance(|base| self.restore_on(base, version)).await?;
+        let restored = self.table()?.open(&Revision { version: restored, ..branch }).await?;
+        Ok(Commit::of(&*restored.ok_or_else(only_declared)?).await)
     }
 
-    pub async fn tags(&self, paging: &Paging) -> Result<Page<(String, TagContents)>> {
-        self.table()?.refs(RefKind::Tag, paging).await
-    }
-
-    pub async fn tag(&self, name: &str) -> Result<TagContents> {
-        self.table()?.tag(name).await
-    }
-
-    pub async fn create_tag(&self, name: &str, at: &Revision) -> Result<()> {
-        let dataset = self.to_name(at).await?;
-        self.table()?.create_tag(name, &dataset).await
-    }
-
-    pub async fn move_tag(&self, name: &str, to: &Revision) -> Result<()> {
-        let dataset = self.to_name(to).await?;
-        self.table()?.move_tag(name, &dataset).await
-    }
-
-    pub async fn delete_tag(&self, name: &str) -> Result<()> {
-        self.require_unpinned()?;
-        self.table()?.delete_tag(name).await
+    /// Restores a version of a partition, but for what the server has noted in it since.
+    pub(super) async fn restore_on(
+        &self,
+        Base { dataset, mut guard, .. }: Base,
+        version: u64,
+    ) -> Result<Option<u64>> {
+        let head = dataset.ok_or_else(only_declared)?;
+        if table::is_sealed(head.manifest()) {
+            return Err(Error::sealed());
+        }
+        let noted = head.config().get_key_value(super::part::UNPUBLISHED);
+        guard.notes.extend(noted.map(|(key, value)| (key.clone(), value.clone())));
+        let mut dataset = self.table()?.guarded(&head, &guard).await?;
+        table::restore(&mut dataset, version).await.map(|()| Some(dataset.version_id()))
     }
 
     pub async fn branches(&self, paging: &Paging) -> Result<Page<(String, BranchContents)>> {
@@ -44,6 +58,7 @@ impl Part {
     }
 
     pub async fn create_branch(&self, name: &str, from: &Revision) -> Result<Commit> {
+        self.require_direct_writes()?;
         let source = self.to_name(from).await?;
         self.table()?.create_branch(name, &source).await
     }
@@ -54,7 +69,7 @@ impl Part {
     }
 
     /// The version that a tag or branch is to point at.
-    async fn to_name(&self, revision: &Revision) -> Result<Arc<Dataset>> {
+    pub(super) async fn to_name(&self, revision: &Revision) -> Result<Arc<Dataset>> {
         self.require_unpinned()?;
         self.written(revision).await
     }

@@ -8,10 +8,13 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 
 use super::locations::fresh_folder;
+use super::outlet::Change;
+use super::part::Part;
 use super::place::Place;
+use super::routed::{Router, Written};
 use super::tables::require_unchanged;
-use super::target::{Part, Target};
-use super::{Catalog, CreateMode, Properties, check_properties, routed};
+use super::target::Target;
+use super::{Catalog, CreateMode, Properties, check_properties};
 use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -19,7 +22,7 @@ use crate::manifest::{Entry, Manifest};
 use crate::table::{Draft, Revision, Rows, WriteMode};
 
 pub struct Inserted {
-    pub rows: usize,
+    pub rows: u64,
     /// The new version, if the target is one dataset.
     pub version: Option<u64>,
 }
@@ -49,7 +52,8 @@ impl Catalog {
             }
             Place::Partitioned(mounted) => {
                 let manifest = mounted.view.manifest.clone();
-                let target = self.partitioned_target(scope, id.clone(), mounted, Role::Writer)?;
+                let target =
+                    self.partitioned_target(scope, id.clone(), mounted, Role::Writer).await?;
                 (manifest, target.create_partition(write_mode, &properties, rows).await)
             }
         };
@@ -113,7 +117,7 @@ impl Catalog {
     pub(super) async fn commit(&self, draft: Draft) -> Result<u64> {
         let refusal = match self.is_live(draft.location()).await {
             Ok(true) => return draft.commit().await,
-            Ok(false) => Error::Conflict("the table was dropped during this write".into()),
+            Ok(false) => super::publish::dropped(),
             Err(error) => error,
         };
         draft.abandon().await;
@@ -154,28 +158,66 @@ fn is_v1(entry: &Entry) -> bool {
 impl Part {
     /// Begins a write on top of the latest version of a branch.
     pub(super) async fn draft(&self, branch: &Revision, mode: WriteMode) -> Result<Draft> {
-        self.require_unpinned()?;
-        let base = self.open(branch).await?;
-        if base.is_some() && mode == WriteMode::Create {
+        let draft = if self.home.is_some() && branch.is_latest() {
+            let base = self.head().await?;
+            base.as_deref().map(|base| self.require_changeable(base)).transpose()?;
+            let mut draft = Draft::new(self.table()?, base, mode);
+            draft.guard = self.guard(false);
+            draft
+        } else {
+            self.require_direct_writes()?;
+            Draft::new(self.table()?, self.open(branch).await?, mode)
+        };
+        if draft.base().is_some() && mode == WriteMode::Create {
             return Err(taken());
         }
-        Ok(Draft::new(self.table()?, base, mode))
+        Ok(draft)
     }
 }
 
 impl Target {
+    async fn write_rows(
+        &self,
+        branch: &Revision,
+        mode: WriteMode,
+        properties: &Properties,
+        rows: Rows,
+    ) -> Result<Vec<Written>> {
+        let partitioned = self.for_writing()?;
+        let is_atomic = partitioned.view.layout.settings.atomic;
+        let (change, mode) = match mode {
+            WriteMode::Overwrite if is_atomic || self.is_virtual() => {
+                (Change::Replace, WriteMode::Append)
+            }
+            WriteMode::Create if is_atomic => (Change::Create, WriteMode::Append),
+            _ => (Change::Append, mode),
+        };
+        let mut router = Router::new(self, &change)?;
+        (router.branch, router.mode, router.properties) =
+            (branch.clone(), mode, properties.clone());
+        match partitioned.full(&self.id, self.role) {
+            Ok(values) => router.require(values).await?,
+            Err(refusal) if !branch.is_latest() => return Err(refusal),
+            Err(_) => {}
+        }
+        Box::pin(router.write(Some(rows))).await
+    }
+
     pub async fn insert(&self, branch: &Revision, mode: WriteMode, rows: Rows) -> Result<Inserted> {
         if self.partitioned.is_some() {
-            let written = routed::write(self, branch, mode, &Properties::new(), rows).await?;
+            let written = self.write_rows(branch, mode, &Properties::new(), rows).await?;
             let only = written.first().filter(|_| !self.is_virtual());
             return Ok(Inserted {
-                rows: written.iter().map(|part| part.rows).sum(),
+                rows: written.iter().map(|part| part.tally.inserted).sum(),
                 version: only.map(|part| part.version),
             });
         }
         let mut draft = self.whole()?.draft(branch, mode).await?;
         draft.write(rows).await?;
-        Ok(Inserted { rows: draft.num_rows(), version: Some(self.catalog.commit(draft).await?) })
+        Ok(Inserted {
+            rows: draft.num_rows() as u64,
+            version: Some(self.catalog.commit(draft).await?),
+        })
     }
 
     /// Gives an unwritten table or partition its first version, unless another request does.
@@ -200,8 +242,9 @@ impl Target {
         properties: &Properties,
         rows: Rows,
     ) -> Result<(Part, u64)> {
-        let written =
-            routed::write(self, &Revision::default(), mode, properties, rows).await?.pop();
+        self.partitioned()?.full(&self.id, self.role)?;
+        let written = self.write_rows(&Revision::default(), mode, properties, rows).await?;
+        let written = written.into_iter().find(|written| !written.part.is_of_older_spec());
         let written =
             written.ok_or_else(|| Error::internal("a full selector wrote no partition"))?;
         Ok((written.part, written.version))

@@ -15,10 +15,10 @@ use uuid::Uuid;
 
 use super::Catalog;
 use super::deletions::GRACE;
-use super::target::FAN_OUT;
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry, Snapshot};
 use crate::storage::Location;
+use crate::table::FAN_OUT;
 
 pub(super) const BATCHES: &str = "pennon.batches";
 

@@ -8,7 +8,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Catalog;
 use super::mount::{MOUNT, View};
 use super::place::{Place, require_namespace};
-use super::target::FAN_OUT;
 use crate::auth::{Role, Scope};
 use crate::error::Result;
 use crate::id::{DELIMITER, Id, segments_of};
@@ -16,6 +15,7 @@ use crate::manifest::{Entry, Kind, Snapshot};
 use crate::page::{Page, Paging, bad_token};
 use crate::partition::{Layout, Selection, Selector};
 use crate::storage::Location;
+use crate::table::FAN_OUT;
 
 /// A table in a list. Its location is worked out only if the list must look at its files.
 struct Listed {
@@ -204,7 +204,10 @@ impl Walk<'_> {
                 break;
             }
             let parent = row.id().rsplit_once(DELIMITER).map_or("", |(parent, _)| parent);
-            if row.kind() == Kind::Table && self.scope.role_in(&segments_of(parent)).is_some() {
+            if row.kind() == Kind::Table
+                && !super::adoption::is_anchor(row)
+                && self.scope.role_in(&segments_of(parent)).is_some()
+            {
                 let position = (Some(start.clone()), row.id().into(), String::new());
                 self.found.push((position, self.catalog.listed(row.id(), row)));
             } else if let Some(folder) =
@@ -226,7 +229,7 @@ impl Walk<'_> {
         let after =
             self.after.as_ref().filter(|(_, row, _)| row == namespace).map(|(.., name)| name);
         let mut found = Vec::new();
-        for partition in selection.visible_partitions(&view.layout, &view.snapshot)? {
+        for partition in selection.visible_partitions(&view.layout, &view.snapshot, None)? {
             let name = [path.clone(), partition.segments(&view.layout)?].concat().join(DELIMITER);
             if Some(&name) > after {
                 let position = (start.cloned(), namespace.to_owned(), name.clone());

@@ -3,6 +3,7 @@
 //! Every public method takes a [`Scope`](crate::auth::Scope) and checks it before it reveals or
 //! changes anything. A dataset is reached only through a [`Target`].
 
+mod adoption;
 mod batch;
 mod browse;
 mod changes;
@@ -10,7 +11,9 @@ mod columns;
 mod deletions;
 mod describe;
 mod folders;
+mod forget;
 mod history;
+mod indexes;
 mod insert;
 pub mod jobs;
 mod journal;
@@ -18,14 +21,22 @@ mod listing;
 mod locations;
 mod mount;
 mod namespaces;
+mod outlet;
+mod part;
 mod partitions;
 mod place;
+mod publish;
 mod reads;
 mod removal;
+mod repartition;
+mod reshape;
 mod routed;
+mod snapshots;
 mod sweeper;
 mod tables;
 mod target;
+mod tasks;
+mod upkeep;
 mod versions;
 
 use std::collections::HashMap;
@@ -37,18 +48,23 @@ pub use columns::Changed;
 pub use deletions::CredentialLife;
 pub use describe::Details;
 pub use namespaces::DropBehavior;
+pub use part::Part;
+pub use reads::Reading;
 pub use tables::Removed;
-pub use target::{Part, Target};
+pub use target::Target;
+pub use upkeep::UpkeepOptions;
 
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::manifest::{Entry, Manifest, ManifestOptions};
-use crate::storage::Storage;
+use crate::partition::FilterText;
+use crate::storage::{Location, Storage};
 use crate::table::Tables;
 
 /// Every replica keeps every row's properties in memory.
 const LARGEST_PROPERTIES: usize = 64 << 10;
 
+const CHECKED_VERSIONS: u64 = 65_536;
 const OWN_PROPERTIES: &str = "pennon.";
 
 pub type Properties = HashMap<String, String>;
@@ -70,6 +86,9 @@ pub struct Catalog {
     tables: Tables,
     limits: Limits,
     read_only: bool,
+    upkeep: upkeep::Upkeep,
+    /// Whether a version of a partition, known by its time, has no row that passes a filter.
+    without_rows: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
 }
 
 impl Catalog {
@@ -79,6 +98,7 @@ impl Catalog {
         credentials: CredentialLife,
         tables: Tables,
         limits: Limits,
+        upkeep: UpkeepOptions,
     ) -> Result<Self> {
         Ok(Self {
             root: Arc::new(mount::Mount::new(storage.root().clone(), options.clone())?),
@@ -89,6 +109,8 @@ impl Catalog {
             storage,
             limits,
             read_only: options.read_only,
+            upkeep: upkeep::Upkeep::new(upkeep),
+            without_rows: moka::future::Cache::new(CHECKED_VERSIONS),
         })
     }
 

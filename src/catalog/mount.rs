@@ -22,6 +22,8 @@ const OPEN_MOUNTS: u64 = 1024;
 pub(super) struct Mount {
     pub manifest: Manifest,
     parsed: ArcSwapOption<Parsed>,
+    /// Held by whoever runs the namespace's task in this process.
+    pub task_turn: tokio::sync::Mutex<()>,
 }
 
 struct Parsed {
@@ -33,6 +35,7 @@ struct Parsed {
 /// A partitioned namespace at one moment.
 #[derive(Clone)]
 pub(super) struct View {
+    pub mount: Arc<Mount>,
     pub manifest: Manifest,
     pub snapshot: Arc<Snapshot>,
     pub layout: Arc<Layout>,
@@ -40,10 +43,14 @@ pub(super) struct View {
 
 impl Mount {
     pub fn new(folder: Location, options: ManifestOptions) -> Result<Self> {
-        Ok(Self { manifest: Manifest::new(folder, options)?, parsed: ArcSwapOption::empty() })
+        Ok(Self {
+            manifest: Manifest::new(folder, options)?,
+            parsed: ArcSwapOption::empty(),
+            task_turn: tokio::sync::Mutex::default(),
+        })
     }
 
-    pub fn view(&self, snapshot: Arc<Snapshot>) -> Result<View> {
+    pub fn view(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Result<View> {
         let layout = match self.parsed.load().as_deref() {
             Some(parsed) if parsed.version == snapshot.version() => parsed.layout.clone(),
             known => {
@@ -60,7 +67,13 @@ impl Mount {
                 layout
             }
         };
-        Ok(View { manifest: self.manifest.clone(), snapshot, layout })
+        Ok(View { mount: self.clone(), manifest: self.manifest.clone(), snapshot, layout })
+    }
+}
+
+impl View {
+    pub async fn refreshed(&self) -> Result<Self> {
+        self.mount.view(self.manifest.latest().await?)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::adoption::Adoptee;
 use super::journal::BATCHES;
 use super::locations::fresh_folder;
 use super::mount::{GUARD, MOUNT, MOUNTED_AT};
@@ -11,7 +12,7 @@ use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
-use crate::partition::{self, Layout, tree};
+use crate::partition::{self, Definition, Layout, tree};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DropBehavior {
@@ -37,21 +38,40 @@ impl Catalog {
             };
         }
         self.limits.check_name(id.name())?;
-        let layout = partition::define(&mut properties, id.segments().len(), &self.limits)?;
+        let definition = Definition::take(&mut properties, &self.limits)?;
         check_properties(&properties)?;
         if id.parent().is_empty() && self.folder_table(&root, id.name()).await?.is_some() {
             return Err(taken_by_table(&object_id));
         }
 
         let mut rows = Vec::new();
-        let mut mount = None;
-        if let Some(layout) = layout {
-            let folder = mount.insert(self.create_mount(&object_id, layout).await?);
+        let (mut mount, mut adoptee) = (None, None);
+        if let Some(definition) = definition {
+            if let Some(location) = &definition.adopt {
+                // Adopting changes the dataset, so it must not turn out to have been for nothing.
+                require_namespace(&root, id.parent())?;
+                match root.get(&object_id) {
+                    None => {
+                        adoptee =
+                            Some(Arc::new(self.adoptee(scope, id, &object_id, location).await?));
+                    }
+                    Some(_) if mode == CreateMode::ExistOk => {
+                        return self.describe_namespace(scope, id).await;
+                    }
+                    Some(_) => return Err(Error::NamespaceExists(object_id)),
+                }
+            }
+            let adopted = adoptee
+                .as_ref()
+                .map(|it| (it.dataset.schema(), it.dataset.manifest().max_field_id()));
+            let layout = definition.layout(adopted, id.segments().len(), &self.limits)?;
+            let folder = mount
+                .insert(Box::pin(self.create_mount(&object_id, layout, adoptee.clone())).await?);
             properties.insert(MOUNT.into(), folder.clone());
             rows.push(Entry::namespace(&[&object_id, GUARD].join(DELIMITER)));
         }
         rows.push(Entry::namespace(&object_id).with_properties(&properties));
-        let outcome = self.put_namespace(id.clone(), mode, rows).await;
+        let outcome = self.put_namespace(id.clone(), mode, rows, adoptee).await;
 
         // After a storage failure the commit may have landed all the same, so the folder stays.
         let unused = !matches!(outcome, Ok(true) | Err(Error::Unavailable(_) | Error::Internal(_)));
@@ -66,12 +86,24 @@ impl Catalog {
     }
 
     /// Writes the manifest of a new partitioned namespace into a new folder.
-    async fn create_mount(&self, object_id: &str, layout: Layout) -> Result<String> {
+    async fn create_mount(
+        &self,
+        object_id: &str,
+        layout: Layout,
+        adoptee: Option<Arc<Adoptee>>,
+    ) -> Result<String> {
+        let mut adopted = None;
+        if let Some(adoptee) = adoptee {
+            adopted = Some((adoptee.fit(&layout).await?, adoptee));
+        }
         let (folder, object_id) = (fresh_folder(object_id), object_id.to_owned());
         let mount = self.mounts.at(&folder)?;
         let record = mount.manifest.commit(move |edit| {
             edit.set_metadata(MOUNTED_AT, &object_id);
-            layout.record(edit)
+            layout.record(edit)?;
+            let put =
+                |(version, it): &(u64, Arc<Adoptee>)| it.put(edit, &layout, (1, &[]), *version);
+            adopted.as_ref().map(put).transpose().map(drop)
         });
         record.await.map(|()| folder)
     }
@@ -82,6 +114,7 @@ impl Catalog {
         id: Id,
         mode: CreateMode,
         rows: Vec<Entry>,
+        adoptee: Option<Arc<Adoptee>>,
     ) -> Result<bool> {
         let object_id = id.to_string();
         let put = {
@@ -89,7 +122,10 @@ impl Catalog {
             move |edit: &mut Edit| {
                 require_namespace(edit, id.parent())?;
                 match edit.get(&object_id).map(Entry::kind) {
-                    None => rows.iter().try_for_each(|row| edit.put(row.clone())).map(|()| true),
+                    None => {
+                        adoptee.iter().try_for_each(|adoptee| adoptee.anchor(edit))?;
+                        rows.iter().try_for_each(|row| edit.put(row.clone())).map(|()| true)
+                    }
                     Some(Kind::Namespace) if mode == CreateMode::ExistOk => Ok(false),
                     Some(Kind::Namespace) => Err(Error::NamespaceExists(object_id.clone())),
                     Some(_) => Err(taken_by_table(&object_id)),
@@ -170,18 +206,15 @@ impl Catalog {
                 .and_then(|root| root.get(&namespace.join(DELIMITER)).map(Entry::properties));
             let mut properties = row.unwrap_or_default();
             properties.extend(view.snapshot.metadata().clone());
-            properties.remove(MOUNTED_AT);
-            properties.remove(BATCHES);
+            // A pending task can name another tenant.
+            properties.retain(|key, _| key == MOUNT || !key.starts_with(super::OWN_PROPERTIES));
             return Ok(properties);
         }
         let (asked, spec) = (selection.asked(), selection.spec(&view.layout)?);
         if asked.is_empty() {
-            return Ok(Properties::from([(
-                "partition_spec".into(),
-                spec.to_json(&view.layout.schema)?,
-            )]));
+            return Ok(Properties::from([("partition_spec".into(), spec.to_json()?)]));
         }
-        let found = selection.visible_partitions(&view.layout, &view.snapshot)?;
+        let found = selection.visible_partitions(&view.layout, &view.snapshot, None)?;
         let partition = found.first().ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
         let open = asked.open_levels(partition.spec);
         let levels = partition.spec.fields.iter().zip(&partition.values).enumerate();

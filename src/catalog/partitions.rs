@@ -1,16 +1,16 @@
-//! The life of a partition: created exactly once under any race, and dropped with its files.
+//! The life of a partition: created exactly once under any race.
 
 use datafusion::scalar::ScalarValue;
 
 use super::locations::fresh_folder;
 use super::mount::{MOUNTED_AT, View, is_mounted};
-use super::tables::Removed;
-use super::target::{Part, Partitioned, Target};
+use super::part::Part;
+use super::target::{Partitioned, Target};
 use super::{Catalog, Properties};
 use crate::error::{Error, Result};
-use crate::limits::within;
+use crate::limits::{Limits, within};
 use crate::manifest::{Entry, Snapshot};
-use crate::partition::{Partition, tree};
+use crate::partition::{Layout, Partition, tree};
 
 /// In the metadata of a mounted manifest: a drop found the namespace empty, and it must stay so.
 const CLOSED: &str = "pennon.closed";
@@ -37,13 +37,8 @@ impl Catalog {
         view: &View,
         proposals: Vec<Proposal>,
     ) -> Result<Vec<Entry>> {
-        let (layout, limit) = (view.layout.clone(), self.limits.max_partitions);
+        let (layout, limits) = (view.layout.clone(), self.limits);
         let create = view.manifest.commit(move |edit| {
-            if edit.metadata().contains_key(CLOSED) || edit.metadata().is_empty() {
-                return Err(Error::Conflict(
-                    "this namespace is being dropped; drop it again and create it anew".into(),
-                ));
-            }
             let mut rows = Vec::new();
             for (values, proposed) in &proposals {
                 rows.push(match tree::get(edit, &layout.newest, values)? {
@@ -51,8 +46,7 @@ impl Catalog {
                     None => tree::insert(edit, &layout.newest, values, proposed)?,
                 });
             }
-            within("partitions in a namespace", tree::count(edit), limit, "--max-partitions")?;
-            Ok(rows)
+            require_room(edit, &layout, &limits).map(|()| rows)
         });
         let outcome = create.await;
         // A drop deletes the version that closed the manifest, and a slow commit can then take
@@ -82,11 +76,28 @@ impl Catalog {
     }
 }
 
+/// Refuses a commit that added partitions under `layout`, if the namespace cannot take them.
+pub(super) fn require_room(edited: &Snapshot, layout: &Layout, limits: &Limits) -> Result<()> {
+    if edited.metadata().contains_key(CLOSED) || edited.metadata().is_empty() {
+        return Err(Error::Conflict(
+            "this namespace is being dropped; drop it again and create it anew".into(),
+        ));
+    }
+    if !layout.is_current(edited.metadata())? {
+        return Err(Error::reshaping());
+    }
+    within(
+        "partitions in a namespace",
+        tree::count(edited),
+        limits.max_partitions,
+        "--max-partitions",
+    )
+}
+
 impl Target {
     /// The partitioned side of a target that is about to be written.
     pub(super) fn for_writing(&self) -> Result<&Partitioned> {
-        let partitioned =
-            self.partitioned.as_ref().ok_or_else(|| Error::internal("not a partitioned target"))?;
+        let partitioned = self.partitioned()?;
         let layout = &partitioned.view.layout;
         if partitioned.selection.spec(layout)?.id != layout.newest.id {
             return Err(Error::invalid(format!(
@@ -99,7 +110,7 @@ impl Target {
 
     /// The part for a row of the newest spec.
     pub(super) fn part_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<Part> {
-        let Partitioned { view, selection } = self.for_writing()?;
+        let Partitioned { view, selection, .. } = self.for_writing()?;
         let spec = &view.layout.newest;
         self.catalog.partition_part(view, selection, &Partition { spec, values, entry })
     }
@@ -109,6 +120,7 @@ impl Target {
         let values = partitioned.full(&self.id, self.role)?;
         let proposed =
             self.catalog.propose(&partitioned.view, &values)?.with_properties(properties);
+        self.part_for(values.clone(), &proposed)?.require_direct_writes()?;
         let rows = self
             .catalog
             .create_partitions(&partitioned.view, vec![(values.clone(), proposed.clone())])
@@ -117,46 +129,5 @@ impl Target {
             Some(row) => self.part_for(values, row),
             None => Err(Error::TableExists(self.id.to_string())),
         }
-    }
-
-    pub(super) async fn drop_partitions(self) -> Result<Removed> {
-        let Some(Partitioned { view, selection }) = self.partitioned else {
-            return Err(Error::internal("not a partitioned target"));
-        };
-        // A key may stand in for the selector here too, but only for one partition.
-        let names_one = selection.only_partition(selection.spec(&view.layout)?).is_ok();
-        if selection.takes_everything() || (selection.asked().is_empty() && !names_one) {
-            return Err(Error::invalid(
-                "the selector is empty; name the partitions to drop, or drop the namespace with behavior Cascade",
-            ));
-        }
-        let (layout, id) = (view.layout.clone(), self.id.to_string());
-        let choose = move |snapshot: &Snapshot| {
-            let found = selection.partitions(&layout, snapshot)?;
-            if found.iter().any(|partition| selection.filter_in(partition).is_some()) {
-                return Err(Error::Unsupported(format!(
-                    "{id:?} selects only some rows of a partition, and DropTable removes whole ones; name the partition"
-                )));
-            }
-            if found.is_empty() {
-                return Err(Error::TableNotFound(id.clone()));
-            }
-            Ok(found.iter().map(|partition| partition.entry.clone()).collect())
-        };
-        let prune = |edit: &mut crate::manifest::Edit, rows: &[Entry]| {
-            for row in rows {
-                tree::prune(edit, row.id());
-            }
-            edit.exclude_stock_writers();
-            Ok(())
-        };
-        let rows = self.catalog.remove(&view.manifest, choose, prune).await?;
-        Ok(match rows.as_slice() {
-            [row] => Removed {
-                location: self.catalog.location_of(view.manifest.root(), row).ok(),
-                properties: row.properties(),
-            },
-            _ => Removed::default(),
-        })
     }
 }

@@ -10,10 +10,10 @@ use super::deletions::Deletion;
 use super::folders::v1_name;
 use super::locations::Claim;
 use super::mount::MOUNT;
-use super::target::FAN_OUT;
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry, Kind, Manifest, Snapshot};
 use crate::storage::Location;
+use crate::table::FAN_OUT;
 
 const ATTEMPTS: usize = 8;
 
@@ -25,6 +25,17 @@ impl Catalog {
         manifest: &Manifest,
         choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
         finish: impl Fn(&mut Edit, &[Entry]) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Vec<Entry>> {
+        self.remove_rows(manifest, choose, finish, true).await
+    }
+
+    /// Unless the files go `at_once`, they are left to the sweeper.
+    pub(super) async fn remove_rows(
+        self: &Arc<Self>,
+        manifest: &Manifest,
+        choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
+        finish: impl Fn(&mut Edit, &[Entry]) -> Result<()> + Send + Sync + 'static,
+        at_once: bool,
     ) -> Result<Vec<Entry>> {
         let steps = Arc::new((choose, finish));
         for _ in 0..ATTEMPTS {
@@ -61,7 +72,9 @@ impl Catalog {
                 postponed(&cause);
             }
             if let Some(rows) = outcome? {
-                self.empty(gone, records).await;
+                if at_once {
+                    self.empty(gone, records).await;
+                }
                 return Ok(rows);
             }
         }
@@ -102,7 +115,7 @@ impl Catalog {
 
     pub(super) async fn delete_folder(&self, folder: &Location) -> Result<()> {
         let stored = self.stored_text(folder);
-        self.tables.forget(folder);
+        self.tables.forget(folder).await;
         self.mounts.forget(&stored);
         folder.delete_all().await?;
         if v1_name(&stored).is_some() {

@@ -1,7 +1,7 @@
-//! Writing a stream of rows into the partitions that they belong to.
+//! A write to many partitions.
 //!
 //! Rows wait in memory, within a budget, and go to each partition as uncommitted files. Only when
-//! the whole stream has been checked are new partitions created and the files committed.
+//! every partition's share has been worked out are new partitions created and the files committed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,105 +11,125 @@ use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Properties;
-use super::target::{FAN_OUT, Part, Partitioned, Target};
+use super::outlet::{Change, Outlet};
+use super::part::Part;
+use super::publish::commit_together;
+use super::target::{Partitioned, Target, across, each_to_its_end};
 use crate::error::{Error, Result};
-use crate::id::DELIMITER;
 use crate::limits::within;
-use crate::partition::{self, Partition, tree};
-use crate::table::{Draft, Revision, Rows, WriteMode, size_of_batch};
+use crate::partition::{self, tree};
+use crate::table::{Matching, Revision, Rows, Tally, WriteMode, size_of_batch};
 
 const BUFFER_BYTES: usize = 128 << 20;
 
 pub(super) struct Written {
     pub part: Part,
-    pub rows: usize,
+    pub tally: Tally,
     pub version: u64,
 }
 
-struct Router<'a> {
+pub(super) struct Router<'a> {
     target: &'a Target,
     partitioned: &'a Partitioned,
-    branch: &'a Revision,
-    mode: WriteMode,
-    properties: &'a Properties,
-    outlets: HashMap<Vec<ScalarValue>, Outlet>,
+    change: &'a Change,
+    /// By spec and values.
+    outlets: HashMap<(u32, Vec<ScalarValue>), Outlet<'a>>,
     new_partitions: usize,
+    /// The rest applies to a full selector alone.
+    pub branch: Revision,
+    pub mode: WriteMode,
+    pub properties: Properties,
 }
 
-/// The rows of this request for one partition.
-struct Outlet {
-    part: Part,
-    /// Whether `part` is only proposed, in a folder that no manifest names.
-    is_new: bool,
-    draft: Option<Draft>,
-    waiting: Vec<RecordBatch>,
-    waiting_bytes: usize,
-}
-
-pub(super) async fn write(
-    target: &Target,
-    branch: &Revision,
-    mode: WriteMode,
-    properties: &Properties,
-    rows: Rows,
-) -> Result<Vec<Written>> {
-    let partitioned = target.for_writing()?;
-    let mut router = Router {
-        target,
-        partitioned,
-        branch,
-        mode,
-        properties,
-        outlets: HashMap::new(),
-        new_partitions: 0,
-    };
-    match partitioned.full(&target.id, target.role) {
-        // A full selector writes its partition even with no rows, and is refused before the upload.
-        Ok(values) => router.outlet(values)?.begin(branch, mode).await.map(drop)?,
-        Err(refusal) if mode != WriteMode::Append || !branch.is_latest() => return Err(refusal),
-        Err(_) => {}
+impl<'a> Router<'a> {
+    pub fn new(target: &'a Target, change: &'a Change) -> Result<Self> {
+        Ok(Self {
+            target,
+            partitioned: target.partitioned()?,
+            change,
+            outlets: HashMap::new(),
+            new_partitions: 0,
+            branch: Revision::default(),
+            mode: WriteMode::Append,
+            properties: Properties::new(),
+        })
     }
-    if let Err(error) = router.stage(rows).await {
-        router.abandon().await;
-        return Err(error);
-    }
-    router.commit().await
-}
 
-impl Router<'_> {
-    fn outlet(&mut self, values: Vec<ScalarValue>) -> Result<&mut Outlet> {
+    /// Has this partition written even if it gets no rows, and refuses before any upload.
+    pub async fn require(&mut self, values: Vec<ScalarValue>) -> Result<()> {
+        let outlet = self.outlet(values)?;
+        outlet.is_required = true;
+        outlet.begin().await.map(drop)
+    }
+
+    pub async fn write(mut self, rows: Option<Rows>) -> Result<Vec<Written>> {
+        match self.stage(rows).await {
+            Ok(()) => self.commit().await,
+            Err(error) => {
+                self.abandon().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// The outlet of a partition of the newest spec.
+    fn outlet(&mut self, values: Vec<ScalarValue>) -> Result<&mut Outlet<'a>> {
         use std::collections::hash_map::Entry::{Occupied, Vacant};
-        let slot = match self.outlets.entry(values) {
+        let (view, catalog) = (&self.partitioned.view, &self.target.catalog);
+        let slot = match self.outlets.entry((view.layout.newest.id, values)) {
             Occupied(slot) => return Ok(slot.into_mut()),
             Vacant(slot) => slot,
         };
-        let (view, catalog) = (&self.partitioned.view, &self.target.catalog);
-        let known = tree::get(&view.snapshot, &view.layout.newest, slot.key())?;
+        let values = &slot.key().1;
+        let known = tree::get(&view.snapshot, &view.layout.newest, values)?;
         let row = if let Some(row) = known {
             row.clone()
         } else {
             self.new_partitions += 1;
             let limit = catalog.limits.max_new_partitions;
-            within(
-                "new partitions in one request",
-                self.new_partitions,
-                limit,
-                "--max-new-partitions",
-            )?;
-            catalog.propose(view, slot.key())?.with_properties(self.properties)
+            if !matches!(self.change, Change::Take { .. }) {
+                within(
+                    "new partitions in one request",
+                    self.new_partitions,
+                    limit,
+                    "--max-new-partitions",
+                )?;
+            }
+            catalog.propose(view, values)?.with_properties(&self.properties)
         };
-        let part = self.target.part_for(slot.key().clone(), &row)?;
-        Ok(slot.insert(Outlet {
-            part,
-            is_new: known.is_none(),
-            draft: None,
-            waiting: Vec::new(),
-            waiting_bytes: 0,
-        }))
+        let part = self.target.part_for(values.clone(), &row)?;
+        let mut outlet = Outlet::new(self.target, self.change, part, known.is_none());
+        (outlet.branch, outlet.mode) = (self.branch.clone(), self.mode);
+        Ok(slot.insert(outlet))
     }
 
     /// Gets every row into storage and every partition into the manifest.
-    async fn stage(&mut self, rows: Rows) -> Result<()> {
+    pub async fn stage(&mut self, rows: Option<Rows>) -> Result<()> {
+        if let Some(rows) = rows {
+            self.route(rows).await?;
+        }
+        if let Some(filter) = self.change.reach() {
+            for part in self.target.parts(filter.as_ref())? {
+                let (_, partition) = part.partition()?;
+                let key = (partition.spec.id, partition.values);
+                self.outlets
+                    .entry(key)
+                    .or_insert_with(|| Outlet::new(self.target, self.change, part, false));
+            }
+        }
+        if let Change::Merge(matching) = self.change
+            && matching.inserts
+        {
+            self.place_arrivals(matching).await?;
+        }
+        let stages = self.outlets.values_mut().map(|outlet| Box::pin(outlet.stage()));
+        each_to_its_end(stages.collect()).await.into_iter().collect::<Result<()>>()?;
+        self.outlets.retain(|_, outlet| outlet.has_work());
+        self.create_partitions().await
+    }
+
+    async fn route(&mut self, rows: Rows) -> Result<()> {
+        self.target.for_writing()?;
         let rules =
             Arc::new((self.partitioned.view.layout.clone(), self.partitioned.selection.clone()));
         // An empty batch first, so that a wrong schema is refused even if no rows follow.
@@ -134,18 +154,40 @@ impl Router<'_> {
                 waiting = self.outlets.values().map(|outlet| outlet.waiting_bytes).sum();
             }
         }
-        self.flush(0).await?;
-        self.create_partitions().await
+        self.flush(0).await
     }
 
     async fn flush(&mut self, least_bytes: usize) -> Result<()> {
-        let schema = &self.partitioned.view.layout.arrow_schema;
         let due = self.outlets.values_mut().filter(|outlet| outlet.waiting_bytes >= least_bytes);
-        let (branch, mode) = (self.branch, self.mode);
-        let writes: Vec<_> = due.map(|outlet| outlet.flush(schema, branch, mode)).collect();
-        // Every write runs to its end, so that none is still adding files during a clean-up.
-        let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(FAN_OUT).collect().await;
-        outcomes.into_iter().collect()
+        each_to_its_end(due.map(|outlet| Box::pin(outlet.flush())).collect())
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// Tells each partition which rows of a merge it is to insert, unless it matches them itself.
+    async fn place_arrivals(&mut self, matching: &Matching) -> Result<()> {
+        let layout = &self.partitioned.view.layout;
+        let mut matched_in = HashMap::new();
+        if layout.has_evolved() || !layout.newest.columns().all(|key| matching.is_on(key)) {
+            let opened = self.target.open(matching.reach().as_ref()).await?;
+            let find =
+                |(part, shard)| async move { Ok((part, matching.find(&shard).await?.matched)) };
+            for (part, matched) in across(opened, find).await? {
+                let (_, partition) = Part::partition(&part)?;
+                let key = Arc::new((partition.spec.id, partition.values));
+                matched_in.extend(matched.into_iter().map(|position| (position, key.clone())));
+            }
+        }
+        let keys = matching.columns(&layout.newest.columns().collect::<Vec<_>>())?;
+        for (values, mut positions) in partition::groups(&layout.newest, &keys)? {
+            let is_here = |key: &Arc<(u32, Vec<_>)>| key.0 == layout.newest.id && key.1 == values;
+            positions.retain(|position| matched_in.get(position).is_none_or(is_here));
+            if !positions.is_empty() {
+                self.outlet(values)?.arrivals = positions;
+            }
+        }
+        Ok(())
     }
 
     async fn create_partitions(&mut self) -> Result<()> {
@@ -153,16 +195,13 @@ impl Router<'_> {
         if new.is_empty() {
             return Ok(());
         }
-        let proposals =
-            new.iter().map(|(values, outlet)| ((*values).clone(), outlet.part.entry.clone()));
-        let rows = self
-            .target
-            .catalog
-            .create_partitions(&self.partitioned.view, proposals.collect())
-            .await?;
+        let proposals = new.iter().map(|(key, outlet)| (key.1.clone(), outlet.part.entry.clone()));
+        let rows =
+            self.target.catalog.create_partitions(&self.partitioned.view, proposals.collect());
+        let rows = rows.await?;
         let mut moves = Vec::new();
-        for ((values, outlet), row) in new.into_iter().zip(rows) {
-            outlet.part = self.target.part_for(values.clone(), &row)?;
+        for ((key, outlet), row) in new.into_iter().zip(rows) {
+            outlet.part = self.target.part_for(key.1.clone(), &row)?;
             outlet.is_new = false;
             moves.extend(outlet.draft.as_mut().map(|draft| (draft, outlet.part.table())));
         }
@@ -172,24 +211,47 @@ impl Router<'_> {
         Ok(())
     }
 
-    async fn abandon(self) {
-        for draft in self.outlets.into_values().filter_map(|outlet| outlet.draft) {
-            draft.abandon().await;
+    pub async fn abandon(self) {
+        for outlet in self.outlets.into_values() {
+            outlet.abandon().await;
         }
     }
 
-    async fn commit(self) -> Result<Vec<Written>> {
-        let (catalog, layout) = (&self.target.catalog, &self.partitioned.view.layout);
-        let mut commits = Vec::new();
-        for (values, Outlet { part, draft, .. }) in self.outlets {
-            let partition = Partition { spec: &layout.newest, values, entry: &part.entry };
-            let name = partition.segments(layout)?.join(DELIMITER);
-            commits.extend(draft.map(|draft| async move {
-                let rows = draft.num_rows();
-                (name, catalog.commit(draft).await.map(|version| Written { part, rows, version }))
-            }));
+    pub async fn commit(self) -> Result<Vec<Written>> {
+        let (view, mut outlets) =
+            (&self.partitioned.view, self.outlets.into_values().collect::<Vec<_>>());
+        let outcomes = if view.layout.settings.atomic && !outlets.is_empty() {
+            match commit_together(view, &mut outlets).await {
+                Ok(versions) => versions.into_iter().map(Ok).collect(),
+                Err(error) => vec![Err(error); outlets.len()],
+            }
+        } else {
+            each_to_its_end(
+                outlets.iter_mut().map(|outlet| Box::pin(outlet.commit_alone())).collect(),
+            )
+            .await
+        };
+        let mut named = Vec::new();
+        for (outlet, outcome) in outlets.into_iter().zip(outcomes) {
+            let (part, tally) = (outlet.part.clone(), outlet.tally());
+            let unchanged = outlet.staged_on.unwrap_or(1);
+            self.target.catalog.upkeep.note(&part);
+            if outcome.as_ref().is_err_and(|error| !error.leaves_doubt()) {
+                outlet.abandon().await;
+            }
+            let (_, partition) = part.partition()?;
+            let may_name = self.partitioned.selection.may_name(partition.spec, &partition.values);
+            let name = if may_name { part.name()? } else { "a shared partition".into() };
+            named.push((
+                name,
+                outcome.map(|version| Written {
+                    part,
+                    tally,
+                    version: version.unwrap_or(unchanged),
+                }),
+            ));
         }
-        settle(stream::iter(commits).buffer_unordered(FAN_OUT).collect().await)
+        settle(named)
     }
 }
 
@@ -203,9 +265,8 @@ fn settle(outcomes: Vec<(String, Result<Written>)>) -> Result<Vec<Written>> {
     if let Some(failure) = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().err())
         && !committed.is_empty()
     {
-        tracing::error!(cause = %failure, "an insert was applied in part");
-        let unknown =
-            names(|outcome| matches!(outcome, Err(Error::Unavailable(_) | Error::Internal(_))));
+        tracing::error!(cause = %failure, "a write was applied in part");
+        let unknown = names(|outcome| outcome.as_ref().is_err_and(Error::leaves_doubt));
         return Err(Error::InvalidState(format!(
             "the rows for {committed:?} were committed, those for {unknown:?} may have been, and \
              no others were ({})",
@@ -213,28 +274,4 @@ fn settle(outcomes: Vec<(String, Result<Written>)>) -> Result<Vec<Written>> {
         )));
     }
     outcomes.into_iter().map(|(_, outcome)| outcome).collect()
-}
-
-impl Outlet {
-    async fn begin(&mut self, branch: &Revision, mode: WriteMode) -> Result<&mut Draft> {
-        let draft = match self.draft.take() {
-            Some(draft) => draft,
-            None => self.part.draft(branch, mode).await?,
-        };
-        Ok(self.draft.insert(draft))
-    }
-
-    async fn flush(
-        &mut self,
-        schema: &arrow::datatypes::SchemaRef,
-        branch: &Revision,
-        mode: WriteMode,
-    ) -> Result<()> {
-        let rows = Rows::of(schema.clone(), std::mem::take(&mut self.waiting));
-        self.waiting_bytes = 0;
-        let required = self.part.layout.clone();
-        let draft = self.begin(branch, mode).await?;
-        draft.write(rows).await?;
-        required.map_or(Ok(()), |layout| draft.require_schema(&layout.schema))
-    }
 }

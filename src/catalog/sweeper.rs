@@ -11,10 +11,10 @@ use super::folders::v1_name;
 use super::locations::Claim;
 use super::mount::{MOUNT, is_mounted};
 use super::removal::postponed;
-use super::target::FAN_OUT;
 use crate::error::{Error, Result};
 use crate::manifest::{MANIFEST_DIR, Snapshot};
 use crate::storage::Location;
+use crate::table::FAN_OUT;
 
 /// How many deletions share one reading of the root and one commit of their records.
 const BATCH: usize = 1024;
@@ -47,6 +47,15 @@ impl Catalog {
             }
             self.deletions.mark_emptied(emptied).await?;
             self.deletions.discard(finished).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes now the files that a repartition left for the sweeper.
+    pub(super) async fn delete_lingering(&self) -> Result<()> {
+        let (pending, root) = (self.deletions.unemptied().await?, self.manifest().latest().await?);
+        for deletion in pending {
+            self.sweep_one(&root, &deletion).await?;
         }
         Ok(())
     }

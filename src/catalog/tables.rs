@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::folders::v1_folder;
 use super::locations::{Claim, fresh_folder};
+use super::part::Part;
 use super::place::{Place, require_namespace};
-use super::target::Part;
 use super::{Catalog, CreateMode, Properties, check_properties};
 use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
@@ -52,7 +52,7 @@ impl Catalog {
         let root = match self.place(scope, &id, Role::Writer).await? {
             Place::Plain(root) => root,
             Place::Partitioned(mounted) => {
-                let target = self.partitioned_target(scope, id, mounted, Role::Writer)?;
+                let target = self.partitioned_target(scope, id, mounted, Role::Writer).await?;
                 if location.is_some() {
                     return Err(Error::invalid(
                         "the server chooses where a partition lives; leave location out",
@@ -153,15 +153,19 @@ impl Catalog {
 
     /// Gives a name to a dataset that is already in storage.
     pub async fn register_table(
-        &self,
+        self: &Arc<Self>,
         scope: &Scope,
         id: Id,
         location: &str,
         mode: CreateMode,
         properties: Properties,
     ) -> Result<Part> {
-        let root = self.root_for_row_change(scope, &id, "registered").await?;
         check_properties(&properties)?;
+        if let Place::Partitioned(mounted) = self.place(scope, &id, Role::Admin).await? {
+            let target = self.partitioned_target(scope, id, mounted, Role::Admin).await?;
+            return Box::pin(target.adopt(scope, location, properties)).await;
+        }
+        let root = self.root_for_row_change(scope, &id, "registered").await?;
         self.limits.check_name(id.name())?;
         let old = self.find_table(&root, &id).await?;
         let claim = self.claim(scope, &id, location).await?;
@@ -226,10 +230,8 @@ impl Catalog {
         let root = match self.place(scope, &id, Role::Admin).await? {
             Place::Plain(root) => root,
             Place::Partitioned(mounted) => {
-                return self
-                    .partitioned_target(scope, id, mounted, Role::Admin)?
-                    .drop_partitions()
-                    .await;
+                let target = self.partitioned_target(scope, id, mounted, Role::Admin).await?;
+                return Box::pin(target.forget()).await;
             }
         };
         scope.require(Role::Admin, id.parent(), &id)?;

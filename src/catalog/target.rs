@@ -3,52 +3,51 @@
 //! A plain table is a list of one dataset, and a selector a list of any length. Data operations are
 //! written against that list, and there is no other way to a dataset.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use datafusion::logical_expr::Expr;
 use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
-use lance::Dataset;
-use lance_core::datatypes::Schema;
 
 use super::Catalog;
 use super::mount::View;
+use super::part::{Home, Part};
 use super::place::{Mounted, Place};
-use crate::auth::{Role, Scope, denied};
+use super::repartition::TOOK;
+use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::Entry;
-use crate::partition::{Layout, Partition, RowFilter, Selection};
-use crate::storage::Location;
-use crate::table::{self, Filter, Revision, RowMask, Table, Tables, schema};
+use crate::partition::{Layout, Origin, Partition, Selection, Selector};
+use crate::table::{FAN_OUT, Revision, Shard};
 
-/// How many partitions one request works on at a time.
-pub(super) const FAN_OUT: usize = 16;
+/// How often a read starts over because a partition was moved while it was opening the others.
+const MOST_RESTARTS: usize = 32;
 
+#[derive(Clone)]
 pub struct Target {
     pub(super) catalog: Arc<Catalog>,
     pub(super) id: Id,
     pub(super) role: Role,
-    pub(super) parts: Vec<Part>,
+    extent: Extent,
     pub(super) partitioned: Option<Partitioned>,
 }
 
+#[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
+enum Extent {
+    /// One dataset and all of it, or a partition that does not exist yet.
+    Whole(Option<Part>),
+    Virtual,
+}
+
+#[derive(Clone)]
 pub(super) struct Partitioned {
     pub view: View,
     pub selection: Selection,
-}
-
-/// One dataset of a target.
-#[derive(Clone)]
-pub struct Part {
-    pub(super) entry: Entry,
-    pub(super) location: Location,
-    /// The caller's role over every row, or `None` if the dataset is wider than the grant.
-    pub(super) role: Option<Role>,
-    /// What the selected rows pass, unless all rows are selected.
-    pub(super) filter: Option<RowFilter>,
-    /// The namespace's layout, if this is a partition.
-    pub(super) layout: Option<Arc<Layout>>,
-    pub(super) tables: Tables,
+    /// How many segments of the id name the namespace.
+    pub depth: usize,
 }
 
 impl Catalog {
@@ -57,19 +56,14 @@ impl Catalog {
             Place::Plain(root) => {
                 let held = scope.require(role, id.parent(), &id)?;
                 let entry = self.require_table(&root, &id).await?;
-                Ok(Target {
-                    parts: vec![self.plain_part(entry, held)?],
-                    catalog: self.clone(),
-                    partitioned: None,
-                    id,
-                    role,
-                })
+                let extent = Extent::Whole(Some(self.plain_part(entry, held)?));
+                Ok(Target { catalog: self.clone(), id, role, extent, partitioned: None })
             }
-            Place::Partitioned(mounted) => self.partitioned_target(scope, id, mounted, role),
+            Place::Partitioned(mounted) => self.partitioned_target(scope, id, mounted, role).await,
         }
     }
 
-    pub(super) fn partitioned_target(
+    pub(super) async fn partitioned_target(
         self: &Arc<Self>,
         scope: &Scope,
         id: Id,
@@ -77,16 +71,50 @@ impl Catalog {
         role: Role,
     ) -> Result<Target> {
         let selection = self.select(scope, &id, &mounted, role, Error::TableNotFound)?;
-        let view = mounted.view;
-        let found = selection.partitions(&view.layout, &view.snapshot)?;
-        let parts = found.iter().map(|partition| self.partition_part(&view, &selection, partition));
-        Ok(Target {
-            parts: parts.collect::<Result<_>>()?,
+        let partitioned = Partitioned { view: mounted.view, selection, depth: mounted.depth };
+        let mut extent = Extent::Virtual;
+        if partitioned.is_full() {
+            let spec = partitioned.selection.spec(&partitioned.view.layout)?.id;
+            let mut parts = self.parts(&partitioned.view, &partitioned.selection, None)?;
+            let own =
+                parts.iter().position(|it| it.home.as_ref().is_some_and(|it| it.spec == spec));
+            let own = own.map(|position| parts.remove(position));
+            if parts.is_empty() || !Box::pin(self.any_holds_rows(&parts)).await? {
+                extent = Extent::Whole(own);
+            }
+        }
+        Ok(Target { catalog: self.clone(), id, role, extent, partitioned: Some(partitioned) })
+    }
+
+    /// Rows of a namespace as a virtual table, for work that the server does on its own account.
+    pub(super) fn own_target(self: &Arc<Self>, view: View, selection: Selection) -> Target {
+        let partitioned = Some(Partitioned { view, selection, depth: 0 });
+        Target {
             catalog: self.clone(),
-            partitioned: Some(Partitioned { view, selection }),
-            id,
-            role,
-        })
+            id: Id::default(),
+            role: Role::Admin,
+            extent: Extent::Virtual,
+            partitioned,
+        }
+    }
+
+    /// Each version of a partition is searched once for each selection.
+    async fn any_holds_rows(&self, parts: &[Part]) -> Result<bool> {
+        for part in parts {
+            let Some(shard) = part.read(&Revision::default()).await? else { continue };
+            let filter =
+                part.filter.as_ref().zip(part.layout()).map(|(it, layout)| it.to_text(layout));
+            let key = (
+                part.location.clone(),
+                shard.dataset.manifest().timestamp_nanos,
+                filter.transpose()?,
+            );
+            let is_empty = self.without_rows.try_get_with(key, Box::pin(shard.is_empty())).await;
+            if !is_empty.map_err(Arc::unwrap_or_clone)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub(super) fn plain_part(&self, entry: Entry, role: Role) -> Result<Part> {
@@ -95,7 +123,7 @@ impl Catalog {
             entry,
             role: Some(role),
             filter: None,
-            layout: None,
+            home: None,
             tables: self.tables.clone(),
         })
     }
@@ -106,43 +134,68 @@ impl Catalog {
         selection: &Selection,
         partition: &Partition,
     ) -> Result<Part> {
-        let takes_writes =
-            partition.spec.id == view.layout.newest.id && pinned(partition.entry).is_latest();
-        let role = selection.role_in(partition.spec, &partition.values);
         Ok(Part {
             entry: partition.entry.clone(),
             location: self.location_of(view.manifest.root(), partition.entry)?,
-            role: role.map(|role| if takes_writes { role } else { Role::Reader }),
+            role: selection.role_in(partition.spec, &partition.values),
             filter: selection.filter_in(partition),
-            layout: Some(view.layout.clone()),
+            home: Some(Home {
+                view: view.clone(),
+                spec: partition.spec.id,
+                values: partition.values.clone(),
+            }),
             tables: self.tables.clone(),
         })
+    }
+
+    pub(super) fn parts(
+        &self,
+        view: &View,
+        selection: &Selection,
+        filter: Option<&Expr>,
+    ) -> Result<Vec<Part>> {
+        let found = selection.partitions(&view.layout, &view.snapshot, filter)?;
+        found.iter().map(|partition| self.partition_part(view, selection, partition)).collect()
+    }
+
+    pub(super) fn all_parts(&self, view: &View) -> Result<Vec<Part>> {
+        self.parts(view, &Selection::unrestricted(Selector::default()), None)
     }
 }
 
 impl Partitioned {
+    fn is_full(&self) -> bool {
+        self.selection.spec(&self.view.layout).is_ok_and(|spec| {
+            self.selection
+                .only_partition(spec)
+                .is_ok_and(|it| self.selection.takes_all_of(spec, &it))
+        })
+    }
+
     /// The values of the one partition that a full selector names, whether or not it exists.
     pub fn full(&self, id: &Id, role: Role) -> Result<Vec<ScalarValue>> {
         let spec = self.selection.spec(&self.view.layout)?;
-        let name = id.to_string();
         let values = self.selection.only_partition(spec).map_err(|open| {
             Error::invalid(format!(
-                "selector for {name:?} lacks {}; add that to name one partition, or work across \
-                 partitions through the server with insert and count_rows",
+                "selector for {:?} lacks {}; add that to name one partition, or work across \
+                 partitions through the server",
+                id.to_string(),
                 open.join(" and ")
             ))
         })?;
         if self.selection.role_in(spec, &values).is_none() {
             return Err(Error::Denied(format!(
-                "the partition for {name:?} is wider than this key's {role} grants, so it is not \
-                 handed out whole; work on its rows through the server"
+                "the partition for {:?} is wider than this key's {role} grants, so it is not \
+                 handed out whole; work on its rows through the server",
+                id.to_string()
             )));
         }
         if !self.selection.takes_all_of(spec, &values) {
             let fields: Vec<_> = spec.fields.iter().map(|field| field.name.as_str()).collect();
             return Err(Error::invalid(format!(
-                "{name:?} selects only some rows of a partition; name the partition by {}, or \
+                "{:?} selects only some rows of a partition; name the partition by {}, or \
                  work on those rows through the server",
+                id.to_string(),
                 fields.join(" and ")
             )));
         }
@@ -153,33 +206,89 @@ impl Partitioned {
 impl Target {
     /// The dataset, for operations that need exactly one and all of it.
     pub fn whole(&self) -> Result<&Part> {
-        if let Some(partitioned) = &self.partitioned {
-            partitioned.full(&self.id, self.role)?;
+        if let Extent::Whole(part) = &self.extent {
+            return part.as_ref().ok_or_else(|| Error::TableNotFound(self.id.to_string()));
         }
-        match self.parts.as_slice() {
-            [] => Err(Error::TableNotFound(self.id.to_string())),
-            [part] if part.filter.is_none() && part.role >= Some(self.role) => Ok(part),
-            [part] if part.filter.is_none() && part.role.is_some() => Err(Error::InvalidState(
-                "this partition is of an older spec or pinned to a version, and takes no writes"
-                    .into(),
-            )),
-            [part] if part.role.is_none() => Err(denied(self.role, &self.id)),
-            _ => Err(Error::invalid(format!(
-                "rows of {:?} may lie in partitions of several specs; name one, such as v1, or \
-                 read through the server",
-                self.id.to_string()
-            ))),
-        }
+        let partitioned = self.partitioned()?;
+        partitioned.full(&self.id, self.role)?;
+        Err(Error::invalid(format!(
+            "rows of {:?} also lie in a partition of an older spec; query through the server, \
+             repartition, or name one spec, such as v{}",
+            self.id.to_string(),
+            partitioned.view.layout.newest.id
+        )))
     }
 
     /// Whether the id names rows across partitions, or within one, rather than a dataset.
     pub fn is_virtual(&self) -> bool {
-        let several = |partitioned: &Partitioned| {
-            partitioned.full(&self.id, self.role).is_err()
-                || self.parts.iter().any(|part| part.filter.is_some())
-                || self.parts.len() > 1
-        };
-        self.partitioned.as_ref().is_some_and(several)
+        matches!(self.extent, Extent::Virtual)
+    }
+
+    pub fn layout(&self) -> Option<&Arc<Layout>> {
+        self.partitioned.as_ref().map(|partitioned| &partitioned.view.layout)
+    }
+
+    pub fn selection(&self) -> Option<&Selection> {
+        self.partitioned.as_ref().map(|partitioned| &partitioned.selection)
+    }
+
+    pub(super) fn partitioned(&self) -> Result<&Partitioned> {
+        self.partitioned.as_ref().ok_or_else(|| {
+            Error::invalid(format!(
+                "{:?} is a plain table; name a partitioned namespace",
+                self.id.to_string()
+            ))
+        })
+    }
+
+    /// The namespace, for a change that reaches all of it.
+    pub(super) fn entire(&self, what: &str) -> Result<&Partitioned> {
+        let partitioned = self.partitioned()?;
+        if partitioned.selection.takes_everything() && partitioned.selection.asked().spec.is_none()
+        {
+            return Ok(partitioned);
+        }
+        if partitioned.selection.asked().is_empty() && partitioned.selection.asked().spec.is_none()
+        {
+            return Err(Error::Denied(format!(
+                "{what} for the whole namespace, so it takes a grant with no selector"
+            )));
+        }
+        Err(Error::invalid(format!(
+            "{what} for the whole partitioned namespace; send this to its own id, with no selector"
+        )))
+    }
+
+    /// The datasets that can hold selected rows which pass `filter`.
+    pub(super) fn parts(&self, filter: Option<&Expr>) -> Result<Vec<Part>> {
+        if let Extent::Whole(part) = &self.extent {
+            return Ok(Vec::from_iter(part.clone()));
+        }
+        let Partitioned { view, selection, .. } = self.partitioned()?;
+        self.catalog.parts(view, selection, filter)
+    }
+
+    /// The datasets, for an operation that cannot keep to some of their rows.
+    pub(super) fn whole_parts(&self) -> Result<Vec<Part>> {
+        if !self.is_virtual() {
+            return Ok(vec![self.whole()?.clone()]);
+        }
+        let parts = self.parts(None)?;
+        if parts.iter().any(|part| part.role.is_none()) {
+            return Err(Error::Denied(format!(
+                "this works on whole partitions, and one of {:?} is wider than this key's {} grants",
+                self.id.to_string(),
+                self.role
+            )));
+        }
+        if parts.iter().any(|part| part.filter.is_some()) {
+            return Err(Error::invalid(format!(
+                "this works on whole partitions, and {:?} selects only some rows of one; name \
+                 partitions by their fields, or name one spec",
+                self.id.to_string()
+            )));
+        }
+        Ok(parts)
     }
 
     /// A virtual table always exists, and a full selector once its partition does.
@@ -194,112 +303,68 @@ impl Target {
         Ok(())
     }
 
-    pub async fn count(&self, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
-        if !revision.is_latest() || !self.is_virtual() {
-            self.whole()?;
+    /// Opens the written datasets among [`Target::parts`], with each row in exactly one of them.
+    pub(super) async fn open(&self, filter: Option<&Expr>) -> Result<Vec<(Part, Shard)>> {
+        let mut parts = self.parts(filter)?;
+        for _ in 0..MOST_RESTARTS {
+            let read = |part: Part| async move {
+                Ok(part.read(&Revision::default()).await?.map(|shard| (part, shard)))
+            };
+            let older: Vec<_> = parts
+                .iter()
+                .filter(|it| it.is_of_older_spec())
+                .map(|it| it.entry.clone())
+                .collect();
+            let opened = across(parts, read).await;
+            let Some(Partitioned { view, selection, .. }) =
+                self.partitioned.as_ref().filter(|_| self.is_virtual() && !older.is_empty())
+            else {
+                return Ok(opened?.into_iter().flatten().collect());
+            };
+            let snapshot = view.manifest.latest().await?;
+            if older.iter().all(|row| snapshot.get(row.id()).is_some()) {
+                return without_moved_rows(opened?.into_iter().flatten().collect());
+            }
+            if !view.layout.is_current(snapshot.metadata())? {
+                return Err(Error::reshaping());
+            }
+            parts = self.catalog.parts(&View { snapshot, ..view.clone() }, selection, filter)?;
         }
-        if let Some((partitioned, filter)) = self.partitioned.as_ref().zip(filter) {
-            // A bad filter is an error even where no partition would run it.
-            filter.bind(&partitioned.view.layout.arrow_schema)?;
-        }
-        let counts: Vec<_> = self.parts.iter().map(|part| part.count(revision, filter)).collect();
-        let counts = stream::iter(counts).buffer_unordered(FAN_OUT);
-        counts.try_fold(0, async |total, count| Ok(total + count)).await
+        Err(Error::sealed())
     }
 }
 
-impl Part {
-    pub fn location(&self) -> &Location {
-        &self.location
-    }
-
-    /// The role that credentials for this dataset may carry, if any may be given.
-    pub fn role(&self) -> Option<Role> {
-        self.role
-    }
-
-    pub fn properties(&self) -> super::Properties {
-        super::shown_properties(&self.entry)
-    }
-
-    /// The schema that every version must have, if this is a partition.
-    pub fn required_schema(&self) -> Option<&Schema> {
-        self.layout.as_ref().map(|layout| &layout.schema)
-    }
-
-    /// The state that the manifest tells readers to see; the latest unless it is pinned.
-    pub(super) fn pinned(&self) -> Revision {
-        pinned(&self.entry)
-    }
-
-    pub(super) fn table(&self) -> Result<Arc<Table>> {
-        self.tables.at(&self.location)
-    }
-
-    /// Opens the dataset, which is `None` while it is only declared.
-    pub(super) async fn open(&self, revision: &Revision) -> Result<Option<Arc<Dataset>>> {
-        let pinned = self.pinned();
-        let dataset =
-            self.table()?.open(if revision.is_latest() { &pinned } else { revision }).await?;
-        let schemas = dataset.as_ref().zip(self.required_schema());
-        match schemas.and_then(|(dataset, required)| schema::difference(dataset.schema(), required))
-        {
-            None => Ok(dataset),
-            Some(difference) => Err(Error::InvalidState(format!(
-                "partition {:?} was written with a schema of its own: {difference}; restore or drop it",
-                self.entry.id()
-            ))),
+/// Hides the rows of a partition that is being moved which their new partitions already have.
+fn without_moved_rows(mut opened: Vec<(Part, Shard)>) -> Result<Vec<(Part, Shard)>> {
+    let took = |(part, shard): &(Part, Shard)| {
+        let home = part.home.as_ref().filter(|_| !part.is_of_older_spec())?;
+        Some((shard.dataset.config().get(TOOK)?.clone(), home.values.clone()))
+    };
+    let takers: Vec<_> = opened.iter().filter_map(took).collect();
+    for (part, shard) in opened.iter_mut().filter(|(part, _)| part.is_of_older_spec()) {
+        let own = takers.iter().filter(|(source, _)| source == part.entry.id());
+        let taken: HashSet<_> = own.map(|(_, values)| values.clone()).collect();
+        if let Some(home) = part.home.as_ref().filter(|_| !taken.is_empty()) {
+            let origin = Origin::new(home.view.layout.clone(), home.spec, &home.values)?;
+            shard.mask = Some(Arc::new(origin.rest(taken, part.filter.clone())));
         }
     }
-
-    /// Opens a dataset that must have been written.
-    pub(super) async fn written(&self, revision: &Revision) -> Result<Arc<Dataset>> {
-        self.open(revision).await?.ok_or_else(only_declared)
-    }
-
-    /// The latest version of a branch, as a copy of its own for Lance to change.
-    pub(super) async fn to_change(&self, branch: &Revision) -> Result<Dataset> {
-        self.require_unpinned()?;
-        let dataset = self.written(branch).await?;
-        self.location.require_conditional_writes().await?;
-        Ok(Arc::unwrap_or_clone(dataset))
-    }
-
-    pub(super) fn require_unpinned(&self) -> Result<()> {
-        let refusal =
-            || Error::InvalidState("this table is pinned to a version and takes no changes".into());
-        self.pinned().is_latest().then_some(()).ok_or_else(refusal)
-    }
-
-    async fn count(&self, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
-        self.count_in(self.open(revision).await?.as_deref(), filter).await
-    }
-
-    /// Counts the selected rows in what [`Part::open`] gave.
-    pub(super) async fn count_in(
-        &self,
-        dataset: Option<&Dataset>,
-        filter: Option<&Filter>,
-    ) -> Result<u64> {
-        let mask = self.filter.as_ref().map(|filter| filter as &dyn RowMask);
-        match dataset {
-            Some(dataset) => table::count(dataset, mask, filter).await,
-            None => Ok(0),
-        }
-    }
+    Ok(opened)
 }
 
-fn pinned(entry: &Entry) -> Revision {
-    let text = |column| Some(entry.column(column)?.try_as_str()??.to_owned());
-    Revision {
-        branch: text("read_branch"),
-        version: entry
-            .column("read_version")
-            .and_then(|version| u64::try_from(version.clone()).ok()),
-        tag: text("read_tag"),
-    }
+/// Runs work on several items at a time, and gives the results in order or the first failure.
+pub(super) async fn across<I, T, F>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> F,
+) -> Result<Vec<T>>
+where
+    F: Future<Output = Result<T>>,
+{
+    let tasks: Vec<_> = items.into_iter().map(|item| Box::pin(work(item))).collect();
+    stream::iter(tasks).buffered(FAN_OUT).try_collect().await
 }
 
-pub(super) fn only_declared() -> Error {
-    Error::InvalidState("the table is only declared; write rows to it first".into())
+/// Runs every task to its end, so that none is still writing when its failure is cleaned up.
+pub(super) async fn each_to_its_end<F: Future>(tasks: Vec<F>) -> Vec<F::Output> {
+    stream::iter(tasks).buffered(FAN_OUT).collect().await
 }

@@ -2,18 +2,23 @@
 
 use std::ops::Range;
 
-use super::target::Part;
-use crate::error::Result;
+use super::part::Part;
+use crate::error::{Error, Result};
 use crate::page::{Page, Paging, bad_token};
 use crate::table::{Revision, StagedVersion, Version};
 
 impl Part {
-    /// The last version that readers may see on a branch, if the manifest pins one.
+    /// The last version that readers may see on a branch, if the manifest has a say in that.
     async fn last_visible(&self, branch: &Revision) -> Result<Option<u64>> {
-        if branch.branch.is_some() || self.pinned().is_latest() {
+        if branch.branch.is_some() || self.home.is_none() && self.pinned().is_latest() {
             return Ok(None);
         }
-        Ok(self.open(branch).await?.map(|dataset| dataset.version_id()))
+        // A partition with a schema of its own is listed as it is, so that it can be restored.
+        let shown = match self.open(branch).await {
+            Err(Error::InvalidState(_)) => self.head().await?,
+            shown => shown?,
+        };
+        Ok(Some(shown.map_or(0, |dataset| dataset.version_id())))
     }
 
     pub async fn list_versions(
@@ -39,7 +44,10 @@ impl Part {
         if versions.is_empty() {
             table.require_branch(branch.branch.as_deref()).await?;
         }
-        versions.retain(|version| last.is_none_or(|last| version.number <= last));
+        if branch.branch.is_none() {
+            let is_published = self.published().await?;
+            versions.retain(|version| is_published(version.number));
+        }
         if descending {
             versions.reverse();
         }
@@ -54,12 +62,16 @@ impl Part {
     pub async fn describe_version(&self, revision: &Revision) -> Result<Version> {
         let version = match revision.version {
             None => self.last_visible(revision).await?,
+            Some(given) if revision.branch.is_none() && !self.published().await?(given) => {
+                return Err(revision.not_found());
+            }
             given => given,
         };
         self.table()?.require_version(&Revision { version, ..revision.clone() }).await
     }
 
     pub async fn create_version(&self, staged: &StagedVersion) -> Result<Version> {
+        self.require_direct_writes()?;
         let table = self.table()?;
         table.publish(&table.vet(staged, self.required_schema()).await?).await
     }
@@ -77,7 +89,7 @@ impl Part {
         branch: &Revision,
         ranges: &[Range<u64>],
     ) -> Result<Vec<Version>> {
-        self.require_unpinned()?;
+        self.require_direct_writes()?;
         let (table, branch) = (self.table()?, branch.branch.as_deref());
         table.require_branch(branch).await?;
         // Taking a held version back needs the one before it.

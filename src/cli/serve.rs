@@ -16,7 +16,7 @@ use super::logging::Logging;
 use super::say;
 use crate::auth::{Authenticator, signing_key};
 use crate::catalog::jobs::{JobOptions, Jobs};
-use crate::catalog::{Catalog, CredentialLife};
+use crate::catalog::{Catalog, CredentialLife, UpkeepOptions};
 use crate::error::{Error, Result};
 use crate::http::{self, App};
 use crate::limits::Limits;
@@ -61,6 +61,9 @@ pub struct Serve {
     /// How old a view of the catalog may be when it answers a read
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
     max_staleness: Duration,
+    /// How long a replaced version of the catalog is kept; the same on every replica
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = humantime::parse_duration)]
+    catalog_retention: Duration,
     /// How long requests in progress may take to finish at shutdown
     #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = humantime::parse_duration)]
     shutdown_timeout: Duration,
@@ -72,6 +75,8 @@ pub struct Serve {
     limits: Limits,
     #[command(flatten)]
     jobs: JobOptions,
+    #[command(flatten)]
+    upkeep: UpkeepOptions,
 }
 
 impl Serve {
@@ -95,6 +100,7 @@ impl Serve {
         let app = self.assemble(address).await?;
         if !self.read_only {
             tokio::spawn(app.catalog.clone().sweep_forever());
+            tokio::spawn(app.catalog.clone().keep_up_forever(|_| Box::pin(async { Ok(()) })));
             tokio::spawn(app.jobs.clone().run_forever());
         }
         let service = http::service(app);
@@ -152,7 +158,7 @@ impl Serve {
         let options = ManifestOptions {
             read_only: self.read_only,
             max_staleness: self.max_staleness,
-            ..ManifestOptions::default()
+            retention: self.catalog_retention,
         };
         let signing_key = if self.vending.is_off(self.no_auth) {
             Secret::random()
@@ -176,7 +182,14 @@ impl Serve {
             Authenticator::new(&storage, &options, self.admin_key.as_ref(), self.no_auth)?;
         let root = storage.root().to_string();
         let tables = Tables::new(vendor.uris());
-        let catalog = Arc::new(Catalog::new(storage, &options, credentials, tables, self.limits)?);
+        let catalog = Arc::new(Catalog::new(
+            storage,
+            &options,
+            credentials,
+            tables,
+            self.limits,
+            self.upkeep,
+        )?);
         catalog
             .check_ready()
             .await

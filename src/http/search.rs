@@ -18,12 +18,13 @@ use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::table::{Filter, Nearest, Projection, Query, Revision, distance_type};
 
-/// What LanceDB sends beyond the spec.
+/// What LanceDB sends beyond the spec, and the tag of a snapshot.
 #[derive(Deserialize)]
 struct Extras {
     order_by: Option<Vec<Order>>,
     search_effort: Option<f64>,
     approx_mode: Option<String>,
+    tag: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -36,7 +37,7 @@ struct Order {
 pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Query)> {
     let tree = caller.dialect.query(&mut fields)?;
     fields.entry("vector").or_insert(json!({}));
-    let extras = ["order_by", "search_effort", "approx_mode"]
+    let extras = ["order_by", "search_effort", "approx_mode", "tag"]
         .into_iter()
         .filter_map(|name| fields.remove_entry(name));
     let extras: Extras = read_as("the query", Value::Object(extras.collect()))?;
@@ -68,7 +69,7 @@ pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Quer
             "give vector or full_text_query, not both; for a hybrid search send two queries",
         ));
     }
-    Ok((Revision::new(asked.branch.as_deref(), asked.version, None)?, query))
+    Ok((Revision::new(asked.branch.as_deref(), asked.version, extras.tag.as_deref())?, query))
 }
 
 impl Order {

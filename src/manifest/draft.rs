@@ -36,7 +36,7 @@ impl Draft {
         changes: Changes,
         merge: Option<&Merge>,
     ) -> Result<Option<Self>> {
-        let Changes { mut snapshot, removed, mut added } = changes;
+        let Changes { mut snapshot, removed, mut added, purges } = changes;
         let header = snapshot.header.clone();
         let mut fragments = base.fragments.clone();
         let merged = merge.and_then(|merge| merge.apply(&header, &mut fragments));
@@ -58,6 +58,9 @@ impl Draft {
             for entry in &removed {
                 fragment.delete(entry);
             }
+        }
+        for fragment in fragments.extract_if(.., |it| purges && !it.deleted.is_empty()) {
+            added.extend(fragment.live().cloned());
         }
         absorb_small(&mut fragments, &mut added);
 

@@ -17,6 +17,7 @@ pub struct Edit {
     snapshot: Snapshot,
     /// Every step so far. Undoing these is cheaper than keeping a snapshot for each change.
     steps: Vec<Step>,
+    purges: bool,
 }
 
 enum Step {
@@ -30,6 +31,7 @@ pub(super) struct Changes {
     /// Stored rows that are gone or replaced.
     pub removed: Vec<Entry>,
     pub added: Vec<Entry>,
+    pub purges: bool,
 }
 
 impl Deref for Edit {
@@ -42,8 +44,7 @@ impl Deref for Edit {
 
 impl Edit {
     pub(super) fn new(snapshot: Snapshot) -> Self {
-        let steps = Vec::new();
-        Self { snapshot, steps }
+        Self { snapshot, steps: Vec::new(), purges: false }
     }
 
     /// Inserts the row, or replaces the one with its id.
@@ -71,6 +72,16 @@ impl Edit {
     /// Sets a key of the table metadata. The feature flags and format version cannot be set.
     pub fn set_metadata(&mut self, key: &str, value: &str) {
         self.change_header(|header| header.set_metadata(key, value));
+    }
+
+    pub fn remove_metadata(&mut self, key: &str) {
+        self.change_header(|header| header.metadata.remove(key));
+    }
+
+    /// Has the commit rewrite every file that still holds a removed row, so that the row is gone
+    /// from storage once older versions are pruned.
+    pub fn purge(&mut self) {
+        self.purges = true;
     }
 
     /// Adds a nullable column, unless it is there with this type. No row is rewritten.
@@ -121,6 +132,6 @@ impl Edit {
             removed.extend(before.cloned());
             added.extend(after.cloned());
         }
-        Changes { snapshot: self.snapshot, removed, added }
+        Changes { snapshot: self.snapshot, removed, added, purges: self.purges }
     }
 }

@@ -63,6 +63,11 @@ impl Snapshot {
         self.of_kind(kind).len()
     }
 
+    /// Every row of one kind, at any depth.
+    pub fn all(&self, kind: Kind) -> impl Iterator<Item = &Entry> {
+        rows_from(self.of_kind(kind), Bound::Unbounded)
+    }
+
     /// The row that has the id of `entry`.
     pub(super) fn get_like(&self, entry: &Entry) -> Option<&Entry> {
         self.find(&ById(entry.clone()))

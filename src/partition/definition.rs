@@ -1,80 +1,201 @@
-//! Reading the properties of CreateNamespace as the definition of a partitioned namespace.
+//! Reading a request as the definition of a partitioned namespace, or of its next spec.
 
 use std::collections::HashMap;
 
-use super::layout::{ARROW_SCHEMA, Layout, SCHEMA, SPEC_PREFIX, read_schema};
-use super::partition_by;
-use super::spec::Spec;
+use arrow::datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema};
+use lance_core::datatypes::Schema;
+use lance_namespace::models::PartitionSpec;
+
+use super::layout::{ARROW_SCHEMA, Layout, SCHEMA, SPEC_PREFIX, Settings, read_schema, to_lance};
+use super::partition_by::PartitionBy;
+use super::spec::{Field, Spec};
+use super::template;
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
+use crate::table::Filter;
 
 const PARTITION_BY: &str = "partition_by";
 const FIRST_SPEC: &str = "partition_spec_v1";
 
-/// Takes the definition out of `properties`, or leaves them whole if they hold no spec.
-pub fn define(
-    properties: &mut HashMap<String, String>,
-    depth: usize,
-    limits: &Limits,
-) -> Result<Option<Layout>> {
-    let is_spec = |key: &String| key == PARTITION_BY || key.starts_with(SPEC_PREFIX);
-    let specs: Vec<(String, String)> = properties.extract_if(|key, _| is_spec(key)).collect();
-    if specs.is_empty() && properties.contains_key(ARROW_SCHEMA) {
-        return Err(Error::invalid(
-            "arrow_schema is for a partitioned namespace; add partition_by",
-        ));
-    }
-    if specs.is_empty() {
-        return Ok(None);
-    }
-    refuse_unsupported(properties)?;
-    if properties.contains_key(SCHEMA) && properties.contains_key(ARROW_SCHEMA) {
-        return Err(Error::invalid("give either schema or arrow_schema, not both"));
-    }
-    let mut schema = read_schema(properties)?;
-    properties.retain(|key, _| key != SCHEMA && key != ARROW_SCHEMA);
-    if let Some(column) =
-        schema.fields.iter().find(|column| lance_core::is_system_column(&column.name))
-    {
-        return Err(Error::invalid(format!(
-            "Lance reserves the column name {:?}; choose another",
-            column.name
-        )));
-    }
-
-    let spec = match specs.as_slice() {
-        [(key, text)] if key == PARTITION_BY => partition_by::parse(1, text, &schema)?,
-        [(key, text)] if key == FIRST_SPEC => Spec::from_json(1, text, &schema)?,
-        _ => {
-            return Err(Error::invalid("give exactly one of partition_by and partition_spec_v1"));
-        }
-    };
-    if spec.fields.is_empty() {
-        return Err(Error::invalid("the spec has no fields; for one dataset, create a table"));
-    }
-    let (deepest, limit) = (depth + spec.fields.len(), limits.max_id_segments);
-    within("segments in the id of a partition", deepest, limit, "--max-id-segments")?;
-    spec.fields.iter().try_for_each(|field| limits.check_name(&field.name))?;
-
-    // Lance numbers the fields of every new dataset afresh, so only those ids can match a
-    // partition that a client creates.
-    schema.try_reassign_field_ids(None)?;
-    Ok(Some(Layout::new(schema, Vec::new(), spec)))
+/// A spec as a request gives it.
+pub enum SpecText {
+    Short(PartitionBy),
+    Json(String),
 }
 
-fn refuse_unsupported(properties: &HashMap<String, String>) -> Result<()> {
-    if let Some(key) = ["template", "adopt"].into_iter().find(|key| properties.contains_key(*key)) {
-        return Err(Error::Unsupported(format!(
-            "the property {key} is not supported; give a schema and insert the rows"
-        )));
-    }
-    match properties.get("commit_mode").map(String::as_str) {
-        None | Some("independent") => Ok(()),
-        Some("atomic") => {
-            Err(Error::Unsupported("commit_mode atomic is not supported; use independent".into()))
+/// What the properties of CreateNamespace ask for.
+pub struct Definition {
+    spec: SpecText,
+    schema: Option<Schema>,
+    /// Whether key columns that the schema lacks are added to it.
+    adds_keys: bool,
+    atomic: bool,
+    /// The location of a dataset to adopt.
+    pub adopt: Option<String>,
+}
+
+impl SpecText {
+    pub fn new(short: Option<&str>, json: Option<String>, limits: &Limits) -> Result<Self> {
+        match (short, json) {
+            (Some(text), None) => PartitionBy::parse(text, limits).map(Self::Short),
+            (None, Some(text)) => {
+                let fields = serde_json::from_str(&text).map(|spec: PartitionSpec| spec.fields);
+                for text in fields.into_iter().flatten().filter_map(|field| field.expression) {
+                    Filter::require("expression", &text, limits)?;
+                }
+                Ok(Self::Json(text))
+            }
+            _ => Err(Error::invalid("give exactly one of partition_by and a partition spec")),
         }
-        Some(other) => {
-            Err(Error::invalid(format!("{other:?} is not a commit_mode; use independent")))
+    }
+
+    /// `depth` is the number of names in the namespace's id.
+    pub(super) fn bind(
+        &self,
+        id: u32,
+        (schema, known): (&Schema, &[&Field]),
+        depth: usize,
+        limits: &Limits,
+    ) -> Result<Spec> {
+        let spec = match self {
+            Self::Short(short) => short.bind(id, schema, known)?,
+            Self::Json(text) => Spec::from_json(id, text, schema)?,
+        };
+        if spec.fields.is_empty() {
+            return Err(Error::invalid("the spec has no fields; for one dataset, create a table"));
+        }
+        let (deepest, limit) = (depth + spec.fields.len(), limits.max_id_segments);
+        within("segments in the id of a partition", deepest, limit, "--max-id-segments")?;
+        for field in &spec.fields {
+            limits.check_name(&field.name)?;
+            if known.iter().all(|known| known.name != field.name) {
+                field.require_current()?;
+            }
+        }
+        Ok(spec)
+    }
+}
+
+impl Definition {
+    /// Takes the definition out of `properties`, or leaves them whole if they hold no spec.
+    pub fn take(properties: &mut HashMap<String, String>, limits: &Limits) -> Result<Option<Self>> {
+        let (short, json) = (properties.remove(PARTITION_BY), properties.remove(FIRST_SPEC));
+        if properties.keys().any(|key| key.starts_with(SPEC_PREFIX)) {
+            return Err(Error::invalid("give exactly one of partition_by and partition_spec_v1"));
+        }
+        if short.is_none() && json.is_none() {
+            let is_own = |key: &&str| properties.contains_key(*key);
+            let stray = [ARROW_SCHEMA, "adopt", "embedding_dim"].into_iter().find(is_own);
+            return stray.map_or(Ok(None), |key| {
+                Err(Error::invalid(format!(
+                    "{key} is for a partitioned namespace; add partition_by"
+                )))
+            });
+        }
+        let spec = SpecText::new(short.as_deref(), json, limits)?;
+        let atomic = match properties.get("commit_mode").map(String::as_str) {
+            None | Some("independent") => false,
+            Some("atomic") => true,
+            Some(other) => {
+                return Err(Error::invalid(format!(
+                    "{other:?} is not a commit_mode; use independent or atomic"
+                )));
+            }
+        };
+        let ways =
+            [SCHEMA, ARROW_SCHEMA, template::TEMPLATE].map(|key| properties.contains_key(key));
+        if ways.iter().filter(|given| **given).count() > 1 {
+            return Err(Error::invalid("give either schema or arrow_schema or template, not both"));
+        }
+        let (adopt, template) = (properties.remove("adopt"), template::take(properties)?);
+        let adds_keys = template.is_some() || adopt.is_some();
+        let schema = match template {
+            Some(schema) => Some(to_lance(&schema)?),
+            None if adopt.is_some() && !ways.contains(&true) => None,
+            None => Some(read_schema(properties)?),
+        };
+        properties.retain(|key, _| key != SCHEMA && key != ARROW_SCHEMA);
+        Ok(Some(Self { spec, schema, adds_keys, atomic, adopt }))
+    }
+
+    /// `adopted` is the schema of the dataset to adopt, and the highest field id that it has used.
+    pub fn layout(
+        &self,
+        adopted: Option<(&Schema, i32)>,
+        depth: usize,
+        limits: &Limits,
+    ) -> Result<Layout> {
+        let given = self.schema.as_ref().or(adopted.map(|(schema, _)| schema));
+        let mut given = given.ok_or_else(|| Error::internal("a definition has no schema"))?.clone();
+        if let Some(column) = given.fields.iter().find(|it| lance_core::is_system_column(&it.name))
+        {
+            return Err(Error::invalid(format!(
+                "Lance reserves the column name {:?}; choose another",
+                column.name
+            )));
+        }
+        if let SpecText::Short(short) = &self.spec
+            && self.adds_keys
+        {
+            let keys = short.columns().map(|name| ArrowField::new(name, DataType::Utf8, true));
+            extend(&mut given, keys, -1)?;
+        }
+        let spec = self.spec.bind(1, (&given, &[]), depth, limits)?;
+
+        let (schema, older, last_id) = if let Some((stored, last_id)) = adopted {
+            let mut schema = stored.clone();
+            require_alike(stored, &given)?;
+            let columns = ArrowSchema::from(&given).fields;
+            extend(&mut schema, columns.iter().map(|field| field.as_ref().clone()), last_id)?;
+            schema.metadata.extend(given.metadata);
+            (schema, vec![Spec { id: 1, fields: Vec::new() }], last_id)
+        } else {
+            // Lance numbers the fields of every new dataset afresh, so only those ids can match a
+            // partition that a client creates.
+            given.try_reassign_field_ids(None)?;
+            (given, Vec::new(), -1)
+        };
+        let mut spec = spec.rebound(&schema, |source| {
+            let column = schema.fields.iter().find(|it| Some(&it.name) == source.name.as_ref());
+            column.map_or(-1, |column| column.id)
+        })?;
+        spec.id += u32::from(adopted.is_some());
+        let settings = Settings {
+            atomic: self.atomic,
+            last_field_id: last_id,
+            indexes: template::indexes(&schema),
+            ..Settings::default()
+        };
+        Ok(Layout::new(schema, older, spec, settings))
+    }
+}
+
+/// Appends those of `columns` that the schema lacks, as nullable and with ids above `last_id`.
+fn extend(
+    schema: &mut Schema,
+    columns: impl Iterator<Item = ArrowField>,
+    last_id: i32,
+) -> Result<()> {
+    for column in columns {
+        if schema.fields.iter().all(|known| known.name != *column.name()) {
+            schema.extend(&[column.with_nullable(true)]).map_err(Error::blame_request)?;
         }
     }
+    schema.try_set_field_id(Some(last_id))?;
+    schema.validate().map_err(Error::blame_request)
+}
+
+fn require_alike(stored: &Schema, given: &Schema) -> Result<()> {
+    for column in &given.fields {
+        let namesake = stored.fields.iter().find(|stored| stored.name == column.name);
+        if let Some(stored) = namesake.filter(|stored| stored.data_type() != column.data_type()) {
+            return Err(Error::SchemaMismatch(format!(
+                "column {:?} is {} in the dataset to adopt, not {}; leave the schema out",
+                column.name,
+                stored.data_type(),
+                column.data_type()
+            )));
+        }
+    }
+    Ok(())
 }

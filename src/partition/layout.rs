@@ -1,20 +1,23 @@
 //! The schema and specs of a partitioned namespace, as its manifest's metadata records them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use lance_core::datatypes::Schema;
+use serde::{Deserialize, Serialize};
 
-use super::spec::{Field, Key, Spec};
+use super::key::Key;
+use super::spec::{Field, Spec};
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry};
-use crate::table::schema;
+use crate::table::{NewIndex, schema};
 
 pub(super) const SCHEMA: &str = "schema";
 /// The schema again, with the details that the spec's JSON form drops, such as time zones.
 pub(super) const ARROW_SCHEMA: &str = "arrow_schema";
 pub(super) const SPEC_PREFIX: &str = "partition_spec_v";
+const SETTINGS: &str = "pennon.settings";
 
 #[derive(Debug)]
 pub struct Layout {
@@ -23,11 +26,41 @@ pub struct Layout {
     older: Vec<Spec>,
     /// The spec that new rows follow.
     pub newest: Spec,
+    pub settings: Settings,
+}
+
+/// What Pennon keeps beyond the partitioning spec.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// Whether a partition's `read_version` alone says what readers see.
+    pub atomic: bool,
+    /// The indexes that every partition is to have.
+    pub indexes: Vec<NewIndex>,
+    /// What key columns that were renamed are called now.
+    pub(super) former_names: BTreeMap<String, String>,
+    /// At least the id of every column that was dropped.
+    pub(super) last_field_id: i32,
 }
 
 impl Layout {
-    pub(super) fn new(schema: Schema, older: Vec<Spec>, newest: Spec) -> Self {
-        Self { arrow_schema: Arc::new((&schema).into()), schema, older, newest }
+    pub(super) fn new(schema: Schema, older: Vec<Spec>, newest: Spec, settings: Settings) -> Self {
+        Self { arrow_schema: Arc::new((&schema).into()), schema, older, newest, settings }
+    }
+
+    /// The highest field id that was ever given out.
+    pub fn last_field_id(&self) -> i32 {
+        self.schema.max_field_id().unwrap_or(-1).max(self.settings.last_field_id)
+    }
+
+    pub fn has_evolved(&self) -> bool {
+        !self.older.is_empty()
+    }
+
+    /// Whether `metadata` still records this schema and newest spec.
+    pub fn is_current(&self, metadata: &HashMap<String, String>) -> Result<bool> {
+        Ok(metadata.keys().filter_map(|key| spec_number(key)).max() == Some(self.newest.id)
+            && schema::difference(&read_schema(metadata)?, &self.schema).is_none())
     }
 
     /// Whether a manifest with this metadata is a partitioned namespace.
@@ -43,18 +76,29 @@ impl Layout {
         let mut specs = metadata.iter().filter_map(spec).collect::<Result<Vec<_>>>()?;
         specs.sort_by_key(|spec| spec.id);
         let newest = specs.pop().ok_or_else(|| Error::invalid("there is no partition spec"))?;
-        Ok(Self::new(schema, specs, newest))
+        let settings = metadata.get(SETTINGS).map(|text| serde_json::from_str(text)).transpose();
+        Ok(Self::new(schema, specs, newest, settings.map_err(Error::invalid)?.unwrap_or_default()))
+    }
+
+    /// The metadata that [`Layout::read`] reads.
+    pub fn to_metadata(&self) -> Result<HashMap<String, String>> {
+        let json = serde_json::to_string(&schema::to_json_with_ids(&self.schema)?);
+        let mut metadata = HashMap::from([
+            (SCHEMA.into(), json.map_err(Error::internal)?),
+            (ARROW_SCHEMA.into(), schema::to_ipc(&self.schema)?),
+            (SETTINGS.into(), serde_json::to_string(&self.settings).map_err(Error::internal)?),
+        ]);
+        for spec in self.specs() {
+            metadata.insert(format!("{SPEC_PREFIX}{}", spec.id), spec.to_json()?);
+        }
+        Ok(metadata)
     }
 
     pub fn record(&self, edit: &mut Edit) -> Result<()> {
-        let json = serde_json::to_string(&schema::to_json_with_ids(&self.schema)?);
-        edit.set_metadata(SCHEMA, &json.map_err(Error::internal)?);
-        edit.set_metadata(ARROW_SCHEMA, &schema::to_ipc(&self.schema)?);
-        for spec in self.specs() {
-            edit.set_metadata(&format!("{SPEC_PREFIX}{}", spec.id), &spec.to_json(&self.schema)?);
-            Self::prepare(spec, edit)?;
+        for (key, value) in self.to_metadata()? {
+            edit.set_metadata(&key, &value);
         }
-        Ok(())
+        self.specs().try_for_each(|spec| Self::prepare(spec, edit))
     }
 
     /// Makes sure that the manifest can hold partitions of a spec.
@@ -81,7 +125,7 @@ impl Layout {
         })
     }
 
-    fn fields(&self) -> impl Iterator<Item = &Field> {
+    pub(super) fn fields(&self) -> impl Iterator<Item = &Field> {
         self.specs().flat_map(|spec| &spec.fields)
     }
 
@@ -90,8 +134,10 @@ impl Layout {
         if let Some(field) = self.fields().find(|field| field.name == name) {
             return Ok(field.key.clone());
         }
-        let column = self.schema.fields.iter().find(|column| column.name == name);
-        let source = column.filter(|_| self.fields().any(|field| field.key.source == name));
+        let current = self.settings.former_names.get(name).map_or(name, String::as_str);
+        let column = self.schema.fields.iter().find(|column| column.name == current);
+        let source =
+            column.filter(|_| self.specs().flat_map(Spec::columns).any(|it| it == current));
         source.map(Key::of_column).ok_or_else(|| {
             Error::invalid(format!(
                 "{name:?} is not a key of this namespace; {}",
@@ -101,8 +147,9 @@ impl Layout {
     }
 
     pub(super) fn valid_keys(&self) -> String {
-        let names = self.fields().flat_map(|field| [&*field.name, &*field.key.source]);
-        let names: std::collections::BTreeSet<&str> = names.collect();
+        let columns = self.specs().flat_map(Spec::columns);
+        let names: BTreeSet<&str> =
+            self.fields().map(|field| &*field.name).chain(columns).collect();
         format!("the keys are {}", Vec::from_iter(names).join(", "))
     }
 }
@@ -113,11 +160,15 @@ pub(super) fn read_schema(properties: &HashMap<String, String>) -> Result<Schema
         (None, Some(text)) => schema::from_json(text)?,
         (None, None) => {
             return Err(Error::invalid(
-                "a partitioned namespace needs the property schema or arrow_schema",
+                "a partitioned namespace needs the property schema or arrow_schema, or a template",
             ));
         }
     };
-    Schema::try_from(&arrow).map_err(|cause| {
+    to_lance(&arrow)
+}
+
+pub(super) fn to_lance(schema: &arrow::datatypes::Schema) -> Result<Schema> {
+    Schema::try_from(schema).map_err(|cause| {
         Error::invalid(format!("Lance cannot store this schema: {}", Error::from(cause)))
     })
 }

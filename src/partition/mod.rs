@@ -1,23 +1,32 @@
-//! Partitioned namespaces: specs, transforms, selectors and row routing.
+//! Partitioned namespaces: specs, transforms, selectors, pruning and row routing.
 //!
 //! Everything here is a pure decision over a manifest snapshot. The manifest's values, never the
 //! rows, say whose a partition is.
 
 mod definition;
+mod evolution;
+mod formula;
+mod hash;
+mod key;
 mod layout;
+mod moving;
 mod partition_by;
+mod prune;
 mod route;
 mod segment;
 mod selection;
 mod selector;
 mod spec;
+mod template;
 mod transform;
 pub mod tree;
 pub mod value;
 
-pub use definition::define;
+pub use definition::{Definition, SpecText};
 pub use layout::Layout;
-pub use route::{admit, route};
-pub use selection::{RowFilter, Selection};
+pub use moving::Origin;
+pub use route::{admit, groups, route};
+pub use selection::{FilterText, RowFilter, Selection};
 pub use selector::Selector;
+pub use template::METRIC;
 pub use tree::Partition;

@@ -1,5 +1,10 @@
 //! The short form of a spec: `tenant, bot_id AS agent, bucket(user_id, 64) AS user_bucket`.
 
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{
+    self, Expr, FunctionArg, FunctionArgExpr, FunctionArguments,
+};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -7,39 +12,77 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use lance_core::datatypes::Schema;
 use lance_namespace::models::PartitionTransform;
 
-use super::spec::{Field, Spec};
-use super::transform::Transform;
+use super::key::{Key, Source};
+use super::spec::{Field, Spec, expression};
+use super::transform::{NAMES, Transform};
 use crate::error::{Error, Result};
+use crate::limits::{Limits, within};
+use crate::table::Filter;
+
+/// Keeps a chain of operators from parsing into a tree too deep to drop.
+const LONGEST_TEXT: usize = 4096;
+
+pub struct PartitionBy(Vec<Item>);
 
 struct Item {
-    column: String,
-    transform: PartitionTransform,
+    columns: Vec<String>,
+    /// A transform, or an expression over `col0`, `col1` and so on.
+    how: Result<PartitionTransform, String>,
     name: Option<String>,
 }
 
-pub(super) fn parse(id: u32, text: &str, schema: &Schema) -> Result<Spec> {
-    let items = items(text).map_err(|cause| {
-        Error::invalid(format!(
-            "partition_by is not a list such as `tenant, bucket(user_id, 64) AS user_bucket`: {cause}"
-        ))
-    })?;
-    let field = |item: Item| {
-        let transform = Transform::from_json(&item.transform)?;
-        let source =
-            schema.fields.iter().find(|column| column.name == item.column).ok_or_else(|| {
+impl PartitionBy {
+    pub fn parse(text: &str, limits: &Limits) -> Result<Self> {
+        within("bytes in partition_by", text.len(), LONGEST_TEXT, "Pennon")?;
+        let items = items(text).map_err(|cause| {
+            Error::invalid(format!(
+                "partition_by is not a list such as `tenant, bucket(user_id, 64) AS user_bucket`: {cause}"
+            ))
+        })?;
+        for text in items.iter().filter_map(|item| item.how.as_ref().err()) {
+            Filter::require("partition_by", text, limits)?;
+        }
+        Ok(Self(items))
+    }
+
+    pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().flat_map(|item| &item.columns).map(String::as_str)
+    }
+
+    /// An item without a name takes that of the field in `known` that computes the same.
+    pub(super) fn bind(&self, id: u32, schema: &Schema, known: &[&Field]) -> Result<Spec> {
+        let source = |name: &String| {
+            let column = schema.fields.iter().find(|column| column.name == *name);
+            column.map(Source::of).ok_or_else(|| {
                 let names: Vec<_> = schema.fields.iter().map(|column| &column.name).collect();
                 Error::invalid(format!(
-                    "partition_by names {:?}, but the columns are {names:?}",
-                    item.column
+                    "partition_by names {name:?}, but the columns are {names:?}"
                 ))
-            })?;
-        let name = item.name.unwrap_or_else(|| match transform {
-            Transform::Identity => item.column,
-            Transform::Bucket(_) => format!("{}_{}", item.column, item.transform.r#type),
-        });
-        Field::new(&name, source, transform)
-    };
-    Spec::new(id, items.into_iter().map(field).collect::<Result<_>>()?, schema)
+            })
+        };
+        let field = |item: &Item| {
+            let sources = item.columns.iter().map(source).collect::<Result<Vec<_>>>()?;
+            let transform = match &item.how {
+                Ok(transform) => Transform::from_json(transform)?,
+                Err(text) => expression(text, &sources)?,
+            };
+            let key = Key::new(sources, transform)?;
+            let earlier = known.iter().find(|field| field.key.is_like(&key));
+            let name = match (&item.name, earlier, &key.transform) {
+                (Some(name), ..) | (None, Some(Field { name, .. }), _) => name.clone(),
+                (.., Transform::Identity) => item.columns.concat(),
+                (.., Transform::Expression(_)) => {
+                    return Err(Error::invalid(format!(
+                        "an item of partition_by that is not one of {} needs a name; add `AS name`",
+                        NAMES.join(", ")
+                    )));
+                }
+                (.., transform) => format!("{}_{}", item.columns.join("_"), transform.name()),
+            };
+            Field::new(&name, key)
+        };
+        Spec::new(id, self.0.iter().map(field).collect::<Result<_>>()?, schema)
+    }
 }
 
 fn items(text: &str) -> Result<Vec<Item>, ParserError> {
@@ -53,16 +96,64 @@ fn items(text: &str) -> Result<Vec<Item>, ParserError> {
 }
 
 fn item(parser: &mut Parser) -> Result<Item, ParserError> {
-    let mut column = parser.parse_identifier()?.value;
-    let mut transform = PartitionTransform::new("identity".into());
-    if parser.consume_token(&Token::LParen) {
-        transform.r#type = column.to_ascii_lowercase();
-        column = parser.parse_identifier()?.value;
-        if parser.consume_token(&Token::Comma) {
-            transform.num_buckets = Some(parser.parse_literal_uint()?.try_into().unwrap_or(0));
-        }
-        parser.expect_token(&Token::RParen)?;
-    }
+    let expr = parser.parse_expr()?;
     let name = parser.parse_keyword(Keyword::AS).then(|| parser.parse_identifier()).transpose()?;
-    Ok(Item { column, transform, name: name.map(|name| name.value) })
+    let (columns, how) = match as_transform(&expr) {
+        Some((columns, transform)) => (columns, Ok(transform)),
+        None => as_formula(expr),
+    };
+    Ok(Item { columns, how, name: name.map(|name| name.value) })
+}
+
+fn column_name(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Identifier(name) => Some(name.value.clone()),
+        // SQL reads a few names, such as `user`, as calls without brackets.
+        Expr::Function(call) if call.args == FunctionArguments::None => Some(call.name.to_string()),
+        _ => None,
+    }
+}
+
+fn as_transform(expr: &Expr) -> Option<(Vec<String>, PartitionTransform)> {
+    if let Some(column) = column_name(expr) {
+        return Some((vec![column], PartitionTransform::new("identity".into())));
+    }
+    let Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. }) = expr
+    else {
+        return None;
+    };
+    let name = Some(name.to_string().to_ascii_lowercase()).filter(|it| NAMES.contains(&&**it))?;
+    let (mut columns, mut number) = (Vec::new(), None);
+    for argument in &list.args {
+        match (argument, number) {
+            (FunctionArg::Unnamed(FunctionArgExpr::Expr(given)), None) => {
+                match column_name(given) {
+                    Some(column) => columns.push(column),
+                    None => number = Some(given.to_string().parse().unwrap_or(0)),
+                }
+            }
+            _ => return None,
+        }
+    }
+    let mut transform = PartitionTransform::new(name);
+    match transform.r#type.as_str() {
+        "truncate" => transform.width = number,
+        _ => transform.num_buckets = number,
+    }
+    Some((columns, transform))
+}
+
+fn as_formula(mut expr: Expr) -> (Vec<String>, Result<PartitionTransform, String>) {
+    let mut columns: Vec<String> = Vec::new();
+    let _ = ast::visit_expressions_mut(&mut expr, |part| {
+        if let Some(column) = column_name(part) {
+            let position = columns.iter().position(|known| *known == column).unwrap_or_else(|| {
+                columns.push(column);
+                columns.len() - 1
+            });
+            *part = Expr::Identifier(format!("col{position}").as_str().into());
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    (columns, Err(expr.to_string()))
 }

@@ -9,9 +9,10 @@ use arrow::datatypes::{Field, SchemaRef};
 use arrow::row::{RowConverter, SortField};
 use datafusion::scalar::ScalarValue;
 
+use super::key::Key;
 use super::layout::Layout;
 use super::selection::Selection;
-use super::spec::{Key, Spec};
+use super::spec::Spec;
 use crate::auth::Role;
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
@@ -78,8 +79,19 @@ fn fill(
 }
 
 fn split(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>, RecordBatch)>> {
+    let part = |(values, rows): (_, Vec<u64>)| {
+        if rows.len() == batch.num_rows() {
+            return Ok((values, batch.clone()));
+        }
+        Ok((values, take_record_batch(batch, &UInt64Array::from(rows))?))
+    };
+    groups(spec, batch)?.into_iter().map(part).collect()
+}
+
+/// The positions of a batch's rows, by their partition values.
+pub fn groups(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>, Vec<u64>)>> {
     if spec.fields.is_empty() {
-        return Ok(vec![(Vec::new(), batch.clone())]);
+        return Ok(vec![(Vec::new(), (0..batch.num_rows() as u64).collect())]);
     }
     let keys =
         spec.fields.iter().map(|field| field.key.evaluate(batch)).collect::<Result<Vec<_>>>()?;
@@ -92,14 +104,9 @@ fn split(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>, Reco
         let (_, members) = groups.entry(key).or_insert_with(|| (position, Vec::new()));
         members.push(position as u64);
     }
-    let part = |(first, members): (usize, Vec<u64>)| {
+    let group = |(first, members)| {
         let values = keys.iter().map(|key| ScalarValue::try_from_array(key, first));
-        let rows = if members.len() == batch.num_rows() {
-            batch.clone()
-        } else {
-            take_record_batch(batch, &UInt64Array::from(members))?
-        };
-        Ok((values.collect::<Result<_, _>>()?, rows))
+        Ok((values.collect::<Result<_, _>>()?, members))
     };
-    groups.into_values().map(part).collect()
+    groups.into_values().map(group).collect()
 }

@@ -5,12 +5,16 @@ use arrow::compute::or;
 use datafusion::logical_expr::Expr;
 use datafusion::scalar::ScalarValue;
 
+use super::key::Key;
 use super::layout::Layout;
+use super::prune;
 use super::selector::Selector;
-use super::spec::{Key, Spec};
+use super::spec::Spec;
 use super::tree::{self, Partition};
 use crate::auth::Role;
 use crate::error::Result;
+use crate::id::SelectorText;
+use crate::limits::Limits;
 use crate::manifest::Snapshot;
 use crate::table::RowMask;
 
@@ -24,8 +28,11 @@ pub struct Selection {
 }
 
 /// The rows that match any of some selectors.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct RowFilter(Vec<Selector>);
+
+/// A [`RowFilter`] as it is stored: for each selector, its spec and its values.
+pub type FilterText = Vec<(Option<u32>, SelectorText)>;
 
 impl Selection {
     /// `None` if no grant reaches anything that was asked.
@@ -43,6 +50,39 @@ impl Selection {
         });
         let selected = RowFilter(selected);
         (!grants.is_empty()).then_some(Self { asked, grants, selected })
+    }
+
+    /// Every row that a selector matches, for work that the server does on its own account.
+    pub fn unrestricted(asked: Selector) -> Self {
+        let selected = RowFilter(vec![asked.clone()]);
+        Self { asked, grants: vec![(Selector::default(), Role::Admin)], selected }
+    }
+
+    /// The rows of a stored filter, for such work.
+    pub fn from_text(layout: &Layout, text: &FilterText, limits: &Limits) -> Result<Self> {
+        let selector = |(spec, values): &(Option<u32>, SelectorText)| {
+            let mut selector = Selector::parse(layout, &[], values, limits)?;
+            selector.spec = *spec;
+            Ok(selector)
+        };
+        let selected = RowFilter(text.iter().map(selector).collect::<Result<_>>()?);
+        Ok(Self { selected, ..Self::unrestricted(Selector::default()) })
+    }
+
+    /// The rows of the grants that reach what was asked.
+    pub fn granted(&self) -> RowFilter {
+        RowFilter(self.grants.iter().map(|(granted, _)| granted.clone()).collect())
+    }
+
+    /// Everything in those grants.
+    #[must_use]
+    pub fn widened(&self) -> Self {
+        Self { asked: Selector::default(), grants: self.grants.clone(), selected: self.granted() }
+    }
+
+    /// The rows that one partition can hold, for such work.
+    pub fn of(partition: &Partition) -> Self {
+        Self::unrestricted(Selector::of_values(partition.spec, &partition.values))
     }
 
     /// The selector as the request gave it, before grants filled it in.
@@ -78,21 +118,29 @@ impl Selection {
         if open.is_empty() { Ok(values) } else { Err(open) }
     }
 
-    /// The partitions that can hold selected rows.
+    /// The partitions that can hold selected rows which pass `filter`.
     pub fn partitions<'a>(
         &self,
         layout: &'a Layout,
         snapshot: &'a Snapshot,
+        filter: Option<&Expr>,
     ) -> Result<Vec<Partition<'a>>> {
-        let mut found = Vec::new();
+        let mut all = Vec::new();
         for spec in layout.specs().filter(|spec| self.asked.spec.is_none_or(|id| id == spec.id)) {
-            let fixed: Vec<_> = spec.fields.iter().map(|field| self.value_of(&field.key)).collect();
-            found.extend(tree::find(snapshot, spec, &fixed)?);
+            let by_filter = filter.map(|filter| prune::fixed_values(spec, filter));
+            let mut by_filter = by_filter.into_iter().flatten();
+            let fixed =
+                spec.fields.iter().map(|it| self.value_of(&it.key).or(by_filter.next().flatten()));
+            let mut found = tree::find(snapshot, spec, &fixed.collect::<Vec<_>>())?;
+            found.retain(|partition| {
+                self.selected.0.iter().any(|selector| selector.within(partition).is_some())
+            });
+            if let Some(filter) = filter {
+                prune::retain(layout, spec, &mut found, filter);
+            }
+            all.append(&mut found);
         }
-        found.retain(|partition| {
-            self.selected.0.iter().any(|selector| selector.within(partition).is_some())
-        });
-        Ok(found)
+        Ok(all)
     }
 
     /// Those of [`Selection::partitions`] that may be named to the caller. In a partition that is
@@ -101,16 +149,19 @@ impl Selection {
         &self,
         layout: &'a Layout,
         snapshot: &'a Snapshot,
+        filter: Option<&Expr>,
     ) -> Result<Vec<Partition<'a>>> {
-        let mut found = self.partitions(layout, snapshot)?;
-        found.retain(|Partition { spec, values, .. }| {
-            let fixes_all = |(granted, _): &(Selector, Role)| {
-                let mut fields = spec.fields.iter().zip(values);
-                fields.all(|(field, value)| granted.value_of(&field.key).as_ref() == Some(value))
-            };
-            self.role_in(spec, values).is_some() || self.grants.iter().any(fixes_all)
-        });
+        let mut found = self.partitions(layout, snapshot, filter)?;
+        found.retain(|partition| self.may_name(partition.spec, &partition.values));
         Ok(found)
+    }
+
+    pub fn may_name(&self, spec: &Spec, values: &[ScalarValue]) -> bool {
+        let fixes_all = |(granted, _): &(Selector, Role)| {
+            let mut fields = spec.fields.iter().zip(values);
+            fields.all(|(field, value)| granted.value_of(&field.key).as_ref() == Some(value))
+        };
+        self.role_in(spec, values).is_some() || self.grants.iter().any(fixes_all)
     }
 
     /// What rows of a partition must pass, or `None` if all of them are selected.
@@ -139,6 +190,22 @@ impl Selection {
 }
 
 impl RowFilter {
+    /// Whether a column has one value in all of its rows.
+    pub fn fixes(&self, column: &str) -> bool {
+        let mut cells = self.0.iter().map(|selector| selector.cell(column));
+        cells.next().flatten().is_some_and(|first| cells.all(|cell| cell == Some(first)))
+    }
+
+    pub fn to_text(&self, layout: &Layout) -> Result<FilterText> {
+        self.0.iter().map(|selector| Ok((selector.spec, selector.to_text(layout)?))).collect()
+    }
+
+    /// Without the tests of columns that were dropped.
+    #[must_use]
+    pub fn of_columns(self) -> Self {
+        Self(self.0.into_iter().map(Selector::of_columns).collect())
+    }
+
     /// The most bytes of text or binary that its values could put into one row.
     pub(super) fn text_bytes(&self) -> usize {
         self.0.iter().map(Selector::text_bytes).max().unwrap_or(0)

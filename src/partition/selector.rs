@@ -6,9 +6,10 @@ use arrow::compute::kernels::cmp::not_distinct;
 use datafusion::logical_expr::{Expr, ident, lit};
 use datafusion::scalar::ScalarValue;
 
+use super::key::Key;
 use super::layout::Layout;
 use super::segment::Segment;
-use super::spec::{Key, Spec};
+use super::spec::Spec;
 use super::transform::Transform;
 use super::tree::Partition;
 use super::value;
@@ -17,7 +18,7 @@ use crate::id::SelectorText;
 use crate::limits::Limits;
 
 /// Its tests never contradict each other. Null is a value like any other.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Selector {
     pub spec: Option<u32>,
     tests: Vec<(Key, ScalarValue)>,
@@ -67,9 +68,11 @@ impl Selector {
         limits.check_value(text.unwrap_or_default())?;
         let key = layout.key(name)?;
         let value = value::parse(name, text, &key.result_type)?;
-        if let (Transform::Bucket(count), ScalarValue::Int32(Some(bucket))) =
-            (key.transform, &value)
-            && !(0..count).contains(bucket)
+        if let (
+            Transform::Bucket(count) | Transform::MultiBucket(count),
+            ScalarValue::Int32(Some(bucket)),
+        ) = (&key.transform, &value)
+            && !(0..*count).contains(bucket)
         {
             return Err(Error::invalid(format!(
                 "{name:?} has the buckets 0 to {}, and no {bucket}",
@@ -96,14 +99,29 @@ impl Selector {
         if let Some(known) = self.value_of(key) {
             return known == *value;
         }
-        let contradicts = |(other, fixed): &(Key, ScalarValue)| {
-            derive(key, value, other).is_some_and(|derived| derived != *fixed)
-        };
-        if self.tests.iter().any(contradicts) {
-            return false;
-        }
         self.tests.push((key.clone(), value.clone()));
-        true
+        self.tests.iter().all(|(key, value)| self.derived(key).is_none_or(|it| it == *value))
+    }
+
+    /// The value of a key that follows from the values of plain columns, tested apart from it.
+    fn derived(&self, key: &Key) -> Option<ScalarValue> {
+        key.value_where(|column| {
+            let fixes =
+                |(other, _): &&(Key, _)| other.plain_column() == Some(column) && other != key;
+            self.tests.iter().find(fixes).map(|(_, value)| value)
+        })
+    }
+
+    /// The value that a column has in every selected row, if a test says so.
+    pub(super) fn cell(&self, column: &str) -> Option<&ScalarValue> {
+        let found = self.tests.iter().find(|(key, _)| key.plain_column() == Some(column));
+        found.map(|(_, value)| value)
+    }
+
+    /// Only the tests whose columns are all still there.
+    pub(super) fn of_columns(mut self) -> Self {
+        self.tests.retain(|(key, _)| key.columns().count() == key.sources.len());
+        self
     }
 
     /// The rows in both selectors, or `None` if there can be none.
@@ -123,7 +141,8 @@ impl Selector {
 
     /// The value that a key has in every selected row, if the selector settles it.
     pub(super) fn value_of(&self, key: &Key) -> Option<ScalarValue> {
-        self.tests.iter().find_map(|(known, value)| derive(known, value, key))
+        let tested = self.tests.iter().find(|(known, _)| known == key);
+        tested.map(|(_, value)| value.clone()).or_else(|| self.derived(key))
     }
 
     /// The value of each of a spec's fields, where the selector settles it.
@@ -150,22 +169,33 @@ impl Selector {
         Some(Self { spec: None, tests: open.cloned().collect() })
     }
 
+    /// What [`Selector::parse`] reads back as these tests.
+    pub(super) fn to_text(&self, layout: &Layout) -> Result<SelectorText> {
+        let pair = |(key, value): &(Key, ScalarValue)| {
+            let field = layout.fields().find(|field| field.key == *key).map(|field| &*field.name);
+            let name =
+                field.or(key.plain_column()).ok_or_else(|| Error::internal("a key has no name"))?;
+            Ok((name.to_owned(), value::text(value)?))
+        };
+        self.tests.iter().map(pair).collect::<Result<_>>().map(SelectorText)
+    }
+
     pub(super) fn text_bytes(&self) -> usize {
         self.tests.iter().map(|(_, value)| value.size() - size_of::<ScalarValue>()).sum()
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
-        self.tests.iter().map(|(key, _)| key.source.as_str())
+        self.tests.iter().flat_map(|(key, _)| key.columns())
     }
 
     /// The tests of plain columns as an expression, which a scan can use to skip rows.
     pub(super) fn to_expr(&self) -> Option<Expr> {
-        let plain = self.tests.iter().filter(|(key, _)| key.transform == Transform::Identity);
         let test = |(key, value): &(Key, ScalarValue)| {
-            let column = ident(&key.source);
-            if value.is_null() { column.is_null() } else { column.eq(lit(value.clone())) }
+            let column = ident(key.plain_column()?);
+            let value = value.cast_to(&key.sources.first()?.data_type).ok()?;
+            Some(if value.is_null() { column.is_null() } else { column.eq(lit(value)) })
         };
-        plain.map(test).reduce(Expr::and)
+        self.tests.iter().filter_map(test).reduce(Expr::and)
     }
 
     pub(super) fn matches(&self, batch: &RecordBatch) -> Result<BooleanArray> {
@@ -174,16 +204,4 @@ impl Selector {
             Ok(and(&so_far, &not_distinct(&key.evaluate(batch)?, &value.to_scalar()?)?)?)
         })
     }
-}
-
-/// The value of `wanted` in rows where `known` has `value`, if that follows.
-fn derive(known: &Key, value: &ScalarValue, wanted: &Key) -> Option<ScalarValue> {
-    if known == wanted {
-        return Some(value.clone());
-    }
-    if known.source != wanted.source || known.transform != Transform::Identity {
-        return None;
-    }
-    let derived = wanted.transform.apply(&value.to_array().ok()?).ok()?;
-    ScalarValue::try_from_array(&derived, 0).ok()
 }

@@ -1,12 +1,15 @@
 //! One version of a partition spec, checked against the namespace's schema.
 
-use arrow::array::{ArrayRef, RecordBatch};
+use std::sync::Arc;
+
 use arrow::datatypes::DataType;
 use lance_core::datatypes::Schema;
 use lance_namespace::models::{JsonArrowDataType, PartitionField, PartitionSpec};
-use lance_namespace::schema::arrow_schema_to_json;
+use lance_namespace::schema::{arrow_schema_to_json, convert_json_arrow_type};
 
-use super::transform::{Transform, plain_type};
+use super::formula::Formula;
+use super::key::{Key, Source};
+use super::transform::Transform;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone)]
@@ -25,96 +28,93 @@ pub struct Field {
     pub key: Key,
 }
 
-/// A transform of a column: what a partition field computes, and what a selector fixes.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Key {
-    pub source: String,
-    pub transform: Transform,
-    pub result_type: DataType,
-}
-
-impl Key {
-    fn new(source: &lance_core::datatypes::Field, transform: Transform) -> Result<Self> {
-        let data_type = source.data_type();
-        let result_type = transform.result_type(&data_type).ok_or_else(|| {
-            Error::invalid(format!(
-                "column {:?} is {data_type}, which {} does not take; partition by text, binary, \
-                 integers, dates or timestamps",
-                source.name,
-                transform.to_json().r#type
-            ))
-        })?;
-        Ok(Self { source: source.name.clone(), transform, result_type })
-    }
-
-    /// The key that is a column's own value.
-    pub(super) fn of_column(column: &lance_core::datatypes::Field) -> Self {
-        Self {
-            source: column.name.clone(),
-            transform: Transform::Identity,
-            result_type: plain_type(&column.data_type()).clone(),
-        }
-    }
-
-    pub(super) fn evaluate(&self, batch: &RecordBatch) -> Result<ArrayRef> {
-        let column = batch.column(batch.schema_ref().index_of(&self.source)?);
-        self.transform.apply(column)
-    }
-}
-
 impl Field {
-    pub(super) fn new(
-        name: &str,
-        source: &lance_core::datatypes::Field,
-        transform: Transform,
-    ) -> Result<Self> {
+    pub(super) fn new(name: &str, key: Key) -> Result<Self> {
         let allowed = |ch: char| ch.is_ascii_alphanumeric() || "_-".contains(ch);
         if name.is_empty() || !name.chars().all(allowed) {
             return Err(Error::invalid(format!(
                 "{name:?} cannot name a partition field; choose a name of letters, digits, `_` and `-`"
             )));
         }
-        Ok(Self {
-            name: name.to_owned(),
-            column: format!("partition_field_{name}"),
-            key: Key::new(source, transform)?,
-        })
+        Ok(Self { name: name.to_owned(), column: format!("partition_field_{name}"), key })
     }
 
+    /// A stored field may have outlived a column, or the type that it had.
     fn from_json(json: &PartitionField, schema: &Schema) -> Result<Self> {
         let refuse =
             |fault: &str| Error::invalid(format!("partition field {:?} {fault}", json.field_id));
+        let source = |id: &i32| match schema.fields.iter().find(|column| column.id == *id) {
+            Some(column) => Ok(Source::of(column)),
+            None if schema.field_by_id(*id).is_none() => Ok(Source::dropped(*id)),
+            None => Err(refuse("needs source_ids with the lance:field_id of top-level columns")),
+        };
+        let sources = json.source_ids.iter().map(source).collect::<Result<Vec<_>>>()?;
         let transform = match (&json.transform, &json.expression) {
             (Some(transform), None) => Transform::from_json(transform)?,
-            (None, Some(_)) => {
-                return Err(Error::Unsupported(
-                    "partition expressions are not supported; use the transform identity or bucket"
-                        .into(),
-                ));
-            }
+            (None, Some(text)) => expression(text, &sources)?,
             _ => return Err(refuse("needs exactly one of transform and expression")),
         };
-        let source = schema.fields.iter().find(|column| json.source_ids == [column.id]);
-        let source = source.ok_or_else(|| {
-            refuse("needs source_ids with the lance:field_id of one top-level column")
-        })?;
-        let field = Self::new(&json.field_id, source, transform)?;
-        let result_type = json_type(&field.key.result_type)?.r#type;
-        if !json.result_type.r#type.replace("boolean", "bool").eq_ignore_ascii_case(&result_type) {
-            return Err(refuse(&format!("needs the result_type {result_type}")));
+        let name = json.result_type.r#type.to_ascii_lowercase().replace("boolean", "bool");
+        let declared = JsonArrowDataType { r#type: name, ..(*json.result_type).clone() };
+        // This reader panics on some malformed types.
+        let read = std::panic::catch_unwind(|| convert_json_arrow_type(&declared).ok());
+        let read = read.ok().flatten();
+        if sources.iter().any(|source| source.name.is_none()) {
+            let result_type = read.ok_or_else(|| refuse("has a malformed result_type"))?;
+            return Self::new(
+                &json.field_id,
+                Key { sources: sources.into(), transform, result_type },
+            );
         }
-        Ok(field)
+        let mut key = Key::new(sources, transform)?;
+        let natural = json_type(&key.result_type)?.r#type;
+        match read.filter(DataType::is_integer) {
+            Some(integer) if key.result_type.is_integer() => key.result_type = integer,
+            _ if declared.r#type == natural => {}
+            _ => return Err(refuse(&format!("needs the result_type {natural}"))),
+        }
+        Self::new(&json.field_id, key)
     }
+
+    /// Refuses what only a stored field may have: a missing column, or a type other than its own.
+    pub(super) fn require_current(&self) -> Result<()> {
+        let refuse =
+            |fault: &str| Error::invalid(format!("partition field {:?} {fault}", self.name));
+        if self.key.columns().count() < self.key.sources.len() {
+            return Err(refuse("needs source_ids with the lance:field_id of top-level columns"));
+        }
+        let natural = Key::new(self.key.sources.to_vec(), self.key.transform.clone())?.result_type;
+        if natural != self.key.result_type && self.key.transform.to_json().is_some() {
+            return Err(refuse(&format!("needs the result_type {}", json_type(&natural)?.r#type)));
+        }
+        Ok(())
+    }
+
+    fn to_json(&self) -> Result<PartitionField> {
+        let Key { sources, transform, result_type } = &self.key;
+        Ok(PartitionField {
+            field_id: self.name.clone(),
+            source_ids: sources.iter().map(|source| source.id).collect(),
+            transform: transform.to_json().map(Box::new),
+            expression: match transform {
+                Transform::Expression(formula) => Some(formula.text.clone()),
+                _ => None,
+            },
+            result_type: Box::new(json_type(result_type)?),
+        })
+    }
+}
+
+pub(super) fn expression(text: &str, sources: &[Source]) -> Result<Transform> {
+    let inputs: Vec<_> = sources.iter().map(|source| &source.data_type).collect();
+    Ok(Transform::Expression(Arc::new(Formula::new(text, &inputs)?)))
 }
 
 impl Spec {
     pub(super) fn new(id: u32, fields: Vec<Field>, schema: &Schema) -> Result<Self> {
         for (position, field) in fields.iter().enumerate() {
-            if fields
-                .iter()
-                .take(position)
-                .any(|earlier| earlier.name == field.name || earlier.key == field.key)
-            {
+            let repeats = |other: &Field| other.name == field.name || other.key.is_like(&field.key);
+            if fields.iter().take(position).any(repeats) {
                 return Err(Error::invalid(format!(
                     "partition field {:?} repeats an earlier one; leave it out",
                     field.name
@@ -122,7 +122,7 @@ impl Spec {
             }
             // A selector's key may be either, so the two must mean the same.
             let column = schema.fields.iter().find(|column| column.name == field.name);
-            if column.is_some_and(|column| Key::of_column(column) != field.key) {
+            if column.is_some_and(|column| !Key::of_column(column).is_like(&field.key)) {
                 return Err(Error::invalid(format!(
                     "partition field {:?} has the name of a column and other values; choose another name",
                     field.name
@@ -140,22 +140,25 @@ impl Spec {
         if i64::from(json.id) != i64::from(id) {
             return Err(refuse(&format!("its id must be {id}")));
         }
-        let fields = json.fields.iter().map(|field| Field::from_json(field, schema));
+        Self::bind(id, &json.fields, schema)
+    }
+
+    fn bind(id: u32, fields: &[PartitionField], schema: &Schema) -> Result<Self> {
+        let fields = fields.iter().map(|field| Field::from_json(field, schema));
         Self::new(id, fields.collect::<Result<_>>()?, schema)
     }
 
-    pub fn to_json(&self, schema: &Schema) -> Result<String> {
-        let describe = |field: &Field| {
-            let source = schema.fields.iter().filter(|column| column.name == field.key.source);
-            Ok(PartitionField {
-                field_id: field.name.clone(),
-                source_ids: source.map(|column| column.id).collect(),
-                transform: Some(Box::new(field.key.transform.to_json())),
-                expression: None,
-                result_type: Box::new(json_type(&field.key.result_type)?),
-            })
+    /// This spec over another schema, in which `id_of` gives each source's field id.
+    pub(super) fn rebound(&self, schema: &Schema, id_of: impl Fn(&Source) -> i32) -> Result<Self> {
+        let moved = |field: &Field| {
+            let source_ids = field.key.sources.iter().map(&id_of).collect();
+            Ok(PartitionField { source_ids, ..field.to_json()? })
         };
-        let fields = self.fields.iter().map(describe).collect::<Result<_>>()?;
+        Self::bind(self.id, &self.fields.iter().map(moved).collect::<Result<Vec<_>>>()?, schema)
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        let fields = self.fields.iter().map(Field::to_json).collect::<Result<_>>()?;
         serde_json::to_string(&PartitionSpec::new(self.id.cast_signed(), fields))
             .map_err(Error::internal)
     }
@@ -163,6 +166,10 @@ impl Spec {
     /// The id of the namespace row that this spec's partitions lie under.
     pub fn namespace(&self) -> String {
         format!("v{}", self.id)
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().flat_map(|field| field.key.columns())
     }
 }
 

@@ -1,88 +1,129 @@
-//! Transforms, which turn a column into partition values.
-//!
-//! What `bucket` hashes is part of the stored format: changing it would strand every bucketed row.
+//! Transforms, which turn columns into partition values.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int32Array};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type, TimeUnit, UInt64Type};
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
+use arrow::compute::{DatePart, cast, date_part};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int32Type};
 use lance_namespace::models::PartitionTransform;
 
+use super::formula::Formula;
+use super::hash;
 use crate::error::{Error, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) const NAMES: [&str; 8] =
+    ["identity", "year", "month", "day", "hour", "bucket", "multi_bucket", "truncate"];
+
+/// The numbers that transforms take are at least 1.
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Transform {
     Identity,
-    /// The number of buckets, at least 1.
+    Year,
+    Month,
+    Day,
+    Hour,
     Bucket(i32),
+    MultiBucket(i32),
+    Truncate(i32),
+    Expression(Arc<Formula>),
 }
 
 impl Transform {
     pub(super) fn from_json(json: &PartitionTransform) -> Result<Self> {
-        match (json.r#type.as_str(), json.num_buckets, json.width) {
+        let name = json.r#type.as_str();
+        let refuse = |takes: &str| Err(Error::invalid(format!("{name} takes {takes}")));
+        match (name, json.num_buckets, json.width) {
             ("identity", None, None) => Ok(Self::Identity),
+            ("year", None, None) => Ok(Self::Year),
+            ("month", None, None) => Ok(Self::Month),
+            ("day", None, None) => Ok(Self::Day),
+            ("hour", None, None) => Ok(Self::Hour),
             ("bucket", Some(count @ 1..), None) => Ok(Self::Bucket(count)),
-            ("identity", ..) => Err(Error::invalid("identity takes no num_buckets or width")),
-            ("bucket", ..) => {
-                Err(Error::invalid("bucket takes a number of buckets of at least 1, and no width"))
+            ("multi_bucket", Some(count @ 1..), None) => Ok(Self::MultiBucket(count)),
+            ("truncate", None, Some(width @ 1..)) => Ok(Self::Truncate(width)),
+            ("bucket" | "multi_bucket", ..) => {
+                refuse("a number of buckets of at least 1, and no width")
             }
-            (name @ ("year" | "month" | "day" | "hour" | "multi_bucket" | "truncate"), ..) => {
-                Err(Error::Unsupported(format!(
-                    "the transform {name} is not supported; use identity or bucket"
-                )))
-            }
-            (name, ..) => {
-                Err(Error::invalid(format!("{name:?} is not a transform; use identity or bucket")))
-            }
+            ("truncate", ..) => refuse("a width of at least 1, and no num_buckets"),
+            _ if NAMES.contains(&name) => refuse("no num_buckets or width"),
+            _ => Err(Error::invalid(format!(
+                "{name:?} is not a transform; use one of {}",
+                NAMES.join(", ")
+            ))),
         }
     }
 
-    pub(super) fn to_json(self) -> PartitionTransform {
-        let (name, num_buckets) = match self {
-            Self::Identity => ("identity", None),
-            Self::Bucket(count) => ("bucket", Some(count)),
-        };
-        PartitionTransform { num_buckets, ..PartitionTransform::new(name.into()) }
-    }
-
-    /// The type of the partition values, or `None` if the transform does not take such a column.
-    pub(super) fn result_type(self, source: &DataType) -> Option<DataType> {
-        use DataType::{
-            Binary, Boolean, Date32, Date64, Decimal128, FixedSizeBinary, LargeBinary, LargeUtf8,
-            Timestamp, Utf8,
-        };
-        let source = plain_type(source);
-        let hashable = source.is_integer()
-            || matches!(
-                source,
-                Utf8 | LargeUtf8
-                    | Binary
-                    | LargeBinary
-                    | FixedSizeBinary(_)
-                    | Date32
-                    | Date64
-                    | Timestamp(..)
-            );
+    pub(super) fn name(&self) -> &'static str {
         match self {
-            Self::Identity => {
-                (hashable || matches!(source, Boolean | Decimal128(..))).then(|| source.clone())
-            }
-            Self::Bucket(_) => hashable.then_some(DataType::Int32),
+            Self::Identity => "identity",
+            Self::Year => "year",
+            Self::Month => "month",
+            Self::Day => "day",
+            Self::Hour => "hour",
+            Self::Bucket(_) => "bucket",
+            Self::MultiBucket(_) => "multi_bucket",
+            Self::Truncate(_) => "truncate",
+            Self::Expression(_) => "the expression",
         }
     }
 
-    pub(super) fn apply(self, column: &ArrayRef) -> Result<ArrayRef> {
-        let column = cast(column, plain_type(column.data_type()))?;
+    pub(super) fn to_json(&self) -> Option<PartitionTransform> {
+        let mut json = PartitionTransform::new(self.name().into());
         match self {
-            Self::Identity => Ok(column),
-            Self::Bucket(count) => {
+            Self::Bucket(count) | Self::MultiBucket(count) => json.num_buckets = Some(*count),
+            Self::Truncate(width) => json.width = Some(*width),
+            Self::Expression(_) => return None,
+            _ => {}
+        }
+        Some(json)
+    }
+
+    /// The type of the partition values, or `None` if the transform does not take such columns.
+    pub(super) fn result_type(&self, inputs: &[&DataType]) -> Option<DataType> {
+        use DataType::{Date32, Date64, Decimal128, Float32, Float64, LargeUtf8, Timestamp, Utf8};
+        match (self, inputs) {
+            (Self::Identity, [input]) => can_be_a_value(input).then(|| (*input).clone()),
+            (Self::Year | Self::Month | Self::Day, [Date32 | Date64 | Timestamp(..)])
+            | (Self::Hour, [Timestamp(..)]) => Some(DataType::Int32),
+            (Self::Bucket(_), [_]) | (Self::MultiBucket(_), [_, ..]) => {
+                inputs.iter().all(|input| hash::takes(input)).then_some(DataType::Int32)
+            }
+            (Self::Truncate(_), [input]) => (input.is_integer()
+                || matches!(input, Utf8 | LargeUtf8 | Float32 | Float64 | Decimal128(_, 0..=28)))
+            .then(|| (*input).clone()),
+            (Self::Expression(formula), [_, ..]) => {
+                can_be_a_value(&formula.result_type).then(|| formula.result_type.clone())
+            }
+            _ => None,
+        }
+    }
+
+    /// The columns are not dictionary-encoded. The result may be wider than the field's type.
+    pub(super) fn apply(&self, columns: &[ArrayRef]) -> Result<ArrayRef> {
+        let column = columns.first().ok_or_else(|| Error::internal("a transform of no column"))?;
+        match self {
+            Self::Expression(formula) => formula.evaluate(columns),
+            Self::Bucket(count) | Self::MultiBucket(count) => {
                 let bucket =
-                    |hash: i32| i32::try_from(i64::from(hash).abs() % i64::from(count)).ok();
-                Ok(Arc::new(murmur3(&column)?.unary_opt::<_, arrow::datatypes::Int32Type>(bucket)))
+                    |hash: i32| i32::try_from(i64::from(hash).abs() % i64::from(*count)).ok();
+                Ok(Arc::new(hash::murmur3(columns)?.unary_opt::<_, Int32Type>(bucket)))
             }
+            Self::Identity => Ok(column.clone()),
+            _ if column.data_type().is_null() => Ok(column.clone()),
+            Self::Year => in_utc(column, DatePart::Year),
+            Self::Month => in_utc(column, DatePart::Month),
+            Self::Day => in_utc(column, DatePart::Day),
+            Self::Hour => in_utc(column, DatePart::Hour),
+            Self::Truncate(width) => truncate(column, *width),
         }
     }
+}
+
+/// Whether a selector can spell the values of a type.
+fn can_be_a_value(data_type: &DataType) -> bool {
+    use DataType::{Boolean, Decimal128, Float32, Float64, Time32, Time64};
+    (hash::takes(data_type) && !data_type.is_null())
+        || matches!(data_type, Boolean | Decimal128(..) | Float32 | Float64 | Time32(_) | Time64(_))
 }
 
 /// The type of a column's values, whether or not it is dictionary-encoded.
@@ -93,64 +134,38 @@ pub(super) fn plain_type(data_type: &DataType) -> &DataType {
     }
 }
 
-/// Murmur3 x86-32 with seed 0. Text is hashed as UTF-8 and binary as it is; integers, days and
-/// microseconds as 8 little-endian bytes, so that widening a type moves no row.
-fn murmur3(column: &ArrayRef) -> Result<Int32Array> {
-    fn hash<B: AsRef<[u8]>>(values: impl Iterator<Item = Option<B>>) -> Int32Array {
-        let one = |bytes: B| murmur3::murmur3_32(&mut bytes.as_ref(), 0).ok().map(u32::cast_signed);
-        values.map(|value| value.and_then(one)).collect()
-    }
-    let numbers = |rescale: fn(i64) -> i64| {
-        let numbers = cast(column, &DataType::Int64)?;
-        let numbers = numbers.as_primitive::<Int64Type>().iter();
-        Ok(hash(numbers.map(|number| number.map(|number| rescale(number).to_le_bytes()))))
+fn in_utc(column: &ArrayRef, part: DatePart) -> Result<ArrayRef> {
+    let column = match column.data_type() {
+        DataType::Timestamp(unit, Some(_)) => {
+            cast(column, &DataType::Timestamp(*unit, Some("+00:00".into())))?
+        }
+        _ => column.clone(),
     };
-    match column.data_type() {
-        DataType::UInt64 => {
-            let numbers = column.as_primitive::<UInt64Type>().iter();
-            Ok(hash(numbers.map(|number| number.map(u64::to_le_bytes))))
-        }
-        DataType::Date64 => numbers(|millis| millis.div_euclid(86_400_000)),
-        DataType::Timestamp(TimeUnit::Second, _) => numbers(|time| time.wrapping_mul(1_000_000)),
-        DataType::Timestamp(TimeUnit::Millisecond, _) => numbers(|time| time.wrapping_mul(1_000)),
-        DataType::Timestamp(TimeUnit::Nanosecond, _) => numbers(|time| time.div_euclid(1_000)),
-        DataType::Timestamp(TimeUnit::Microsecond, _) | DataType::Date32 => {
-            numbers(|number| number)
-        }
-        other if other.is_integer() => numbers(|number| number),
-        DataType::Utf8 => Ok(hash(column.as_string::<i32>().iter())),
-        _ => Ok(hash(cast(column, &DataType::LargeBinary)?.as_binary::<i64>().iter())),
-    }
+    Ok(date_part(&column, part)?)
 }
 
-#[cfg(test)]
-mod tests {
-    use datafusion::scalar::ScalarValue as Value;
-
-    use super::*;
-
-    fn hash(value: &Value) -> Option<i32> {
-        murmur3(&value.to_array().unwrap()).unwrap().iter().next().unwrap()
-    }
-
-    #[test]
-    fn equal_values_hash_alike_in_every_type() {
-        for text in
-            [Value::from("a"), Value::LargeUtf8(Some("a".into())), Value::Binary(Some(b"a".into()))]
-        {
-            assert_eq!(hash(&text), Some(1_009_084_850), "{text:?}");
+/// The first characters of text, or `value - value % width`, which rounds toward zero.
+fn truncate(column: &ArrayRef, width: i32) -> Result<ArrayRef> {
+    let (precision, scale) = match column.data_type() {
+        DataType::Utf8 | DataType::LargeUtf8 => {
+            let texts = cast(column, &DataType::Utf8)?;
+            let left = |text: &str| text.chars().take(width.unsigned_abs() as usize).collect();
+            let texts = texts.as_string::<i32>().iter().map(|text| text.map::<String, _>(left));
+            return Ok(Arc::new(texts.collect::<StringArray>()));
         }
-        for one in [
-            Value::Int8(Some(1)),
-            Value::Int64(Some(1)),
-            Value::UInt64(Some(1)),
-            Value::Date32(Some(1)),
-            Value::Date64(Some(86_400_000)),
-            Value::TimestampMicrosecond(Some(1), None),
-            Value::TimestampNanosecond(Some(1_999), Some("+09:00".into())),
-        ] {
-            assert_eq!(hash(&one), Some(1_392_991_556), "{one:?}");
+        DataType::Float32 | DataType::Float64 => {
+            let numbers = cast(column, &DataType::Float64)?;
+            let round = |number: f64| number - number % f64::from(width);
+            return Ok(Arc::new(
+                numbers.as_primitive::<Float64Type>().unary::<_, Float64Type>(round),
+            ));
         }
-        assert_eq!(hash(&Value::Utf8(None)), None);
-    }
+        DataType::Decimal128(precision, scale) => (*precision, *scale),
+        _ => (38, 0),
+    };
+    let step = i128::from(width) * 10_i128.pow(scale.unsigned_abs().into());
+    let numbers = cast(column, &DataType::Decimal128(precision, scale))?;
+    let numbers = numbers.as_primitive::<Decimal128Type>();
+    let rounded = numbers.unary::<_, Decimal128Type>(|number| number - number % step);
+    Ok(Arc::new(rounded.with_precision_and_scale(precision, scale)?))
 }

@@ -27,7 +27,7 @@ pub struct Partition<'a> {
 impl Partition<'_> {
     /// The segments that open this partition, and only it, from its namespace.
     pub fn segments(&self, layout: &Layout) -> Result<Vec<String>> {
-        let spec = layout.specs().nth(1).map(|_| Ok(self.spec.namespace()));
+        let spec = layout.has_evolved().then(|| Ok(self.spec.namespace()));
         let levels = (0..self.values.len()).map(|level| self.segment(level));
         spec.into_iter().chain(levels).collect()
     }

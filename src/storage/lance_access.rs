@@ -93,7 +93,12 @@ impl LanceAccess {
     }
 
     pub fn builder(&self) -> DatasetBuilder {
-        DatasetBuilder::from_uri(&self.uri)
+        self.builder_at(&self.uri)
+    }
+
+    /// For a dataset inside this one's folder.
+    pub fn builder_at(&self, uri: &str) -> DatasetBuilder {
+        DatasetBuilder::from_uri(uri)
             .with_session(self.session.clone())
             .with_commit_handler(Self::commit_handler())
     }

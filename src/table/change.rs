@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use lance::Dataset;
 use lance::dataset::{
-    DeleteBuilder, MergeInsertBuilder, MergeStats, UpdateBuilder, WhenMatched, WhenNotMatched,
+    DeleteBuilder, MergeInsertBuilder, UpdateBuilder, WhenMatched, WhenNotMatched,
     WhenNotMatchedBySource,
 };
 
@@ -15,6 +15,7 @@ use super::commit::Commit;
 use super::filter::Filter;
 use super::rows::Rows;
 use super::schema::require_column;
+use super::staged::Tally;
 use crate::error::{Error, Result};
 
 /// New values, as SQL expressions over the old row, for the rows that pass a filter.
@@ -40,6 +41,16 @@ pub struct Merge {
     /// Rows of the table that match no row sent.
     pub delete_unmatched: When,
     pub use_index: bool,
+    /// Whether null equals null in `on`. Like `keeps`, only a [`Matching`](super::Matching) can.
+    pub nulls_match: bool,
+    /// The columns in which a matched row keeps its own values.
+    pub keeps: Vec<String>,
+}
+
+impl When {
+    pub(super) fn filter(&self) -> Option<&Filter> {
+        if let Self::If(filter) = self { Some(filter) } else { None }
+    }
 }
 
 impl Update {
@@ -68,7 +79,20 @@ pub async fn delete(dataset: Arc<Dataset>, filter: &Filter) -> Result<(Commit, u
 }
 
 impl Merge {
-    pub async fn run(&self, dataset: Arc<Dataset>, rows: Rows) -> Result<(Commit, MergeStats)> {
+    pub fn new(on: Vec<String>, update_matched: When, insert_unmatched: bool) -> Self {
+        let (delete_unmatched, keeps) = (When::Never, Vec::new());
+        Self {
+            on,
+            update_matched,
+            insert_unmatched,
+            delete_unmatched,
+            use_index: true,
+            nulls_match: false,
+            keeps,
+        }
+    }
+
+    pub async fn run(&self, dataset: Arc<Dataset>, rows: Rows) -> Result<(Commit, Tally)> {
         self.on.iter().try_for_each(|column| require_column(dataset.schema(), column).map(drop))?;
         let matched = match &self.update_matched {
             When::Never => WhenMatched::DoNothing,
@@ -96,6 +120,10 @@ impl Merge {
             .use_index(self.use_index);
         let merge = merge.try_build().map_err(Error::blame_request)?;
         let (dataset, stats) = rows.feed(|stream| Box::pin(merge.execute(stream))).await?;
-        Ok((Commit::of(&dataset).await, stats))
+        let (inserted, updated) = (stats.num_inserted_rows, stats.num_updated_rows);
+        Ok((
+            Commit::of(&dataset).await,
+            Tally { inserted, updated, deleted: stats.num_deleted_rows },
+        ))
     }
 }

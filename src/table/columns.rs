@@ -5,11 +5,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::datatypes::{Field as ArrowField, Schema as ArrowSchema};
+use arrow::datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema};
 use lance::Dataset;
 use lance::dataset::{ColumnAlteration, NewColumnTransform};
 use lance_core::datatypes::{Field, Schema};
 use lance_datafusion::planner::Planner;
+use serde::{Deserialize, Serialize};
 
 use super::expression::{Expression, inputs, is_computed, misfit};
 use super::handle::{Revision, Table};
@@ -18,18 +19,59 @@ use crate::error::{Error, Result};
 
 const ATTEMPTS: usize = 4;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub enum SchemaChange {
     /// Columns whose expressions are evaluated once, over the rows that are there.
     Add(Vec<(String, Expression)>),
     /// Computed columns, which are null until a backfill. Each may read the ones before it.
     Declare(Vec<(String, Expression)>),
-    Alter(Vec<ColumnAlteration>),
+    Alter(Vec<Alteration>),
     Drop(Vec<String>),
     SchemaMetadata(HashMap<String, String>),
     FieldMetadata(Vec<FieldUpdate>),
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Alteration {
+    pub path: String,
+    pub rename: Option<String>,
+    pub nullable: Option<bool>,
+    #[serde(with = "super::schema::type_as_text")]
+    pub data_type: Option<DataType>,
+}
+
 impl SchemaChange {
+    /// The schema that the change gives `before`, with ids above `last_id` for its new fields.
+    pub async fn outcome(&self, before: &Schema, last_id: i32) -> Result<Schema> {
+        fn lift(fields: &mut [Field], parent: i32, known: &HashMap<i32, i32>, last_id: &mut i32) {
+            for field in fields {
+                field.parent_id = parent;
+                field.id = known.get(&field.id).copied().unwrap_or_else(|| {
+                    *last_id += 1;
+                    *last_id
+                });
+                lift(&mut field.children, field.id, known, last_id);
+            }
+        }
+        let mut model = super::empty_dataset(&Arc::new(before.into())).await?;
+        let known = super::guard::id_map(model.schema(), before);
+        Box::pin(self.apply(&mut model)).await?;
+        let mut after = model.schema().clone();
+        lift(&mut after.fields, -1, &known, &mut { last_id });
+        Ok(after)
+    }
+
+    /// The id in `after` of a field of `before`, unless it was dropped. A cast gives a new one.
+    pub fn follow(&self, before: &Schema, after: &Schema, id: i32) -> Option<i32> {
+        if after.field_by_id(id).is_some() {
+            return Some(id);
+        }
+        let Self::Alter(_) = self else { return None };
+        // An alteration moves no field.
+        let position = before.fields_pre_order().position(|field| field.id == id)?;
+        after.fields_pre_order().nth(position).map(|field| field.id)
+    }
+
     pub fn is_metadata(&self) -> bool {
         matches!(self, Self::SchemaMetadata(_) | Self::FieldMetadata(_))
     }
@@ -42,7 +84,7 @@ impl SchemaChange {
         }
     }
 
-    async fn apply(&self, dataset: &mut Dataset) -> Result<()> {
+    pub async fn apply(&self, dataset: &mut Dataset) -> Result<()> {
         let schema = dataset.schema();
         let transform = match self {
             Self::Add(columns) => evaluated(schema, columns)?,
@@ -204,7 +246,7 @@ fn check_drop(schema: &Schema, paths: &[String]) -> Result<()> {
     fields.iter().try_for_each(|field| require_unread(schema, field, &fields))
 }
 
-fn check_alter(schema: &Schema, changes: &[ColumnAlteration]) -> Result<()> {
+fn check_alter(schema: &Schema, changes: &[Alteration]) -> Result<()> {
     let mut earlier: Vec<(&Field, bool)> = Vec::new();
     for change in changes {
         let (field, casts) = (field_at(schema, &change.path)?, change.data_type.is_some());
@@ -235,9 +277,16 @@ fn check_alter(schema: &Schema, changes: &[ColumnAlteration]) -> Result<()> {
     Ok(())
 }
 
-async fn alter(dataset: &mut Dataset, changes: &[ColumnAlteration]) -> Result<()> {
+async fn alter(dataset: &mut Dataset, changes: &[Alteration]) -> Result<()> {
     check_alter(dataset.schema(), changes)?;
-    let altered = dataset.alter_columns(changes).await;
+    let in_lance = |Alteration { path, rename, nullable, data_type }| ColumnAlteration {
+        path,
+        rename,
+        nullable,
+        data_type,
+    };
+    let changes: Vec<_> = changes.iter().cloned().map(in_lance).collect();
+    let altered = dataset.alter_columns(&changes).await;
     altered.map_err(|cause| match Error::blame_request(cause) {
         Error::InvalidInput(cause) => Error::SchemaMismatch(cause),
         other => other,

@@ -3,23 +3,21 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
-use lance::dataset::transaction::{Operation, Transaction};
+use lance::dataset::transaction::{Operation, Transaction, UpdateMode};
 use lance::dataset::{CommitBuilder, InsertBuilder, WriteDestination, WriteParams};
 use lance_core::datatypes::Schema;
-use lance_table::format::{self, Fragment, IndexMetadata, Manifest};
-use lance_table::io::commit::{
-    CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
-};
+use lance_table::format::Fragment;
 use object_store::ObjectStoreExt;
-use object_store::path::Path;
+use roaring::RoaringTreemap;
 
+use super::guard::{Guard, id_map, renumber_files, renumber_schema};
 use super::handle::{Revision, Table, found};
 use super::rows::Rows;
 use super::schema::difference;
 use crate::error::{Error, Result};
-use crate::storage::{LanceAccess, Location};
+use crate::storage::Location;
 
 /// Keeps each file under the 5 GiB that S3 can copy in one request, should the draft move.
 const LARGEST_FILE_BYTES: usize = 4 << 30;
@@ -40,6 +38,12 @@ pub struct Draft {
     /// The schema that the files were written with, unless they follow that of `base`.
     schema: Option<Schema>,
     fragments: Vec<Fragment>,
+    /// How many fragments, from the first, would be the same on any other base.
+    independent: usize,
+    /// The fragments of `base` that lose some rows, and the ids of those that lose all.
+    thinned: Vec<Fragment>,
+    emptied: Vec<u64>,
+    pub guard: Guard,
     /// The most rows in a fragment, if not Lance's default.
     pub rows_per_file: Option<NonZeroUsize>,
 }
@@ -47,17 +51,51 @@ pub struct Draft {
 impl Draft {
     /// `base` is the version to build on, if the table has one.
     pub fn new(table: Arc<Table>, base: Option<Arc<Dataset>>, mode: WriteMode) -> Self {
-        Self { table, base, mode, schema: None, fragments: Vec::new(), rows_per_file: None }
+        Self {
+            table,
+            base,
+            mode,
+            schema: None,
+            fragments: Vec::new(),
+            independent: 0,
+            thinned: Vec::new(),
+            emptied: Vec::new(),
+            guard: Guard::default(),
+            rows_per_file: None,
+        }
     }
 
-    /// Refuses a draft whose commit would give the table a schema other than `required`.
-    pub fn require_schema(&self, required: &Schema) -> Result<()> {
-        match self.schema.as_ref().and_then(|schema| difference(schema, required)) {
-            None => Ok(()),
-            Some(difference) => Err(Error::Unsupported(format!(
-                "Lance would not keep the namespace's schema in this partition: {difference}"
-            ))),
+    pub fn base(&self) -> Option<&Arc<Dataset>> {
+        self.base.as_ref()
+    }
+
+    /// Builds on another version, which has the same rows if anything was derived from them.
+    pub fn rebase(&mut self, base: Option<Arc<Dataset>>) {
+        self.base = base;
+    }
+
+    /// Takes back what was derived from the base, for it to be worked out from another.
+    pub async fn restart(&mut self) {
+        let derived = self.fragments.split_off(self.independent);
+        self.delete_files(&derived).await;
+        (self.thinned, self.emptied) = (Vec::new(), Vec::new());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.fragments.is_empty() && self.thinned.is_empty() && self.emptied.is_empty()
+    }
+
+    /// Deletes the rows of the base at these addresses. Such a draft needs an exact guard.
+    pub(super) async fn remove(&mut self, addresses: RoaringTreemap) -> Result<()> {
+        for (id, offsets) in addresses.bitmaps() {
+            let fragment = self.base.as_ref().and_then(|base| base.get_fragment(id as usize));
+            let fragment = fragment.ok_or_else(|| Error::internal("a row in no fragment"))?;
+            match fragment.extend_deletions(offsets).await? {
+                Some(rest) => self.thinned.push(rest.metadata().clone()),
+                None => self.emptied.push(id.into()),
+            }
         }
+        Ok(())
     }
 
     pub fn num_rows(&self) -> usize {
@@ -65,6 +103,22 @@ impl Draft {
     }
 
     pub async fn write(&mut self, rows: Rows) -> Result<()> {
+        self.write_files(rows).await?;
+        self.independent = self.fragments.len();
+        Ok(())
+    }
+
+    /// Writes rows that were worked out from those of the base, if there are any.
+    pub(super) async fn write_derived(&mut self, Rows { schema, batches }: Rows) -> Result<()> {
+        let mut batches = batches.try_filter(|batch| std::future::ready(batch.num_rows() > 0));
+        let Some(first) = batches.try_next().await? else {
+            return Ok(());
+        };
+        self.write_files(Rows { schema, batches: stream::iter([Ok(first)]).chain(batches).boxed() })
+            .await
+    }
+
+    async fn write_files(&mut self, rows: Rows) -> Result<()> {
         let defaults = self.table.access.write_params();
         let params = WriteParams {
             mode: match self.mode {
@@ -81,7 +135,12 @@ impl Draft {
         let written = rows.feed(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));
         match written.await?.operation {
             Operation::Append { fragments } => self.fragments.extend(fragments),
-            Operation::Overwrite { fragments, schema, .. } => {
+            Operation::Overwrite { mut fragments, mut schema, .. } => {
+                // Lance numbers the fields of a new dataset from 0, whatever they had before.
+                if let Some(required) = &self.guard.schema {
+                    renumber_files(&mut fragments, &id_map(&schema, required));
+                    renumber_schema(&mut schema, required);
+                }
                 self.fragments.extend(fragments);
                 self.schema = Some(schema);
             }
@@ -114,20 +173,18 @@ impl Draft {
     /// Commits, and gives the new version. After a refusal the files are deleted; after a failure
     /// of storage they stay, since the commit may have landed.
     pub async fn commit(mut self) -> Result<u64> {
-        if let Err(refusal) = self.location().require_conditional_writes().await {
-            self.abandon().await;
-            return Err(refusal);
-        }
-        let table = self.table.clone();
-        let _turn = table.commit_turn.lock().await;
-        let outcome = self.try_commit().await;
-        if matches!(outcome, Err(Error::Conflict(_))) {
+        let outcome = self.attempt().await;
+        if outcome.as_ref().is_err_and(|error| !error.leaves_doubt()) {
             self.abandon().await;
         }
         outcome
     }
 
-    async fn try_commit(&mut self) -> Result<u64> {
+    /// Commits, and keeps the files for another attempt if that is refused.
+    pub async fn attempt(&mut self) -> Result<u64> {
+        self.location().require_conditional_writes().await?;
+        let table = self.table.clone();
+        let _turn = table.commit_turn.lock().await;
         if let Some(base) = &self.base {
             self.require_ancestor(base).await?;
         } else {
@@ -146,11 +203,33 @@ impl Draft {
         let fragments = self.fragments.clone();
         let operation = match (self.mode, &self.schema) {
             (WriteMode::Overwrite, Some(schema)) => overwrite(schema, fragments),
-            _ => Operation::Append { fragments },
+            _ if self.thinned.is_empty() && self.emptied.is_empty() => {
+                Operation::Append { fragments }
+            }
+            _ => Operation::Update {
+                removed_fragment_ids: self.emptied.clone(),
+                updated_fragments: self.thinned.clone(),
+                new_fragments: fragments,
+                fields_modified: Vec::new(),
+                compacted_sstables: Vec::new(),
+                // No index covers the new fragments.
+                fields_for_preserving_frag_bitmap: self.field_ids(),
+                update_mode: Some(UpdateMode::RewriteRows),
+                inserted_rows_filter: None,
+                updated_fragment_offsets: None,
+            },
         };
-        let commit = CommitBuilder::new(self.destination()).with_skip_auto_cleanup(true);
+        let guard = Guard { renumbers: self.mode == WriteMode::Overwrite, ..self.guard.clone() };
+        let commit = CommitBuilder::new(self.destination())
+            .with_commit_handler(guard.handler(read_version))
+            .with_skip_auto_cleanup(true);
         let dataset = commit.execute(Transaction::new(read_version, operation, None)).await?;
         Ok(self.table.keep(dataset)?.version_id())
+    }
+
+    fn field_ids(&self) -> Vec<u32> {
+        let fields = self.base.iter().flat_map(|base| base.schema().fields_pre_order());
+        fields.map(|field| field.id.cast_unsigned()).collect()
     }
 
     /// Refuses to build on a version of a table or branch that has since been dropped and made anew.
@@ -173,9 +252,11 @@ impl Draft {
 
     async fn commit_first(&self) -> Result<u64> {
         let schema = self.schema.as_ref().ok_or_else(lost_race)?;
+        // Lance creates a dataset with an overwrite, which would replace a racing creator's rows.
+        let guard = Guard { exact: true, renumbers: true, ..self.guard.clone() };
         let commit = CommitBuilder::new(self.destination())
             .with_session(self.table.access.session.clone())
-            .with_commit_handler(Arc::new(FirstVersionOnly))
+            .with_commit_handler(guard.handler(0))
             .enable_v2_manifest_paths(true)
             .with_skip_auto_cleanup(true)
             .with_max_retries(0);
@@ -199,6 +280,7 @@ impl Draft {
     fn build_on(&mut self, winner: Arc<Dataset>) -> Result<()> {
         let fits = |schema: &Schema| difference(winner.schema(), schema).is_none();
         match self.mode {
+            _ if self.guard.exact => return Err(Error::overtaken()),
             WriteMode::Create => return Err(lost_race()),
             WriteMode::Append if !self.schema.as_ref().is_none_or(fits) => return Err(lost_race()),
             WriteMode::Append | WriteMode::Overwrite => self.base = Some(winner),
@@ -208,20 +290,24 @@ impl Draft {
 
     /// Deletes the files of a draft that will not be committed. What stays is never read.
     pub async fn abandon(self) {
+        self.delete_files(&self.fragments).await;
+        if let Some(dir) = self.location().local_dir().filter(|_| self.base.is_none()) {
+            // These fail, as they should, if another writer has put anything there.
+            let _ = tokio::fs::remove_dir(dir.join("data")).await;
+            let _ = tokio::fs::remove_dir(dir).await;
+        }
+    }
+
+    async fn delete_files(&self, fragments: &[Fragment]) {
         let data = match &self.base {
             Some(base) => base.data_dir(),
             None => self.table.location().path().clone().join("data"),
         };
         let store = self.table.location().store();
-        for file in self.fragments.iter().flat_map(|fragment| &fragment.files) {
+        for file in fragments.iter().flat_map(|fragment| &fragment.files) {
             if let Err(cause) = store.delete(&data.clone().join(file.path.as_str())).await {
                 tracing::warn!(%cause, "an uncommitted file stays in storage");
             }
-        }
-        if let Some(dir) = self.location().local_dir().filter(|_| self.base.is_none()) {
-            // These fail, as they should, if another writer has put anything there.
-            let _ = tokio::fs::remove_dir(dir.join("data")).await;
-            let _ = tokio::fs::remove_dir(dir).await;
         }
     }
 }
@@ -236,29 +322,5 @@ fn overwrite(schema: &Schema, fragments: Vec<Fragment>) -> Operation {
         schema: schema.clone(),
         config_upsert_values: None,
         initial_bases: None,
-    }
-}
-
-/// Lance creates a dataset with an overwrite, which would replace the rows of a racing creator.
-#[derive(Debug)]
-struct FirstVersionOnly;
-
-#[async_trait]
-impl CommitHandler for FirstVersionOnly {
-    async fn commit(
-        &self,
-        manifest: &mut Manifest,
-        indices: Option<Vec<IndexMetadata>>,
-        base: &Path,
-        store: &lance_io::object_store::ObjectStore,
-        writer: ManifestWriter,
-        naming: ManifestNamingScheme,
-        transaction: Option<format::Transaction>,
-    ) -> Result<ManifestLocation, CommitError> {
-        if manifest.version != 1 {
-            return Err(CommitError::CommitConflict);
-        }
-        let handler = LanceAccess::commit_handler();
-        handler.commit(manifest, indices, base, store, writer, naming, transaction).await
     }
 }

@@ -20,7 +20,7 @@ const EXPRESSION: &str = "computed_column.expression";
 const INPUTS: &str = "computed_column.inputs";
 
 /// One expression, within the limits of a filter.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Expression(Filter);
 
 impl Expression {

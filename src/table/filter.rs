@@ -19,7 +19,7 @@ use crate::limits::{Limits, within};
 /// No level of an expression takes more operator tokens than this.
 const TOKENS_PER_LEVEL: usize = 8;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Filter(String);
 
 impl Filter {
@@ -64,6 +64,11 @@ impl Filter {
     /// The expression that is one top-level column.
     pub fn column(name: &str) -> Self {
         Self(format!("`{}`", name.replace('`', "``")))
+    }
+
+    /// SQL that the server put together from quoted names and literals.
+    pub fn trusted(text: String) -> Self {
+        Self(text)
     }
 
     pub fn as_str(&self) -> &str {

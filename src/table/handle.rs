@@ -10,14 +10,15 @@ use arc_swap::ArcSwapOption;
 use lance::Dataset;
 use lance::dataset::refs::Ref;
 use lance_table::io::commit::ManifestLocation;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify, RwLock, RwLockWriteGuard};
 
 use super::held::is_held;
 use super::refs::RefKind;
 use crate::error::{Error, Result};
+use crate::metrics::METRICS;
 use crate::storage::{LanceAccess, LanceCaches, Location};
 
-const OPEN_TABLES: u64 = 4096;
+const OPEN_TABLES: u64 = 16_384;
 const INDEX_CACHE_BYTES: usize = 1 << 30;
 const METADATA_CACHE_BYTES: usize = 256 << 20;
 
@@ -38,6 +39,11 @@ pub struct Table {
     latest: ArcSwapOption<Dataset>,
     /// Commits of this process take turns, which is cheaper than losing a race and rebasing.
     pub(super) commit_turn: Mutex<()>,
+    /// Taken before that, by a change that must be worked out again whenever it loses.
+    pub change_turn: Arc<Mutex<()>>,
+    /// Work that writes rows anew holds this for reading, and gives way to whoever erases them.
+    rewriting: RwLock<()>,
+    erasing: Notify,
 }
 
 /// Which state of a table to read. The default is the latest version of the main branch.
@@ -68,11 +74,15 @@ impl Revision {
         Self::new(branch, None, None)
     }
 
+    pub fn at(version: u64) -> Self {
+        Self { version: Some(version), ..Self::default() }
+    }
+
     pub fn is_latest(&self) -> bool {
         *self == Self::default()
     }
 
-    pub(super) fn not_found(&self) -> Error {
+    pub fn not_found(&self) -> Error {
         match self {
             Self { tag: Some(tag), .. } => RefKind::Tag.not_found(tag),
             Self { version: Some(version), .. } => {
@@ -100,19 +110,42 @@ impl Tables {
                 access: LanceAccess::known_as(location, (self.uri_of)(location), &self.caches)?,
                 latest: ArcSwapOption::empty(),
                 commit_turn: Mutex::default(),
+                change_turn: Arc::default(),
+rewriting: RwLock::default(),
+erasing: Notify::new(),
             }))
         });
         table.map_err(Arc::unwrap_or_clone)
     }
 
-    pub fn forget(&self, location: &Location) {
-        self.open.invalidate(location);
+    /// For a table that is about to be deleted.
+    pub async fn forget(&self, location: &Location) {
+        if let Some(table) = self.open.remove(location) {
+            drop(table.stop_rewrites().await);
+        }
     }
 }
 
 impl Table {
     pub fn location(&self) -> &Location {
         &self.access.location
+    }
+
+    /// Runs a compaction or an index build, which would otherwise write erased rows back.
+    pub async fn rewrite<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let _running = self.rewriting.read().await;
+        tokio::select! {
+            outcome = work => outcome,
+            () = self.erasing.notified() => {
+                Err(Error::Conflict("rows of the table were erased meanwhile; try again".into()))
+            }
+        }
+    }
+
+    /// Cancels this process's rewrites, and holds new ones back for as long as the guard lives.
+    pub async fn stop_rewrites(&self) -> RwLockWriteGuard<'_, ()> {
+        self.erasing.notify_waiters();
+        self.rewriting.write().await
     }
 
     /// Whether a version has been committed, which is not so for a table that is only declared.
@@ -138,7 +171,9 @@ impl Table {
     }
 
     async fn newest(&self) -> Result<Option<Arc<Dataset>>> {
-        if let Some(held) = self.latest.load_full() {
+        let cached = self.latest.load_full();
+        METRICS.look_up("datasets", cached.is_some());
+        if let Some(held) = cached {
             let Some(head) = self.head(self.location()).await? else {
                 return Ok(None);
             };
@@ -155,6 +190,9 @@ impl Table {
     pub async fn open(&self, revision: &Revision) -> Result<Option<Arc<Dataset>>> {
         let latest = self.latest().await?;
         if revision.is_latest() {
+            return Ok(latest);
+        }
+        if latest.as_ref().is_some_and(|it| *revision == Revision::at(it.version_id())) {
             return Ok(latest);
         }
         let reference = match &revision.tag {

@@ -46,7 +46,7 @@ const OTHER_NAMES: [(&str, IndexType); 4] = [
 ];
 
 /// The settings of Lance's tokenizer. Those that size the build are the server's to choose.
-const TEXT_SETTINGS: [&str; 18] = [
+pub(super) const TEXT_SETTINGS: [&str; 18] = [
     "ascii_folding",
     "base_tokenizer",
     "block_size",
@@ -101,6 +101,10 @@ pub(super) fn resolve(
         }
         None => Ok(params),
     }
+}
+
+pub(super) fn text_params(settings: Map<String, Value>) -> Result<InvertedIndexParams> {
+    Settings(settings).text()
 }
 
 struct Settings(Map<String, Value>);

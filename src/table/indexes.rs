@@ -2,18 +2,20 @@
 //!
 //! A build can hold a thread for minutes, so builds take turns on a runtime of their own.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use lance::Dataset;
 use lance::index::{DatasetIndexExt, IndexDescription};
 use lance_index::IndexType;
+use lance_index::scalar::InvertedIndexParams;
 use lance_namespace::models::IndexContent;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 
-use super::commit::Commit;
-use super::index_params::resolve;
+use super::index_params::{index_type, resolve, text_params};
 use super::schema::require_column;
 use crate::error::{Error, Result};
 
@@ -31,51 +33,100 @@ static BUILDER: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
         .build()
 });
 
-#[derive(Debug)]
+/// Product quantization cannot be trained on fewer rows, and no vector index is worth it below.
+const ROWS_FOR_VECTOR_INDEX: usize = 256;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NewIndex {
+    /// `<column>_idx` if it is empty.
+    pub name: String,
     pub column: String,
-    pub kind: IndexType,
-    /// `<column>_idx` if none is given.
-    pub name: Option<String>,
-    pub replace: bool,
+    pub kind: String,
     pub settings: Map<String, Value>,
+    /// A partition gets the index once it has this many rows.
+    pub least_rows: usize,
 }
 
 impl NewIndex {
-    /// Returns when the index is committed. A build that was admitted goes on if the caller leaves.
-    pub async fn build(self, mut dataset: Dataset) -> Result<Commit> {
+    /// Checks the index against a dataset's schema, and gives it its name and its column's path.
+    pub fn checked(mut self, dataset: &Dataset) -> Result<Self> {
         let field = require_column(dataset.schema(), &self.column)?.id;
-        let column = dataset.schema().field_path(field)?;
-        let params = resolve(self.kind, self.settings, &dataset, &column)?;
-        let name = self.name.unwrap_or_else(|| format!("{column}_idx"));
-        if name.starts_with("__") {
+        self.column = dataset.schema().field_path(field)?;
+        resolve(index_type(&self.kind)?, self.settings.clone(), dataset, &self.column)?;
+        if self.name.is_empty() {
+            self.name = format!("{}_idx", self.column);
+        }
+        if self.name.starts_with("__") {
             return Err(Error::invalid(
                 "index names that start with `__` are Lance's own; give another name",
             ));
         }
-        if !self.replace && !dataset.load_indices_by_name(&name).await?.is_empty() {
-            return Err(Error::IndexExists(name));
-        }
-        let admitted = ADMITTED.try_acquire().map_err(|_| {
-            Error::Throttled(format!(
-                "{BUILDS_WAITING} index builds are waiting already; try again later"
-            ))
-        })?;
-        let build = async move {
-            let _permits = (admitted, RUNNING.acquire().await);
-            let columns = [column.as_str()];
-            let built = dataset.create_index(
-                &columns,
-                self.kind,
-                Some(name),
-                params.as_ref(),
-                self.replace,
-            );
-            built.await.map_err(Error::blame_request)?;
-            Ok(Commit::of(&dataset).await)
-        };
-        BUILDER.as_ref().map_err(Error::internal)?.spawn(build).await?
+        Ok(self)
     }
+
+    pub fn is_for_vectors(&self) -> bool {
+        index_type(&self.kind).is_ok_and(|kind| kind.is_vector())
+    }
+
+    /// Whether a partition with this many rows is to have the index.
+    pub fn suits(&self, rows: usize) -> bool {
+        let lists = self.settings.get("num_partitions").and_then(Value::as_u64).unwrap_or(0);
+        rows >= self.least_rows
+            && (!self.is_for_vectors() || (rows >= ROWS_FOR_VECTOR_INDEX && rows as u64 >= lists))
+    }
+
+    /// How the index is listed while no partition has it.
+    pub fn unbuilt(&self) -> IndexContent {
+        IndexContent {
+            index_name: self.name.clone(),
+            columns: vec![self.column.clone()],
+            status: "SUCCEEDED".into(),
+            index_type: index_type(&self.kind).ok().map(|kind| kind.to_string()),
+            num_indexed_rows: Some(0),
+            ..IndexContent::default()
+        }
+    }
+
+    pub(super) fn text_params(&self) -> Option<InvertedIndexParams> {
+        let is_text = index_type(&self.kind) == Ok(IndexType::Inverted);
+        is_text.then(|| text_params(self.settings.clone()).ok())?
+    }
+
+    /// Takes long, so it belongs in [`heavy`].
+    pub async fn build(self, dataset: &mut Dataset, replace: bool) -> Result<()> {
+        let kind = index_type(&self.kind)?;
+        let params = resolve(kind, self.settings, dataset, &self.column)?;
+        if !replace && !dataset.load_indices_by_name(&self.name).await?.is_empty() {
+            return Err(Error::IndexExists(self.name));
+        }
+        let columns = [self.column.as_str()];
+        let built = dataset.create_index(&columns, kind, Some(self.name), params.as_ref(), replace);
+        built.await.map(drop).map_err(Error::blame_request)
+    }
+}
+
+/// Runs a build or a rewrite in its turn. Work that was admitted goes on if the caller leaves.
+pub async fn heavy<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let admitted = ADMITTED.try_acquire().map_err(|_| {
+        Error::Throttled(format!(
+            "{BUILDS_WAITING} index builds are waiting already; try again later"
+        ))
+    })?;
+    let work = Box::pin(work);
+    let in_turn = async move {
+        let _permits = (admitted, RUNNING.acquire().await);
+        work.await
+    };
+    BUILDER.as_ref().map_err(Error::internal)?.spawn(in_turn).await?
+}
+
+/// The names of [`list_indexes`], which cost less.
+pub async fn index_names(dataset: &Dataset) -> Result<BTreeSet<String>> {
+    let segments = dataset.load_indices().await?;
+    let own = segments.iter().filter(|index| !lance_index::is_system_index(index));
+    Ok(own.map(|index| index.name.clone()).collect())
 }
 
 /// The indexes that users made, without those that Lance keeps for itself.
@@ -117,10 +168,9 @@ pub fn metric_of(index: &IndexContent) -> Option<String> {
     Some(details.get("metric_type")?.as_str()?.to_ascii_lowercase())
 }
 
-pub async fn drop_index(mut dataset: Dataset, name: &str) -> Result<Commit> {
-    if !list_indexes(&dataset).await?.iter().any(|index| index.index_name == name) {
+pub async fn drop_index(dataset: &mut Dataset, name: &str) -> Result<()> {
+    if !index_names(dataset).await?.contains(name) {
         return Err(Error::IndexNotFound(name.into()));
     }
-    dataset.drop_index(name).await?;
-    Ok(Commit::of(&dataset).await)
+    Ok(dataset.drop_index(name).await?)
 }

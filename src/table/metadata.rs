@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 
 type Metadata = HashMap<String, String>;
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct FieldUpdate {
     pub path: String,
     /// `None` deletes a key.

@@ -8,7 +8,7 @@ use arrow::compute::cast_with_options;
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
-use lance::dataset::scanner::{ColumnOrdering, Scanner};
+use lance::dataset::scanner::{ColumnOrdering, RowAddrMask, RowAddrTreeMap, Scanner};
 use lance::index::vector::utils::get_vector_type;
 use lance_index::scalar::FullTextSearchQuery;
 use lance_index::vector::ApproxMode;
@@ -20,11 +20,11 @@ use super::schema::require_column;
 use crate::error::{Error, Result};
 
 /// What one scan may have read ahead of a slow client. Lance's own default is 2 GiB.
-const READ_AHEAD_BYTES: u64 = 128 << 20;
-const BATCH_BYTES: u64 = 8 << 20;
-const DEFAULT_NEIGHBOURS: u64 = 10;
+pub(super) const READ_AHEAD_BYTES: u64 = 128 << 20;
+pub(super) const BATCH_BYTES: u64 = 8 << 20;
+pub(super) const DEFAULT_NEIGHBOURS: u64 = 10;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Query {
     pub projection: Projection,
     pub filter: Option<Filter>,
@@ -40,7 +40,7 @@ pub struct Query {
     pub with_row_id: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub enum Projection {
     #[default]
     All,
@@ -49,7 +49,7 @@ pub enum Projection {
     Aliases(Vec<(String, Filter)>),
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Nearest {
     pub column: Option<String>,
     pub vectors: Vec<Vec<f32>>,
@@ -66,9 +66,35 @@ pub struct Nearest {
 
 impl Query {
     pub async fn run(&self, dataset: &Dataset) -> Result<Rows> {
-        let scanner = self.scanner(dataset).await?;
+        self.run_among(dataset, None).await
+    }
+
+    pub(super) async fn schema(&self, dataset: &Dataset) -> Result<SchemaRef> {
+        Ok(Self { limit: Some(0), ..self.clone() }.run(dataset).await?.schema)
+    }
+
+    /// Refuses a vector search that cannot work. Gives its column, and whether it is a batch.
+    pub(super) async fn check_nearest(&self, dataset: &Dataset) -> Result<(String, bool)> {
+        let nearest =
+            self.nearest.as_ref().ok_or_else(|| Error::internal("no vector to search"))?;
+        self.scanner(dataset).await?;
+        let column = nearest.column_in(dataset)?;
+        let is_multi = matches!(get_vector_type(dataset.schema(), &column)?.0, DataType::List(_));
+        Ok((column, nearest.vectors.len() > 1 && !is_multi))
+    }
+
+    /// Runs as if the dataset had only the rows with these ids.
+    pub(super) async fn run_among(
+        &self,
+        dataset: &Dataset,
+        ids: Option<RowAddrTreeMap>,
+    ) -> Result<Rows> {
+        let mut scanner = self.scanner(dataset).await?;
+        if let Some(ids) = ids {
+            scanner.with_row_id_prefilter(RowAddrMask::from_allowed(ids));
+        }
         let stream = scanner.try_into_stream().await.map_err(Error::blame_request)?;
-        let schema = scanner.schema().await.map_err(Error::blame_request)?;
+        let schema = lance_io::stream::RecordBatchStream::schema(&stream);
         // To Lance a limit of 0 is no limit.
         let batches = stream.take(if self.limit == Some(0) { 0 } else { usize::MAX });
         Ok(Rows { schema, batches: batches.map_err(Error::from).boxed() })
@@ -156,12 +182,13 @@ impl Projection {
 }
 
 impl Nearest {
+    fn column_in(&self, dataset: &Dataset) -> Result<String> {
+        self.column.clone().map_or_else(|| only_vector_column(dataset), Ok)
+    }
+
     /// Tells whether this is a batch of searches.
     fn apply(&self, scanner: &mut Scanner, dataset: &Dataset, k: u64, rows: u64) -> Result<bool> {
-        let column = match &self.column {
-            Some(column) => column.clone(),
-            None => only_vector_column(dataset)?,
-        };
+        let column = self.column_in(dataset)?;
         require_column(dataset.schema(), &column)?;
         let (vector_type, element) =
             get_vector_type(dataset.schema(), &column).map_err(Error::blame_request)?;

@@ -74,7 +74,7 @@ impl RefKind {
         }
     }
 
-    pub(super) fn not_found(self, name: &str) -> Error {
+    pub fn not_found(self, name: &str) -> Error {
         let message = format!("the table has no {} {name:?}", self.noun());
         match self {
             Self::Tag => Error::TagNotFound(message),

@@ -84,7 +84,20 @@ pub fn conform(
     Ok(RecordBatch::try_new(schema.clone(), columns)?)
 }
 
+/// Lance stores a JSON column in a binary form, and is given it as text.
+pub(super) fn encode_json(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    if !lance_arrow::json::is_json_field(field) || !same_values(values.data_type(), &DataType::Utf8)
+    {
+        return Ok(values.clone());
+    }
+    let texts = cast_with_options(values, &DataType::Utf8, &STRICT)?;
+    let encoded = lance_arrow::json::JsonArray::try_from(texts);
+    let refuse = |cause| Error::invalid(format!("column {:?} takes JSON: {cause}", field.name()));
+    Ok(Arc::new(encoded.map_err(refuse)?.into_inner()))
+}
+
 fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    let values = &encode_json(values, field)?;
     let (given, wanted) = (values.data_type(), field.data_type());
     let mismatch = |cause: &dyn std::fmt::Display| {
         Error::SchemaMismatch(format!(

@@ -95,3 +95,19 @@ pub fn require_column<'a>(schema: &'a Schema, path: &str) -> Result<&'a Field> {
         ))
     })
 }
+
+/// For serde: a type in the form in which Arrow prints and parses it.
+pub(super) mod type_as_text {
+    use arrow::datatypes::DataType;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    #[expect(clippy::ref_option, reason = "serde passes the field by reference")]
+    pub fn serialize<S: Serializer>(given: &Option<DataType>, to: S) -> Result<S::Ok, S::Error> {
+        given.as_ref().map(ToString::to_string).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<DataType>, D::Error> {
+        let text = Option::<String>::deserialize(from)?;
+        text.map(|text| text.parse()).transpose().map_err(serde::de::Error::custom)
+    }
+}

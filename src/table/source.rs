@@ -5,7 +5,6 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::filter_record_batch;
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -17,22 +16,18 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use lance::Dataset;
 use lance::dataset::scanner::Scanner;
 use lance_core::datatypes::BlobHandling;
 use lance_datafusion::exec::{LanceExecutionOptions, execute_plan};
 
-use super::count::RowMask;
 use super::filter::Filter;
+use super::shard::Shard;
 use crate::error::{Error, Result};
-
-/// A dataset, and which of its rows may be seen if not all.
-pub type Masked = (Arc<Dataset>, Option<Arc<dyn RowMask>>);
 
 #[derive(Clone)]
 pub struct Source {
     pub schema: SchemaRef,
-    pub datasets: Arc<[Masked]>,
+    pub datasets: Arc<[Shard]>,
 }
 
 /// Reads these columns in the types that the dataset's schema gives them. Lance's own stream
@@ -54,28 +49,13 @@ pub(super) async fn read_stored(
 }
 
 async fn rows_of(
-    (dataset, mask): Masked,
+    shard: Shard,
     wanted: SchemaRef,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-    let tested = mask.as_ref().map(|mask| mask.columns()).unwrap_or_default();
-    let stored = Schema::from(dataset.schema());
-    let needed = stored.fields().iter().filter(|field| {
-        tested.contains(&field.name().as_str()) || wanted.fields().find(field.name()).is_some()
-    });
-    let needed = Schema::new(needed.cloned().collect::<Vec<_>>());
-    let mut scan = dataset.scan();
-    if needed.fields().is_empty() {
-        // A scan needs some column, even to count rows.
-        scan.with_row_address();
-    }
-    if let Some(test) = mask.as_ref().and_then(|mask| mask.pushdown()) {
-        scan.filter_expr(test);
-    }
-    let batches = read_stored(scan, &needed).await?.map(move |batch| {
-        let mut batch = batch?;
-        if let Some(mask) = &mask {
-            batch = filter_record_batch(&batch, &mask.evaluate(&batch)?)?;
-        }
+    let batches =
+        shard.pick(shard.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
+    let batches = batches.await?.map(move |batch| {
+        let batch = batch?;
         let columns = wanted.fields().iter();
         let columns = columns.filter_map(|field| batch.column_by_name(field.name()).cloned());
         let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));

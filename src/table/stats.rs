@@ -1,20 +1,22 @@
 //! The size of a dataset and of its fragments.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 use lance::dataset::statistics::DatasetStatisticsExt;
-use lance::index::DatasetIndexExt;
 
+use super::indexes::index_names;
 use crate::error::Result;
 
 const FRAGMENTS_AT_ONCE: usize = 16;
 
+#[derive(Default)]
 pub struct Stats {
     /// Of the data files, without indexes.
     pub bytes: u64,
-    pub indexes: usize,
+    pub indexes: BTreeSet<String>,
     /// The live rows of each fragment, in ascending order.
     pub fragment_rows: Vec<usize>,
 }
@@ -27,13 +29,8 @@ impl Stats {
         let mut fragment_rows: Vec<usize> =
             stream::iter(counts).buffer_unordered(FRAGMENTS_AT_ONCE).try_collect().await?;
         fragment_rows.sort_unstable();
-        let segments = dataset.load_indices().await?;
-        let names = segments
-            .iter()
-            .filter(|index| !lance_index::is_system_index(index))
-            .map(|index| &index.name);
         Ok(Self {
-            indexes: names.collect::<std::collections::HashSet<_>>().len(),
+            indexes: index_names(dataset).await?,
             bytes: dataset
                 .calculate_data_stats()
                 .await?
@@ -43,6 +40,16 @@ impl Stats {
                 .sum(),
             fragment_rows,
         })
+    }
+
+    /// The statistics of two datasets as one.
+    #[must_use]
+    pub fn and(mut self, other: Self) -> Self {
+        self.bytes += other.bytes;
+        self.indexes.extend(other.indexes);
+        self.fragment_rows.extend(other.fragment_rows);
+        self.fragment_rows.sort_unstable();
+        self
     }
 
     /// The rows of the fragment that `percent` of the others are smaller than.

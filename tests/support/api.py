@@ -109,6 +109,26 @@ class Api:
         filtered = {} if predicate is None else {"predicate": predicate}
         return self.table(id, "count_rows", **filtered, **body)
 
+    def query(self, id: Id, **body: Any) -> pa.Table:
+        """A scan, unless the body has a `vector` or a `full_text_query`."""
+        if isinstance(body.get("vector"), list):
+            body["vector"] = {"single_vector": body["vector"]}
+        reply = self.send("POST", f"/v1/table/{path_id(id)}/query", {"k": 0} | body)
+        if reply.status >= 300:
+            raise ApiError(reply)
+        return pa.ipc.open_file(reply.data).read_all()
+
+    def merge(self, id: Id, rows: Any, on: Sequence[str] = ("id",), **query: Any) -> Any:
+        """An upsert, unless `query` says otherwise."""
+        upsert = {"when_matched_update_all": True, "when_not_matched_insert_all": True}
+        pairs = [("on", column) for column in on]
+        for name, value in (upsert | query).items():
+            pairs.append((name, value if isinstance(value, str) else json.dumps(value)))
+        return self._upload(id, f"merge_insert?{urlencode(pairs)}", rows, {})
+
+    def partition(self, id: Id, operation: str, /, **body: Any) -> Any:
+        return self.call("POST", f"/v1/partition/{path_id(id)}/{operation}", body)
+
     def namespaces(self, id: Id = "", **query: Any) -> list[str]:
         return self._listed(f"/v1/namespace/{path_id(id)}/list", "namespaces", query)
 

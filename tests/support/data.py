@@ -43,11 +43,11 @@ def encoded(schema: pa.Schema) -> str:
 
 
 def partitioned(
-    admin: Api, by: str = "tenant", schema: pa.Schema = SCHEMA, name: str | None = None
+    admin: Api, by: str = "tenant", schema: pa.Schema = SCHEMA, name: str | None = None, **more: str
 ) -> str:
     """Creates a partitioned namespace and gives its id."""
     name = name or unique("contexts")
-    properties = {"arrow_schema": encoded(schema), "partition_by": by}
+    properties = {"arrow_schema": encoded(schema), "partition_by": by} | more
     admin.namespace(name, "create", properties=properties)
     return name
 

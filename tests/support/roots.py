@@ -66,3 +66,13 @@ def files_of(root: Root, location: str) -> list[str]:
     """The files in the folder that a table's location ends with, relative to that folder."""
     folder = f"/{location.rstrip('/').rsplit('/', 1)[1]}/"
     return sorted(f"/{path}".split(folder, 1)[1] for path in root.files() if folder in f"/{path}")
+
+
+def files_holding(root: Directory, text: str) -> list[str]:
+    """The files anywhere under a root that hold this text."""
+    found = []
+    for path in root.files():
+        with suppress(FileNotFoundError):
+            if text.encode() in (root.path / path).read_bytes():
+                found.append(path)
+    return found

@@ -34,7 +34,7 @@ impl BackfillTask {
     async fn plan(&self, part: &Part, limits: &Limits) -> Result<Backfill> {
         let branch = Revision::on_branch(self.branch.as_deref())?;
         let filter = Filter::parse(self.filter.as_deref(), limits)?;
-        part.require_unpinned()?;
+        part.require_direct_writes()?;
         let dataset = part.written(&branch).await?;
         let column = field_at(dataset.schema(), &self.column)?;
         if part.is_partitioned_by(&column.name) {
@@ -49,8 +49,7 @@ impl BackfillTask {
 
 impl Part {
     fn is_partitioned_by(&self, column: &str) -> bool {
-        let mut fields = self.layout.iter().flat_map(|layout| &layout.newest.fields);
-        fields.any(|field| field.key.source == column)
+        self.layout().is_some_and(|layout| layout.newest.columns().any(|key| key == column))
     }
 }
 

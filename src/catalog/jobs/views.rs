@@ -11,19 +11,19 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::TableReference;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::record::Task;
 use super::runner::{Run, replaced};
 use super::{Jobs, off_runtime, require_room};
 use crate::auth::{Grant, Role, Scope};
+use crate::catalog::part::only_declared;
 use crate::catalog::place::Place;
-use crate::catalog::target::FAN_OUT;
 use crate::catalog::{Part, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
-use crate::table::{Revision, RowMask, Rows, Select, Source, SqlPlan, WriteMode, conform};
+use crate::table::{Revision, Rows, Select, Source, SqlPlan, WriteMode, conform};
 
 const VIEW: &str = "pennon.view";
 
@@ -191,22 +191,16 @@ impl Jobs {
 impl Target {
     /// The target's rows as a table for SQL. Without `with_rows`, partitions are left unopened.
     async fn source(&self, revision: &Revision, with_rows: bool) -> Result<Source> {
-        let layout = self.partitioned.as_ref().map(|found| &found.view.layout);
-        let Some(layout) = layout.filter(|_| revision.is_latest()) else {
-            let dataset = self.whole()?.written(revision).await?;
+        let Some(layout) = self.layout().filter(|_| revision.is_latest()) else {
+            let shard = self.whole()?.read(revision).await?.ok_or_else(only_declared)?;
             return Ok(Source {
-                schema: Arc::new(dataset.schema().into()),
-                datasets: [(dataset, None)].into(),
+                schema: Arc::new(shard.dataset.schema().into()),
+                datasets: [shard].into(),
             });
         };
-        let parts = if with_rows { &self.parts[..] } else { &[] };
-        let opens: Vec<_> = parts.iter().map(|part| part.open(revision)).collect();
-        let opened: Vec<_> = stream::iter(opens).buffered(FAN_OUT).try_collect().await?;
-        let masked = opened.into_iter().zip(parts).filter_map(|(dataset, part)| {
-            let mask = part.filter.clone();
-            Some((dataset?, mask.map(|mask| Arc::new(mask) as Arc<dyn RowMask>)))
-        });
-        Ok(Source { schema: layout.arrow_schema.clone(), datasets: masked.collect() })
+        let opened = if with_rows { self.open(None).await? } else { Vec::new() };
+        let datasets = opened.into_iter().map(|(_, shard)| shard).collect();
+        Ok(Source { schema: layout.arrow_schema.clone(), datasets })
     }
 }
 

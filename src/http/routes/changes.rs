@@ -1,4 +1,4 @@
-//! Changing rows that are already in a table. Hanging up cancels the change.
+//! Changing rows that are already in a table. Hanging up cancels a change to one dataset.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -121,9 +121,9 @@ async fn merge_insert(
     })??;
     Ok(Json(MergeInsertIntoTableResponse {
         transaction_id: commit.transaction_id,
-        num_updated_rows: Some(signed(stats.num_updated_rows)),
-        num_inserted_rows: Some(signed(stats.num_inserted_rows)),
-        num_deleted_rows: Some(signed(stats.num_deleted_rows)),
+        num_updated_rows: Some(signed(stats.updated)),
+        num_inserted_rows: Some(signed(stats.inserted)),
+        num_deleted_rows: Some(signed(stats.deleted)),
         version: Some(signed(commit.version)),
         ..Default::default()
     }))
@@ -158,6 +158,8 @@ fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Me
             &asked.when_not_matched_by_source_delete_filt,
         )?,
         use_index: asked.use_index != Some(false),
+        nulls_match: false,
+        keeps: Vec::new(),
     };
     if matches!(
         (&merge.update_matched, merge.insert_unmatched, &merge.delete_unmatched),

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use arrow::datatypes::DataType;
 use axum::Json;
 use lance::arrow::json::JsonDataType;
-use lance::dataset::ColumnAlteration;
 use lance_namespace::models::{
     AddColumnsEntry, AlterColumnsEntry, AlterTableAddColumnsRequest, AlterTableAddColumnsResponse,
     AlterTableAlterColumnsRequest, AlterTableAlterColumnsResponse, AlterTableDropColumnsRequest,
@@ -25,7 +24,7 @@ use crate::http::call::{Call, MapCall};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::limits::Limits;
-use crate::table::{Expression, FieldUpdate, Revision, SchemaChange};
+use crate::table::{Alteration, Expression, FieldUpdate, Revision, SchemaChange};
 
 /// For the entries of one request, which are checked against each other.
 const MOST_ENTRIES: usize = 1000;
@@ -69,7 +68,7 @@ async fn add(
 ) -> Result<Json<AlterTableAddColumnsResponse>> {
     let change = additions(&call.body.new_columns, &call.caller.app.limits)?;
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
-    let version = signed(changed.version());
+    let version = signed(changed.commit.version);
     Ok(Json(AlterTableAddColumnsResponse::new(version)))
 }
 
@@ -83,7 +82,7 @@ async fn alter(
     let alterations = entries.map(|entry| alteration(entry, &call.caller.app.limits));
     let change = SchemaChange::Alter(alterations.collect::<Result<_>>()?);
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
-    let version = signed(changed.version());
+    let version = signed(changed.commit.version);
     Ok(Json(AlterTableAlterColumnsResponse::new(version)))
 }
 
@@ -95,7 +94,7 @@ async fn drop_columns(
 ) -> Result<Json<AlterTableDropColumnsResponse>> {
     let change = SchemaChange::Drop(entries("columns", &call.body.columns)?.to_vec());
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
-    let commit = changed.commit().await;
+    let commit = changed.commit;
     Ok(Json(AlterTableDropColumnsResponse {
         transaction_id: commit.transaction_id,
         ..AlterTableDropColumnsResponse::new(signed(commit.version))
@@ -130,7 +129,7 @@ async fn update_field_metadata(
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
     Ok(Json(UpdateFieldMetadataResponse {
         fields: Some(changed.field_metadata(&paths)?),
-        ..UpdateFieldMetadataResponse::new(signed(changed.version()))
+        ..UpdateFieldMetadataResponse::new(signed(changed.commit.version))
     }))
 }
 
@@ -182,7 +181,7 @@ fn additions(given: &[AddColumnsEntry], limits: &Limits) -> Result<SchemaChange>
     }
 }
 
-fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<ColumnAlteration> {
+fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<Alteration> {
     if matches!(entry.virtual_column, Some(Some(_))) {
         return Err(pickled("virtual_column"));
     }
@@ -198,7 +197,7 @@ fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<ColumnAltera
         }
         None => {}
     }
-    Ok(ColumnAlteration { path: entry.path.clone(), rename, nullable, data_type })
+    Ok(Alteration { path: entry.path.clone(), rename, nullable, data_type })
 }
 
 /// The spec sends a JsonArrowDataType, the reference server takes its name alone, and LanceDB has

@@ -10,7 +10,7 @@ use utoipa_axum::routes;
 use super::{CREATE_MODES, Routes};
 use crate::auth::Role;
 use crate::error::{Error, Result};
-use crate::http::call::{ArrowCall, Call, choice};
+use crate::http::call::{ArrowCall, Call, Fields, choice, read_as};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::table::{Filter, Revision, WriteMode};
@@ -70,12 +70,15 @@ async fn insert(
     }))
 }
 
-/// Counts the rows that match a predicate.
+/// Counts the rows that match a predicate, at a `version` or a `tag` if one is given.
 #[utoipa::path(post, path = "/v1/table/{id}/count_rows", operation_id = "CountTableRows", tag = "Data",
     request_body = doc::CountTableRowsRequest, responses((status = OK, body = u64, content_type = "application/json")))]
-async fn count_rows(call: Call<CountTableRowsRequest>) -> Result<Json<u64>> {
-    let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
-    let filter = Filter::parse(call.body.predicate.as_deref(), &call.caller.app.limits)?;
+async fn count_rows(mut call: Call<Fields>) -> Result<Json<u64>> {
+    let tag: Option<String> = read_as("tag", call.body.remove("tag").unwrap_or_default())?;
+    let asked: CountTableRowsRequest =
+        read_as("the request", std::mem::take(&mut call.body).into())?;
+    let revision = Revision::new(asked.branch.as_deref(), asked.version, tag.as_deref())?;
+    let filter = Filter::parse(asked.predicate.as_deref(), &call.caller.app.limits)?;
     let target = call.target(Role::Reader).await?;
     Ok(Json(target.count(&revision, filter.as_ref()).await?))
 }

@@ -48,7 +48,7 @@ async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableRes
     params(doc::Paging), responses((status = OK, body = doc::ListTableTagsResponse)))]
 async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTagsResponse>> {
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = call.target(Role::Reader).await?.whole()?.tags(&paging).await?;
+    let page = call.target(Role::Reader).await?.tags(&paging).await?;
     let tags = page.items.into_iter().map(|(name, tag)| {
         let shown = TagContents {
             branch: tag.branch,
@@ -69,20 +69,20 @@ async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTag
 async fn tag_version(
     call: Call<GetTableTagVersionRequest>,
 ) -> Result<Json<GetTableTagVersionResponse>> {
-    let tag = call.target(Role::Reader).await?.whole()?.tag(&call.body.tag).await?;
+    let tag = call.target(Role::Reader).await?.tag(&call.body.tag).await?;
     Ok(Json(GetTableTagVersionResponse {
         branch: tag.branch,
         ..GetTableTagVersionResponse::new(signed(tag.version))
     }))
 }
 
-/// Gives a version a name.
+/// Gives a version a name. On a virtual table, takes a snapshot of its partitions as they are now.
 #[utoipa::path(post, path = "/v1/table/{id}/tags/create", operation_id = "CreateTableTag", tag = "History",
     request_body = doc::CreateTableTagRequest, responses((status = OK, body = doc::CreateTableTagResponse)))]
 async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTableTagResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Writer).await?;
-    target.whole()?.create_tag(&call.body.tag, &revision).await?;
+    target.create_tag(&call.body.tag, &revision).await?;
     Ok(Json(CreateTableTagResponse::default()))
 }
 
@@ -92,7 +92,7 @@ async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTabl
 async fn update_tag(call: Call<UpdateTableTagRequest>) -> Result<Json<UpdateTableTagResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Writer).await?;
-    target.whole()?.move_tag(&call.body.tag, &revision).await?;
+    target.move_tag(&call.body.tag, &revision).await?;
     Ok(Json(UpdateTableTagResponse::default()))
 }
 
@@ -101,7 +101,7 @@ async fn update_tag(call: Call<UpdateTableTagRequest>) -> Result<Json<UpdateTabl
     request_body = doc::DeleteTableTagRequest, responses((status = OK, body = doc::DeleteTableTagResponse)))]
 async fn delete_tag(call: Call<DeleteTableTagRequest>) -> Result<Json<DeleteTableTagResponse>> {
     let target = call.target(Role::Admin).await?;
-    target.whole()?.delete_tag(&call.body.tag).await?;
+    target.delete_tag(&call.body.tag).await?;
     Ok(Json(DeleteTableTagResponse::default()))
 }
 

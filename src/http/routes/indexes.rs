@@ -57,19 +57,17 @@ async fn build(call: Call<Fields>, takes_vectors: bool) -> Result<Json<CreateTab
     let target = call.target(Role::Writer).await?;
     let CreateRequest { column, index_type: kind, name, branch, replace, settings } =
         read_as("the request", call.body.into())?;
-    let kind = index_type(&kind)?;
-    if kind.is_vector() && !takes_vectors {
+    if index_type(&kind)?.is_vector() && !takes_vectors {
         return Err(Error::invalid(format!(
             "{kind} is a vector index; build it with create_index"
         )));
     }
     name.as_deref().map(|name| call.caller.app.limits.check_name(name)).transpose()?;
-    let index = NewIndex { column, kind, name, replace: replace == Some(true), settings };
-    let commit = target.create_index(&Revision::on_branch(branch.as_deref())?, index).await?;
-    Ok(Json(CreateTableIndexResponse {
-        transaction_id: commit.transaction_id,
-        ..Default::default()
-    }))
+    let index = NewIndex { name: name.unwrap_or_default(), column, kind, settings, least_rows: 0 };
+    let branch = Revision::on_branch(branch.as_deref())?;
+    let commit = target.create_index(&branch, index, replace == Some(true)).await?;
+    let transaction_id = commit.and_then(|commit| commit.transaction_id);
+    Ok(Json(CreateTableIndexResponse { transaction_id, ..Default::default() }))
 }
 
 /// Lists a table's indexes.
@@ -120,7 +118,8 @@ async fn drop(uri: Uri, call: Call<DropTableIndexRequest>) -> Result<Json<DropTa
     let name = index_name(&uri, call.body.index_name.as_deref())?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let commit = call.target(Role::Admin).await?.drop_index(&branch, &name).await?;
-    Ok(Json(DropTableIndexResponse { transaction_id: commit.transaction_id, ..Default::default() }))
+    let transaction_id = commit.and_then(|commit| commit.transaction_id);
+    Ok(Json(DropTableIndexResponse { transaction_id, ..Default::default() }))
 }
 
 fn index_name(uri: &Uri, in_body: Option<&str>) -> Result<String> {

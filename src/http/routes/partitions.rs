@@ -10,20 +10,28 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::Routes;
+use crate::auth::Role;
 use crate::catalog::PartitionInfo;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller};
+use crate::http::reply::to_the_end;
 use crate::page::Paging;
+use crate::partition::SpecText;
+use crate::table::{Filter, Optimized};
 
 const VENDS_AT_ONCE: usize = 16;
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(list))
+    Routes::new()
+        .routes(routes!(list))
+        .routes(routes!(evolve))
+        .routes(routes!(repartition))
+        .routes(routes!(optimize))
 }
 
 #[derive(Deserialize, ToSchema)]
 struct ListPartitionsRequest {
-    /// Not supported; narrow the list with `selector`.
+    /// SQL over the rows. Leaves out the partitions in which no row can pass.
     filter: Option<String>,
     limit: Option<i32>,
     page_token: Option<String>,
@@ -61,16 +69,18 @@ struct Partition {
     request_body = ListPartitionsRequest, responses((status = OK, body = ListPartitionsResponse)))]
 async fn list(call: Call<ListPartitionsRequest>) -> Result<Json<ListPartitionsResponse>> {
     let Call { caller, id, body } = &call;
-    if body.filter.as_ref().is_some_and(|filter| !filter.trim().is_empty()) {
-        return Err(Error::Unsupported(
-            "filter is not supported here; narrow the list with selector".into(),
-        ));
-    }
+    let filter = Filter::parse(body.filter.as_deref(), &caller.app.limits)?;
     let paging = Paging::new(body.page_token.as_deref(), body.limit)?;
     let page = caller
         .app
         .catalog
-        .list_partitions(&caller.scope, id, &paging, body.load_detailed_metadata == Some(true))
+        .list_partitions(
+            &caller.scope,
+            id,
+            filter.as_ref(),
+            &paging,
+            body.load_detailed_metadata == Some(true),
+        )
         .await?;
     let partitions: Vec<_> = page
         .items
@@ -91,4 +101,74 @@ async fn shown(caller: &Caller, info: PartitionInfo, vend: bool) -> Result<Parti
         version: info.version,
         num_rows: info.num_rows,
     })
+}
+
+#[derive(Deserialize, ToSchema)]
+struct EvolveRequest {
+    /// Such as `tenant, bucket(user_id, 64) AS user_bucket`.
+    partition_by: Option<String>,
+    /// The partitioning spec's JSON, as an object or as text. Its `id` may be left out.
+    partition_spec: Option<Value>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct EvolveResponse {
+    spec_id: u32,
+    /// The new spec's JSON.
+    partition_spec: String,
+}
+
+/// Adds the next version of the partition spec. New rows follow it, and no row is rewritten.
+#[utoipa::path(post, path = "/v1/partition/{id}/evolve", operation_id = "EvolvePartitions", tag = "Partitions",
+    request_body = EvolveRequest, responses((status = OK, body = EvolveResponse)))]
+async fn evolve(call: Call<EvolveRequest>) -> Result<Json<EvolveResponse>> {
+    let target = call.target(Role::Admin).await?;
+    let (id, EvolveRequest { partition_by, partition_spec }) = (target.next_spec_id()?, call.body);
+    let json = partition_spec.map(|given| match given {
+        Value::String(text) => text,
+        Value::Object(mut spec) => {
+            spec.entry("id").or_insert(id.into());
+            Value::Object(spec).to_string()
+        }
+        other => other.to_string(),
+    });
+    let next = SpecText::new(partition_by.as_deref(), json, &call.caller.app.limits)?;
+    let (spec_id, partition_spec) = target.evolve(next).await?;
+    Ok(Json(EvolveResponse { spec_id, partition_spec }))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct RepartitionRequest {}
+
+#[derive(Serialize, ToSchema)]
+struct RepartitionResponse {
+    partitions_moved: usize,
+}
+
+/// Moves the rows of older specs into the newest, and replies when that is done.
+#[utoipa::path(post, path = "/v1/partition/{id}/repartition", operation_id = "Repartition", tag = "Partitions",
+    request_body = RepartitionRequest, responses((status = OK, body = RepartitionResponse)))]
+async fn repartition(call: Call<RepartitionRequest>) -> Result<Json<RepartitionResponse>> {
+    let target = call.target(Role::Admin).await?;
+    let partitions_moved = to_the_end(async move { target.repartition().await }).await?;
+    Ok(Json(RepartitionResponse { partitions_moved }))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct OptimizeRequest {
+    /// Such as `1h`: how long a replaced version is kept. Giving it takes the admin role.
+    retention: Option<String>,
+}
+
+/// Merges write-ahead logs, compacts, updates indexes and prunes old versions.
+#[utoipa::path(post, path = "/v1/table/{id}/optimize", operation_id = "OptimizeTable", tag = "Partitions",
+    request_body = OptimizeRequest, responses((status = OK, body = Optimized)))]
+async fn optimize(call: Call<OptimizeRequest>) -> Result<Json<Optimized>> {
+    let retention = call.body.retention.as_deref().map(humantime::parse_duration).transpose();
+    let target =
+        call.target(if retention == Ok(None) { Role::Writer } else { Role::Admin }).await?;
+    let retention = retention.map_err(|cause| {
+        Error::invalid(format!("retention must be a duration such as 1h: {cause}"))
+    })?;
+    to_the_end(async move { target.optimize(retention).await }).await.map(Json)
 }

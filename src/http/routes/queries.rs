@@ -92,7 +92,7 @@ async fn stats(call: Call<GetTableStatsRequest>) -> Result<Json<GetTableStatsRes
     Ok(Json(GetTableStatsResponse::new(
         signed(stats.bytes),
         signed(rows),
-        signed(stats.indexes),
+        signed(stats.indexes.len()),
         fragments,
     )))
 }

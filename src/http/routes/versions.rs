@@ -69,6 +69,7 @@ async fn create(call: Call<CreateTableVersionRequest>) -> Result<Json<CreateTabl
     let part = target.whole()?;
     let folder = folder_of(&call.caller, part);
     let version = part.create_version(&staged(&folder, &call.body)?).await?;
+    call.caller.app.catalog.note_write(part);
     Ok(Json(CreateTableVersionResponse {
         version: Some(Box::new(shown(&folder, version))),
         ..Default::default()

@@ -1,0 +1,288 @@
+//! Making a dataset that exists a partition, where it lies and without rewriting a row.
+//!
+//! The root manifest gets an *anchor* for it: a table row below the namespace, which no id reaches.
+//! So it is kept from overlapping other tables, and goes when the namespace does, like any table.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema as ArrowSchema;
+use futures::TryStreamExt;
+use lance::Dataset;
+use lance::dataset::NewColumnTransform;
+use lance_core::datatypes::Schema;
+use sha2::{Digest, Sha256};
+
+use super::locations::Claim;
+use super::mount::{MOUNTED_AT, View};
+use super::part::Part;
+use super::publish::pinned_at;
+use super::{Catalog, Properties, Target};
+use crate::auth::{Role, Scope};
+use crate::error::{Error, Result};
+use crate::id::{DELIMITER, Id};
+use crate::manifest::{Edit, Entry, Snapshot};
+use crate::partition::{self, Layout, tree};
+use crate::table::{self, Guard, Revision, RowMask, Shard, schema};
+
+const ANCHOR: &str = "_pennon_adopted_";
+/// In a mounted manifest's metadata: the anchors of partitions that have been removed.
+const RELEASED: &str = "pennon.released";
+
+/// A dataset that may be adopted. Nothing of it has been changed yet.
+pub(super) struct Adoptee {
+    part: Part,
+    pub dataset: Arc<Dataset>,
+    claim: Claim,
+    anchor: Entry,
+}
+
+pub(super) fn is_anchor(row: &Entry) -> bool {
+    row.name().starts_with(ANCHOR) && row.property(ANCHOR).is_some()
+}
+
+fn anchor_id(namespace: &str, uri: &str) -> String {
+    format!("{namespace}{DELIMITER}{ANCHOR}{}", hex::encode(Sha256::digest(uri)))
+}
+
+impl Catalog {
+    pub(super) async fn adoptee(
+        &self,
+        scope: &Scope,
+        id: &Id,
+        namespace: &str,
+        location: &str,
+    ) -> Result<Adoptee> {
+        let claim = self.claim(scope, id, location).await?;
+        let part = self.plain_part(Entry::table(namespace, &claim.stored), Role::Admin)?;
+        let anchor = Entry::table(&anchor_id(namespace, &part.location.uri()), &claim.stored);
+        let anchor = anchor.with_properties(&[(ANCHOR.into(), "true".into())].into());
+        let dataset = part.open(&Revision::default()).await?.ok_or_else(|| {
+            Error::invalid(format!("there is no Lance dataset at {location:?}; name one to adopt"))
+        })?;
+        let adoptee = Adoptee { part, dataset, claim, anchor };
+        adoptee.require_free(&*self.manifest().latest().await?).map(|()| adoptee)
+    }
+
+    /// Removes partitions with their files: `at_once`, or after the sweeper's grace. `finish` is
+    /// told their number, and makes further edits in the same commit.
+    pub(super) async fn remove_partitions(
+        self: &Arc<Self>,
+        view: &View,
+        choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
+        finish: impl Fn(&mut Edit, usize) -> Result<()> + Send + Sync + 'static,
+        at_once: bool,
+    ) -> Result<Vec<Entry>> {
+        let finish = move |edit: &mut Edit, rows: &[Entry]| {
+            let mut released = released(edit);
+            for row in rows {
+                tree::prune(edit, row.id());
+                let uri = row.location().filter(|location| location.contains("://"));
+                released.extend(
+                    edit.metadata().get(MOUNTED_AT).zip(uri).map(|(id, uri)| anchor_id(id, uri)),
+                );
+            }
+            set_released(edit, &released);
+            edit.exclude_stock_writers();
+            edit.purge();
+            finish(edit, rows.len())
+        };
+        let rows = self.remove_rows(&view.manifest, choose, finish, at_once).await?;
+        self.release_adopted(&view.refreshed().await?, at_once).await.map(|()| rows)
+    }
+
+    /// Removes the anchors of removed partitions, and with them their files.
+    pub(super) async fn release_adopted(
+        self: &Arc<Self>,
+        view: &View,
+        at_once: bool,
+    ) -> Result<()> {
+        let anchors = released(&view.snapshot);
+        if anchors.is_empty() {
+            return Ok(());
+        }
+        let doomed = anchors.clone();
+        let choose = move |root: &Snapshot| {
+            Ok(doomed.iter().filter_map(|id| root.get(id).cloned()).collect())
+        };
+        self.remove_rows(self.manifest(), choose, |_, _| Ok(()), at_once).await?;
+        let clear = view.manifest.commit(move |edit| {
+            let mut rest = released(edit);
+            rest.retain(|id| !anchors.contains(id));
+            set_released(edit, &rest);
+            Ok(())
+        });
+        clear.await
+    }
+}
+
+fn released(snapshot: &Snapshot) -> Vec<String> {
+    let text = snapshot.metadata().get(RELEASED);
+    text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
+
+fn set_released(edit: &mut Edit, anchors: &[String]) {
+    match anchors {
+        [] => edit.remove_metadata(RELEASED),
+        _ => edit.set_metadata(RELEASED, &serde_json::json!(anchors).to_string()),
+    }
+}
+
+impl Adoptee {
+    /// An anchor of its own is left from an attempt that was cut short.
+    fn require_free(&self, root: &Snapshot) -> Result<()> {
+        if root.get(self.anchor.id()).is_some() { Ok(()) } else { self.claim.check(root) }
+    }
+
+    pub fn anchor(&self, root: &mut Edit) -> Result<()> {
+        self.require_free(root)?;
+        root.put(self.anchor.clone())
+    }
+
+    /// The columns of `required` that the dataset lacks, if with them it has that schema.
+    fn lacking(&self, required: &Schema) -> Result<ArrowSchema> {
+        let mut own = self.dataset.schema().clone();
+        let all = ArrowSchema::from(required).fields;
+        let lacking =
+            all.iter().filter(|field| own.fields.iter().all(|it| it.name != *field.name()));
+        let lacking: Vec<_> =
+            lacking.map(|field| field.as_ref().clone().with_nullable(true)).collect();
+        own.extend(&lacking)?;
+        own.try_set_field_id(Some(self.dataset.manifest().max_field_id()))?;
+        table::renumber_schema(&mut own, required);
+        match schema::difference(&own, required) {
+            None => Ok(ArrowSchema::new(lacking)),
+            Some(difference) => Err(Error::SchemaMismatch(format!(
+                "a partition must have the schema of its namespace, but {difference}"
+            ))),
+        }
+    }
+
+    /// Merges the dataset's log, and gives it the columns and field ids of `layout`. Gives its version.
+    pub async fn fit(&self, layout: &Layout) -> Result<u64> {
+        let lacking = self.lacking(&layout.schema)?;
+        self.part.merge_log().await?;
+        let head = self.part.written(&Revision::default()).await?;
+        if schema::difference(head.schema(), &layout.schema).is_none() {
+            return Ok(head.version_id());
+        }
+        let guard = Guard {
+            schema: Some(layout.schema.clone()),
+            renumbers: true,
+            exact: true,
+            ..Guard::default()
+        };
+        let mut dataset = self.part.table()?.guarded(&head, &guard).await?;
+        if lacking.fields.is_empty() {
+            dataset.update_config([("pennon.adopted", "true")]).await?;
+        } else {
+            let added =
+                dataset.add_columns(NewColumnTransform::AllNulls(lacking.into()), None, None);
+            Box::pin(added).await.map_err(Error::blame_request)?;
+        }
+        Ok(dataset.version_id())
+    }
+
+    /// Adds the dataset as the partition of `spec` with these values.
+    pub fn put(
+        &self,
+        edit: &mut Edit,
+        layout: &Layout,
+        (spec, values): (u32, &[datafusion::scalar::ScalarValue]),
+        version: u64,
+    ) -> Result<Entry> {
+        let (spec, uri) = (layout.spec(spec)?, self.part.location.uri());
+        if edit.table_at(&uri).is_some() {
+            return Err(Error::invalid("that dataset is a partition of this namespace already"));
+        }
+        let leaf = tree::plan(edit, spec, values, None).pop();
+        let mut leaf =
+            leaf.ok_or_else(|| Error::internal("a plan without a leaf"))?.with_location(&uri);
+        if layout.settings.atomic {
+            leaf = pinned_at(edit, leaf, Some(version))?;
+        }
+        tree::insert(edit, spec, values, &leaf)
+    }
+
+    async fn require_rows_of(&self, target: &Target) -> Result<()> {
+        let partitioned = target.partitioned()?;
+        let (layout, selection) = (&partitioned.view.layout, &partitioned.selection);
+        let keys = selection.rows().columns();
+        let is_key = |name: &str| keys.contains(&name);
+        if let Some(other) =
+            self.lacking(&layout.schema)?.fields.iter().find(|it| !is_key(it.name()))
+        {
+            return Err(Error::SchemaMismatch(format!(
+                "the dataset lacks the column {:?}; add it first",
+                other.name()
+            )));
+        }
+        self.part.merge_log().await?;
+        let shard = Shard::whole(self.part.written(&Revision::default()).await?);
+        let only_keys = |schema: ArrowSchema| {
+            Arc::new(ArrowSchema::new(
+                schema.fields.iter().filter(|it| is_key(it.name())).cloned().collect::<Vec<_>>(),
+            ))
+        };
+        let (present, all) =
+            (only_keys(shard.dataset.schema().into()), only_keys((&layout.schema).into()));
+        if present.fields.is_empty() {
+            return Ok(());
+        }
+        let mut batches = shard.pick(shard.dataset.scan(), None, is_key).await?;
+        while let Some(batch) = batches.try_next().await? {
+            let batch = table::stored_columns(&batch, &present)?;
+            partition::admit(layout, &all, selection, &batch, &target.catalog.limits).map_err(|_| {
+                Error::invalid("the dataset has rows of other partitions; adopt it into a new namespace instead")
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Target {
+    /// RegisterTable at a full selector.
+    pub(super) async fn adopt(
+        &self,
+        scope: &Scope,
+        location: &str,
+        properties: Properties,
+    ) -> Result<Part> {
+        let (catalog, partitioned) = (&self.catalog, self.for_writing()?);
+        let (view, values) = (&partitioned.view, partitioned.full(&self.id, self.role)?);
+        let exists = Error::TableExists(self.id.to_string());
+        if tree::get(&view.snapshot, &view.layout.newest, &values)?.is_some() {
+            return Err(exists);
+        }
+        catalog.propose(view, &values)?;
+        let namespace = view.snapshot.metadata().get(MOUNTED_AT);
+        let adoptee =
+            catalog.adoptee(scope, &self.id, namespace.map_or("", |id| id), location).await?;
+        let adoptee = Arc::new(adoptee);
+        adoptee.require_rows_of(self).await?;
+        let version = adoptee.fit(&view.layout).await?;
+        if namespace.is_some() {
+            let adoptee = adoptee.clone();
+            catalog.manifest().commit(move |root| adoptee.anchor(root)).await?;
+        }
+
+        let (layout, own, new, limits) =
+            (view.layout.clone(), values.clone(), adoptee.clone(), catalog.limits);
+        let put = view.manifest.commit(move |edit| {
+            if tree::get(edit, &layout.newest, &own)?.is_some() {
+                return Err(exists.clone());
+            }
+            let row = new
+                .put(edit, &layout, (layout.newest.id, &own), version)?
+                .with_properties(&properties);
+            edit.put(row.clone())?;
+            super::partitions::require_room(edit, &layout, &limits).map(|()| row)
+        });
+        let outcome = put.await;
+        if outcome.as_ref().is_err_and(|error| !error.leaves_doubt())
+            && view.manifest.latest().await?.table_at(&adoptee.part.location.uri()).is_none()
+        {
+            catalog.manifest().commit(move |root| Ok(root.remove(adoptee.anchor.id()))).await?;
+        }
+        self.part_for(values, &outcome?)
+    }
+}

@@ -1,0 +1,71 @@
+//! The figures behind `/metrics`. No label ever holds a name that a user chose.
+
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::error::{Error, Result};
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+pub struct Metrics {
+    pub requests: Family<Labels<2>, Histogram>,
+    pub commit_batches: Histogram,
+    pub commit_conflicts: Counter,
+    lookups: Family<Labels<2>, Counter>,
+    pub vends: Family<Labels<1>, Counter>,
+    pub upkeep_lag: Gauge<f64, AtomicU64>,
+}
+
+impl Metrics {
+    fn new() -> Self {
+        Self {
+            requests: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(1e-4, 2.5, 14))
+            }),
+            commit_batches: Histogram::new(exponential_buckets(1.0, 4.0, 7)),
+            commit_conflicts: Counter::default(),
+            lookups: Family::default(),
+            vends: Family::default(),
+            upkeep_lag: Gauge::default(),
+        }
+    }
+
+    pub fn look_up(&self, cache: &'static str, is_hit: bool) {
+        let outcome = if is_hit { "hit" } else { "miss" };
+        self.lookups.get_or_create(&[("cache", cache), ("outcome", outcome)]).inc();
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn text(&self) -> Result<String> {
+        let mut all = Registry::with_prefix("pennon");
+        all.register("request_seconds", "Time until a reply begins", self.requests.clone());
+        all.register(
+            "commit_batch_size",
+            "Changes in one catalog commit",
+            self.commit_batches.clone(),
+        );
+        all.register(
+            "commit_conflicts",
+            "Catalog commits lost to another writer",
+            self.commit_conflicts.clone(),
+        );
+        all.register("cache_lookups", "Look-ups in the caches", self.lookups.clone());
+        all.register("vends", "Credentials handed out", self.vends.clone());
+        all.register(
+            "upkeep_lag_seconds",
+            "Longest wait of a written partition for upkeep",
+            self.upkeep_lag.clone(),
+        );
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &all).map_err(Error::internal)?;
+        Ok(text)
+    }
+}

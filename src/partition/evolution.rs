@@ -1,0 +1,102 @@
+//! The layouts that follow a layout: with one more spec, or with another schema.
+
+use lance_core::datatypes::Schema;
+
+use super::definition::SpecText;
+use super::key::Source;
+use super::layout::Layout;
+use super::spec::Spec;
+use crate::error::{Error, Result};
+use crate::limits::{Limits, within};
+use crate::table::SchemaChange;
+
+/// Every request looks into each spec.
+const MOST_SPECS: usize = 100;
+
+impl Layout {
+    pub fn evolved(&self, next: &SpecText, depth: usize, limits: &Limits) -> Result<Self> {
+        within("specs in a namespace", self.specs().count() + 1, MOST_SPECS, "Pennon")?;
+        let known: Vec<_> = self.fields().collect();
+        let mut spec = next.bind(self.newest.id + 1, (&self.schema, &known), depth, limits)?;
+        for field in &mut spec.fields {
+            let (name, refuse) = (&field.name, |fault: String| Err(Error::invalid(fault)));
+            let related = known.iter().find(|it| it.name == *name || it.key.is_like(&field.key));
+            match related {
+                Some(old) if old.name != *name => {
+                    return refuse(format!(
+                        "partition field {name:?} is the same as {:?}; keep that name",
+                        old.name
+                    ));
+                }
+                Some(old) if old.key.is_like(&field.key) => field.key = old.key.clone(),
+                None if !self.settings.former_names.contains_key(name) => {}
+                _ => return refuse(format!("{name:?} has named another key; choose a new name")),
+            }
+        }
+        if spec.fields.iter().map(|it| &it.name).eq(self.newest.fields.iter().map(|it| &it.name)) {
+            return Err(Error::invalid(format!("that is spec v{} already", self.newest.id)));
+        }
+        let mut older: Vec<_> = self.specs().cloned().collect();
+        older.reverse();
+        Ok(Self::new(self.schema.clone(), older, spec, self.settings.clone()))
+    }
+
+    /// The layout once `change` has given its partitions `schema`. Specs, grants and indexes follow
+    /// a column through renames and casts.
+    pub fn reshaped(&self, change: &SchemaChange, schema: Schema) -> Result<Self> {
+        let column = |name: &str| {
+            let old = self.schema.fields.iter().find(|column| column.name == name)?;
+            schema.field_by_id(change.follow(&self.schema, &schema, old.id)?)
+        };
+        for source in self.fields().flat_map(|field| &*field.key.sources) {
+            let Some(name) = &source.name else { continue };
+            let refusal = match column(name).map(Source::of) {
+                Some(new) if is_promotion(&source.data_type, &new.data_type) => continue,
+                None if self.newest.columns().all(|used| used != name) => continue,
+                Some(_) => "can only be cast to a wider integer",
+                None => "cannot be dropped; evolve to a spec without it first",
+            };
+            return Err(Error::invalid(format!(
+                "{name:?} decides the partition of a row, so it {refusal}"
+            )));
+        }
+
+        let mut settings = self.settings.clone();
+        settings.last_field_id = self.last_field_id();
+        let keys =
+            self.fields().flat_map(|field| field.key.columns()).map(|it| (it.into(), it.into()));
+        let names = std::mem::take(&mut settings.former_names).into_iter().chain(keys);
+        for (former, current) in names {
+            // A dropped key keeps its name reserved, and stands for no column.
+            let now = column(&current).map(|column| column.name.clone()).unwrap_or_default();
+            if former == now {
+                continue;
+            }
+            if schema.fields.iter().any(|column| column.name == former) {
+                return Err(Error::invalid(format!(
+                    "{former:?} was a key of this namespace, which grants may name; choose another name"
+                )));
+            }
+            settings.former_names.insert(former, now);
+        }
+        settings.indexes.retain_mut(|index| {
+            let old = self.schema.field(&index.column);
+            let new = old.and_then(|old| change.follow(&self.schema, &schema, old.id));
+            new.and_then(|id| schema.field_path(id).ok()).map(|path| index.column = path).is_some()
+        });
+
+        let id_of =
+            |source: &Source| source.name.as_deref().and_then(column).map_or(source.id, |it| it.id);
+        let specs = self.specs().map(|spec| spec.rebound(&schema, id_of));
+        let mut specs: Vec<Spec> = specs.collect::<Result<_>>()?;
+        specs.reverse();
+        let newest = specs.pop().ok_or_else(|| Error::internal("a layout has no spec"))?;
+        Ok(Self::new(schema, specs, newest, settings))
+    }
+}
+
+fn is_promotion(from: &arrow::datatypes::DataType, to: &arrow::datatypes::DataType) -> bool {
+    let keeps_sign = to.is_signed_integer() || from.is_unsigned_integer();
+    let is_wider = to.primitive_width() > from.primitive_width();
+    from == to || (from.is_integer() && to.is_integer() && keeps_sign && is_wider)
+}

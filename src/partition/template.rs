@@ -1,0 +1,104 @@
+//! The `context` template: the ContextRecord schema of lance-context 0.6, and its indexes.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+use crate::table::NewIndex;
+
+/// The key of the schema's metadata that says how embeddings are compared.
+pub const METRIC: &str = "lance-context:distance_metric";
+pub(super) const TEMPLATE: &str = "template";
+const LARGEST_DIMENSION: i32 = 16_384;
+/// Below these sizes a scan is about as fast as an index, and exact.
+const ROWS_FOR_TEXT_INDEX: usize = 1_000;
+const ROWS_FOR_VECTOR_INDEX: usize = 20_000;
+
+/// Takes the template's properties out, and gives its schema if they name it.
+pub(super) fn take(properties: &mut HashMap<String, String>) -> Result<Option<Schema>> {
+    match properties.remove(TEMPLATE).as_deref() {
+        None => return Ok(None),
+        Some("context") => {}
+        Some(other) => {
+            return Err(Error::invalid(format!("{other:?} is no template; use context")));
+        }
+    }
+    let dimension = properties.remove("embedding_dim").and_then(|text| text.trim().parse().ok());
+    let dimension =
+        dimension.filter(|it| (1..=LARGEST_DIMENSION).contains(it)).ok_or_else(|| {
+            Error::invalid(format!(
+                "the template needs embedding_dim, from 1 to {LARGEST_DIMENSION}"
+            ))
+        })?;
+    let metric = properties.remove("distance_metric").unwrap_or_else(|| "l2".into());
+    if !["l2", "cosine", "dot"].contains(&metric.as_str()) {
+        return Err(Error::invalid(format!(
+            "distance_metric cannot be {metric:?}; use l2, cosine or dot"
+        )));
+    }
+    Ok(Some(Schema::new_with_metadata(columns(dimension), [(METRIC.into(), metric)].into())))
+}
+
+fn columns(dimension: i32) -> Vec<Field> {
+    use DataType::{Float32, Int8, Int32, Int64, LargeBinary, LargeUtf8, Struct, Utf8};
+    let of = |name: &str, data_type| Field::new(name, data_type, true);
+    let text = |name| of(name, Utf8);
+    let time = |name| of(name, DataType::Timestamp(TimeUnit::Microsecond, None));
+    let required = |field: Field| field.with_nullable(false);
+    let primary_key = [("lance-schema:unenforced-primary-key".into(), "true".into())];
+    let state =
+        vec![of("step", Int32), text("active_plan_id"), of("tokens_used", Int32), text("custom")];
+    let relationship = vec![text("target_id"), text("relation"), of("weight", Float32)];
+    vec![
+        required(text("id")).with_metadata(primary_key.into()),
+        text("external_id"),
+        required(text("run_id")),
+        text("bot_id"),
+        text("session_id"),
+        text("tenant"),
+        text("source"),
+        required(time("created_at")),
+        required(of("role", DataType::Dictionary(Int8.into(), Utf8.into()))),
+        of("state_metadata", Struct(state.into())),
+        of("metadata", LargeUtf8),
+        of("relationships", DataType::new_list(Struct(relationship.into()), true)),
+        time("expires_at"),
+        text("retention_policy"),
+        required(text("lifecycle_status")),
+        time("retired_at"),
+        text("retired_reason"),
+        text("supersedes_id"),
+        text("superseded_by_id"),
+        required(text("content_type")),
+        of("text_payload", LargeUtf8),
+        of("binary_payload", LargeBinary),
+        text("payload_uri"),
+        of("payload_size", Int64),
+        text("payload_checksum"),
+        of("embedding", DataType::new_fixed_size_list(Float32, dimension, true)),
+    ]
+}
+
+/// The indexes that upkeep gives the partitions of a schema, if it is the template's.
+pub(super) fn indexes(schema: &lance_core::datatypes::Schema) -> Vec<NewIndex> {
+    let Some(metric) = schema.metadata.get(METRIC) else {
+        return Vec::new();
+    };
+    let index = |column: &str, kind: &str, least_rows, settings| NewIndex {
+        name: format!("{column}_idx"),
+        column: column.into(),
+        kind: kind.into(),
+        settings,
+        least_rows,
+    };
+    let vector = Map::from_iter([("distance_type".into(), Value::from(metric.as_str()))]);
+    let mut indexes = vec![
+        index("id", "BTREE", ROWS_FOR_TEXT_INDEX, Map::new()),
+        index("text_payload", "FTS", ROWS_FOR_TEXT_INDEX, Map::new()),
+        index("embedding", "IVF_HNSW_SQ", ROWS_FOR_VECTOR_INDEX, vector),
+    ];
+    indexes.retain(|index| schema.field(&index.column).is_some());
+    indexes
+}
