@@ -21,7 +21,7 @@ CARGO := $(if $(PROTOC_IF_MISSING),PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" )cargo
 BUILD_IF_NEEDED := $(if $(PENNON_BIN),,build)
 BIN := $(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/debug/pennon)
 
-.PHONY: bench soak wrk release demo test test-rust test-python crash simulate fuzz-api lint lint-rust lint-python build openapi tools pins
+.PHONY: wheel fuzz test-ray bench soak wrk release demo test test-rust test-python crash simulate fuzz-api lint lint-rust lint-python build openapi tools pins
 .DELETE_ON_ERROR:
 
 demo: $(BUILD_IF_NEEDED) $(VENV)/clients.installed
@@ -37,6 +37,14 @@ test-python: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	-$(FETCH) minio $(TOOLS)/minio
 	-@$(MAKE) --no-print-directory --silent $(NODE_CLIENT)/installed
 	PENNON_BIN="$(BIN)" $(VENV)/bin/pytest -n auto --maxprocesses 4 $(PYTEST_ARGS)
+
+# Ray gets an environment of its own, because it is large and lance-ray chooses its own pylance.
+test-ray: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
+	$(FETCH) minio $(TOOLS)/minio
+	$(PYTHON) -m venv $(TOOLS)/ray
+	$(TOOLS)/ray/bin/python -m pip install --quiet --no-compile --no-deps -r requirements/ray.txt
+	PENNON_BIN="$(BIN)" RAY_PYTHON="$(CURDIR)/$(TOOLS)/ray/bin/python" \
+		$(VENV)/bin/pytest tests/test_examples.py -k ray
 
 BENCH = PENNON_BIN="$(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/release/pennon)" \
 	PYTHONPATH=tests $(VENV)/bin/python -m benches
@@ -64,15 +72,23 @@ crash: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 simulate: $(PROTOC_IF_MISSING)
 	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib manifest::simulation
 
-# Longer runs of the two random tests of the API. Each run takes a new seed unless one is given.
+# Mutated input for each of Pennon's own parsers.
+PENNON_FUZZ_RUNS ?= 1000000
+
+fuzz: $(PROTOC_IF_MISSING)
+	PENNON_FUZZ_RUNS=$(PENNON_FUZZ_RUNS) $(CARGO) test --locked --lib fuzz_
+
+# Longer runs of the random tests of the API. Each run takes a new seed unless one is given.
 PENNON_SEED ?= $(shell date +%s)
 PENNON_FUZZ_EXAMPLES ?= 50
 PENNON_DIFFERENTIAL_STEPS ?= 2000
+PENNON_VIRTUAL_SEEDS ?= 60
 
 fuzz-api: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	PENNON_BIN="$(BIN)" PENNON_SEED=$(PENNON_SEED) PENNON_FUZZ_EXAMPLES=$(PENNON_FUZZ_EXAMPLES) \
-		PENNON_DIFFERENTIAL_STEPS=$(PENNON_DIFFERENTIAL_STEPS) $(VENV)/bin/pytest --timeout 0 \
-		tests/test_schemathesis.py tests/test_differential.py $(PYTEST_ARGS)
+		PENNON_DIFFERENTIAL_STEPS=$(PENNON_DIFFERENTIAL_STEPS) \
+		PENNON_VIRTUAL_SEEDS=$(PENNON_VIRTUAL_SEEDS) $(VENV)/bin/pytest --timeout 0 \
+		tests/test_schemathesis.py tests/test_differential.py tests/test_virtual_property.py $(PYTEST_ARGS)
 
 lint: lint-python lint-rust
 
@@ -91,6 +107,11 @@ build: $(PROTOC_IF_MISSING)
 release: $(PROTOC_IF_MISSING)
 	$(CARGO) build --locked --release
 
+WHEEL_PROFILE ?= release
+
+wheel: $(PROTOC_IF_MISSING) $(VENV)/wheel.installed
+	PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" $(VENV)/bin/maturin build --profile $(WHEEL_PROFILE) --out dist
+
 openapi: $(BUILD_IF_NEEDED)
 	mkdir -p openapi $(TOOLS)
 	"$(BIN)" openapi > $(TOOLS)/openapi.json
@@ -101,7 +122,7 @@ tools: $(PROTOC_IF_MISSING) $(VENV)/dev.installed $(NODE_CLIENT)/installed
 
 # Resolves the dependency groups of pyproject.toml, and tests/node/package.json, again. Needs uv.
 pins:
-	for group in clients dev protoc; do \
+	for group in clients dev protoc ray wheel; do \
 		uv pip compile --quiet --universal --python-version 3.11 --no-annotate --upgrade \
 			--custom-compile-command 'make pins' --group $$group -o requirements/$$group.txt || exit; \
 	done

@@ -6,7 +6,17 @@ import sys
 from pathlib import Path
 
 from benches.bench import Bench
-from benches.suites import bucket, directory, million, rows, selector, soak
+from benches.suites import (
+    bucket,
+    directory,
+    flood,
+    memory,
+    million,
+    partitions,
+    rows,
+    selector,
+    soak,
+)
 from support import process
 
 SUITES = {
@@ -15,6 +25,10 @@ SUITES = {
     "million": million.run,
     "bucket": bucket.run,
     "rows": rows.run,
+    "partitions": partitions.run,
+    "flood": flood.run,
+    "memory": memory.run,
+    "recall": memory.recall,
     "soak": soak.run,
 }
 

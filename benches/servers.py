@@ -2,8 +2,6 @@
 
 import json
 import os
-import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -52,7 +50,8 @@ def pennon(root: Root, *flags: str, role: str = "writer") -> Iterator[Running]:
             try:
                 yield Running(" ".join([PENNON, *flags]), api, server.process.pid, startup)
             finally:
-                complaints = [line for line in server.log.splitlines() if " INFO " not in line]
+                lines = server.log.splitlines()
+                complaints = [it for it in lines if " INFO " not in it and not it.startswith("{")]
                 sys.stderr.writelines(f"{line}\n" for line in complaints[:10])
 
 
@@ -63,17 +62,7 @@ def reference(root: Root) -> Iterator[Running]:
     command = [sys.executable, "-m", "benches.reference", str(port)]
     command.append(json.dumps({"root": root.uri} | options))
     began = time.monotonic()
-    child = subprocess.Popen(command, env=process.environment(), cwd=process.REPOSITORY)
-
-    def listens() -> bool:
-        if child.poll() is not None:
-            raise RuntimeError("the reference server did not start")
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        process.wait_until(listens, "the reference server listens")
-        api = Api(f"http://127.0.0.1:{port}")
-        yield Running(REFERENCE, api, child.pid, time.monotonic() - began)
-    finally:
-        process.stop(child)
+    with process.serving(command, port, env=process.environment(), cwd=process.REPOSITORY) as child:
+        yield Running(
+            REFERENCE, Api(f"http://127.0.0.1:{port}"), child.pid, time.monotonic() - began
+        )

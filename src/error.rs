@@ -75,6 +75,9 @@ pub enum Error {
     Unauthenticated(String),
     #[error("storage is unavailable: {0}")]
     Unavailable(String),
+    /// Another service failed, and the message says which.
+    #[error("{0}")]
+    Upstream(String),
     #[error("{0}")]
     Internal(String),
     #[error("{0}")]
@@ -151,7 +154,7 @@ impl Error {
             Self::Conflict(_) => (14, 409),
             Self::Denied(_) => (15, 403),
             Self::Unauthenticated(_) => (16, 401),
-            Self::Unavailable(_) => (17, 503),
+            Self::Unavailable(_) | Self::Upstream(_) => (17, 503),
             Self::Internal(_) => (18, 500),
             Self::InvalidState(_) => (19, 409),
             Self::SchemaMismatch(_) => (20, 400),

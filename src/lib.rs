@@ -8,12 +8,16 @@
 mod auth;
 mod catalog;
 mod cli;
+mod context;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod http;
 mod id;
 mod limits;
 mod manifest;
 mod metrics;
+mod outbound;
 mod page;
 mod partition;
 mod secret;

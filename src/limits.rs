@@ -1,12 +1,14 @@
 //! The bounds on what one request may ask. Each is a flag, and a refusal names that flag.
 
+use std::num::NonZeroU16;
+use std::time::Duration;
+
 use crate::error::{Error, Result};
 
 const MIB: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Limits")]
-#[expect(clippy::struct_field_names, reason = "the fields name the flags")]
 pub struct Limits {
     /// Largest JSON body
     #[arg(long, value_name = "BYTES", default_value_t = 16 * MIB)]
@@ -44,6 +46,21 @@ pub struct Limits {
     /// Most requests in progress; further ones get 429
     #[arg(long, value_name = "N", default_value_t = 4_096)]
     pub max_requests: usize,
+    /// Most open connections; further ones are closed
+    #[arg(long, value_name = "N", default_value_t = 16_384)]
+    pub max_connections: usize,
+    /// Most requests a second of one key and its tokens; 0 is no limit
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub max_key_rate: u32,
+    /// Most queries at a time; further ones wait
+    #[arg(long, value_name = "N", default_value = "16")]
+    pub max_queries: NonZeroU16,
+    /// Most queries at a time of one key and its tokens
+    #[arg(long, value_name = "N", default_value = "4")]
+    pub max_key_queries: NonZeroU16,
+    /// How long a client may take over its headers or a JSON body, or stay silent in a stream
+    #[arg(long, value_name = "DURATION", default_value = "75s", value_parser = humantime::parse_duration)]
+    pub client_timeout: Duration,
 }
 
 /// Refuses an `amount` of `what` that is over the `limit` set by `flag`.

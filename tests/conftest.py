@@ -1,6 +1,7 @@
 """Servers for the tests. Most are shared, so a test names what it makes with `unique`."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 
@@ -48,6 +49,17 @@ def required(program: str | None, warning: str) -> str:
 @pytest.fixture(scope="session")
 def node() -> str:
     return required(find_node(), NO_NODE)
+
+
+@pytest.fixture(scope="session")
+def chromium() -> str:
+    return required(shutil.which("chromium"), "the console was NOT tested; install chromium")
+
+
+@pytest.fixture(scope="session")
+def nginx() -> str:
+    found = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
+    return required(found, "the rolling restart was NOT tested; install nginx")
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,13 @@
 """Grants, on every route."""
 
-import re
-
 import pytest
 
 from support import codes
 from support.api import Api, ApiError, grant, refused
 from support.data import partition_values, partitioned, rows, rows_of, unique
+from support.routes import RANGES, guarded
 
 ROLES = ["reader", "writer", "admin"]
-PUBLIC = {"/healthz", "/readyz", "/openapi.json"}
-RANGES = [{"start_version": 7, "end_version": 8}]
 
 # The least role for each operation, in a namespace that holds a table `t` and a namespace `n`.
 OPERATIONS = {
@@ -57,11 +54,7 @@ OPERATIONS = {
 
 @pytest.fixture(scope="module")
 def routes(admin):
-    """Each method and path of the served API document, so that no new route escapes these tests."""
-    paths = admin.call("GET", "/openapi.json")["paths"]
-    found = [(method.upper(), path) for path, item in paths.items() for method in item]
-    assert len(found) > 25
-    return [(method, path) for method, path in found if path not in PUBLIC]
+    return guarded(admin)
 
 
 @pytest.fixture(scope="module")
@@ -71,54 +64,19 @@ def contexts(admin):
     return name
 
 
-def send_plausible(api, method, route, id):
-    """Calls a route with a body that is valid for it, so that only access can be at fault."""
-    body = {
-        "create": rows([1]) if route.startswith("/v1/table/{id}/create") else {},
-        "insert": rows([1]),
-        "merge_insert": rows([1]),
-        "update": {"updates": [["id", "1"]]},
-        "delete": {"predicate": "true"},
-        "explain_plan": {"query": {"k": 1}},
-        "register": {"location": "somewhere"},
-        "rename": {"new_table_name": "renamed"},
-        "version/create": {"version": 2, "manifest_path": "somewhere"},
-        "version/delete": {"ranges": RANGES},
-        "restore": {"version": 1},
-        "tags/version": {"tag": "t"},
-        "tags/create": {"tag": "t", "version": 1},
-        "tags/update": {"tag": "t", "version": 1},
-        "tags/delete": {"tag": "t"},
-        "branches/create": {"name": "b"},
-        "branches/delete": {"name": "b"},
-        "add_columns": {"new_columns": [{"name": "n", "expression": "1"}]},
-        "alter_columns": {"alterations": [{"path": "id", "rename": "n"}]},
-        "drop_columns": {"columns": ["id"]},
-        "update_field_metadata": {"updates": [{"path": "id", "metadata": {}}]},
-        "backfill_column": {"column": "id"},
-        "alter": {"actions": []},
-    }.get(route.partition("{id}/")[2], {})
-    if route == "/v1/materialized_view/{id}/create":
-        body = {"kind": "query", "source_query": "SELECT 1 AS n", "output_schema": ""}
-    if route.startswith("/v1/transaction/"):
-        id += "$1"
-    path = re.sub(r"{\w+}", "x", route.replace("{id}", id))
-    return api.send(method, path, body if method == "POST" else None)
-
-
 @pytest.mark.parametrize("key", [None, "not-a-key-of-this-server"])
 def test_every_route_needs_a_key(admin, routes, key):
-    for method, route in routes:
-        error = ApiError(send_plausible(Api(admin.url, key), method, route, "a$b"))
+    for route in routes:
+        error = ApiError(route.send(Api(admin.url, key), "a$b", rows([1])))
         assert (error.status, error.code) == (401, codes.UNAUTHENTICATED), route
 
 
 def assert_all_refused(api, routes, *ids):
     """Every route refuses these ids in the same words, whether or not they exist."""
-    for method, route in routes:
-        if "{id}" not in route or route.startswith("/v1/auth/"):
+    for route in routes:
+        if "{id}" not in route.path:
             continue
-        errors = [ApiError(send_plausible(api, method, route, id)) for id in ids]
+        errors = [ApiError(route.send(api, id, rows([1]))) for id in ids]
         if {error.status for error in errors} == {406}:
             continue
         assert {(error.status, error.code) for error in errors} == {(403, codes.DENIED)}, route

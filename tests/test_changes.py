@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from support import codes
-from support.api import arrow_stream, grant, path_id, refused
+from support.api import arrow_stream, path_id
 from support.data import partitioned, rows
 from support.generated import rejected
 from support.subject import KINDS, Subject

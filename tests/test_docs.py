@@ -6,20 +6,60 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.process import environment
 from support.server import binary
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [
+    path for pattern in ["*.md", "docs/*.md", "migrations/*.md"] for path in PROJECT.glob(pattern)
+]
 
 
-def test_the_example_of_a_partitioned_namespace_runs(serve, directory):
-    admin = serve(directory).admin
-    page = (PROJECT / "docs/selectors.md").read_text()
-    examples = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    path = f"{Path(binary()).resolve().parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "PENNON_URL": admin.url, "PENNON_ADMIN_KEY": admin.key}
-    printed = subprocess.check_output([sys.executable, "-c", examples], env=env, text=True)
-    assert printed == "Refunds take five days\n"
+def snippets(language, *pages):
+    text = "".join((PROJECT / f"{page}.md").read_text() for page in pages)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def run(server, command, folder, **more):
+    """Runs a command as a reader would, with `pennon` and the variables that the README sets."""
+    env = {
+        "PATH": f"{binary().parent}{os.pathsep}{os.environ['PATH']}",
+        "PENNON_ROOT": server.root.uri,
+    }
+    env |= {"PENNON_URL": server.url, "PENNON_ADMIN_KEY": server.admin.key} | more
+    return subprocess.check_output(command, env=environment(env), cwd=folder, text=True)
+
+
+def test_the_python_of_the_manual_runs(serve, directory, tmp_path):
+    code = snippets("python", "docs/selectors")
+    code += ["key, vector, rows = acme_key, [1.0, 0.0], table.to_arrow()\n"]
+    code += snippets("python", "README", "docs/operations")
+    server = serve(directory)
+    assert (
+        run(server, [sys.executable, "-c", "".join(code)], tmp_path) == "Refunds take five days\n"
+    )
+
+    shell = "".join(snippets("sh", "docs/selectors", "docs/operations"))
+    shell = shell.replace("http://127.0.0.1:2333", server.url)
+    assert (
+        run(server, ["sh", "-ec", shell], tmp_path, url=server.url, acme_key=server.admin.key)
+        == "2"
+    )
+    assert (tmp_path / "result.arrow").read_bytes().startswith(b"ARROW1")
+
+
+def test_the_commands_of_the_manual_run(serve, directory, tmp_path):
+    server = serve(directory)
+    shell = snippets("sh", "docs/memory", "docs/access", "docs/command-line", "docs/partitioning")
+    printed = run(server, ["sh", "-ec", "".join(shell)], tmp_path)
+    assert '"code"' not in printed
+    assert printed.count("Refunds take five days") == 2
+    assert printed.endswith("erased 1 rows of contexts$tenant=acme\n")
+
+
+def test_the_settings_of_the_manual_start_a_server(serve, directory, tmp_path):
+    (tmp_path / "oidc.toml").write_text(*snippets("toml", "docs/access"))
+    assert serve(directory, "--config", str(tmp_path / "oidc.toml")).admin.tables() == []
 
 
 def test_every_flag_is_documented():

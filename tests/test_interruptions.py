@@ -90,7 +90,11 @@ class Forget:
         assert ids(admin.query(self.id)) == [1]
 
 
-@pytest.mark.parametrize("change", [AtomicWrite(), SchemaChange(), Repartition(), Forget()], ids=lambda it: type(it).__name__)
+@pytest.mark.parametrize(
+    "change",
+    [AtomicWrite(), SchemaChange(), Repartition(), Forget()],
+    ids=lambda it: type(it).__name__,
+)
 def test_a_restart_shows_all_or_nothing_or_finishes_the_job(serve, bucket, change):
     with FaultyStorage(bucket) as storage:
         server = serve(storage.root)

@@ -173,7 +173,8 @@ def test_the_recommended_layouts_work_through_lancedb(server, by, partitions):
     schema = pa.schema([SCHEMA.field("id"), SCHEMA.field("vector"), *((k, "string") for k in keys)])
     name = partitioned(server.admin, by, schema)
     records = [
-        {"id": n, "vector": [n, 0]} | {key: f"{key[0]}{n >> bit & 1}" for bit, key in enumerate(keys)}
+        {"id": n, "vector": [n, 0]}
+        | {key: f"{key[0]}{n >> bit & 1}" for bit, key in enumerate(keys)}
         for n in range(16)
     ]
     clients.remote(server.admin).open_table(name).add(pa.Table.from_pylist(records, schema))

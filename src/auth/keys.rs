@@ -4,7 +4,6 @@
 //! the SHA-256 of the key and never changes; revoking removes the row.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
@@ -14,7 +13,9 @@ use subtle::ConstantTimeEq;
 use utoipa::ToSchema;
 
 use super::grant::Grant;
-use super::scope::Scope;
+use super::oidc::{self, Oidc, OidcOptions};
+use super::scope::{Proof, Scope};
+use super::tokens::{self, NewToken, Tokens};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::manifest::{Entry, Kind, Manifest, ManifestOptions, Snapshot};
@@ -23,7 +24,7 @@ use crate::storage::Storage;
 
 /// How long a replica may go on accepting a key that another replica revoked.
 const REVOCATION_LAG: Duration = Duration::from_millis(1500);
-const MOST_GRANTS: usize = 256;
+pub(super) const MOST_GRANTS: usize = 256;
 const RECOGNISED_KEYS: u64 = 10_000;
 /// The id of the administrator's key when it is given to the server instead of stored.
 const GIVEN_ADMIN: &str = "admin";
@@ -60,6 +61,8 @@ pub struct Authenticator {
     admin: Scope,
     admin_hash: Option<Hash>,
     open_to_all: bool,
+    tokens: Tokens,
+    oidc: Option<Oidc>,
 }
 
 impl NewKey {
@@ -84,6 +87,12 @@ impl NewKey {
     }
 
     fn require_within(&self, caller: &Scope) -> Result<()> {
+        if caller.proof() == Proof::Token {
+            // Such a key would outlast the revocation of the token's own.
+            return Err(Error::Denied(
+                "a token cannot make keys; make a token with it instead".into(),
+            ));
+        }
         let within = caller.is_admin_anywhere() && caller.administers(&self.grants);
         within.then_some(()).ok_or_else(beyond_own_grant)
     }
@@ -94,7 +103,7 @@ impl KeyInfo {
         Self { id, name, grants, created_at: Utc::now().trunc_subsecs(3), expires_at: None }
     }
 
-    fn administrator(id: String) -> Self {
+    pub(super) fn administrator(id: String) -> Self {
         Self::new(id, "administrator".into(), vec![Grant::unrestricted()])
     }
 
@@ -125,14 +134,18 @@ impl Authenticator {
         options: &ManifestOptions,
         admin_key: Option<&Secret>,
         open_to_all: bool,
+        signing_key: &Secret,
+        oidc: &OidcOptions,
     ) -> Result<Self> {
         let options = ManifestOptions { max_staleness: REVOCATION_LAG, ..options.clone() };
         Ok(Self {
             stored: Manifest::new(storage.state("keys"), options)?,
             recognised: moka::sync::Cache::new(RECOGNISED_KEYS),
-            admin: Scope(Arc::new(KeyInfo::administrator(GIVEN_ADMIN.into()))),
+            admin: Scope::new(KeyInfo::administrator(GIVEN_ADMIN.into()), Proof::Key),
             admin_hash: admin_key.map(|key| hash(key.expose())),
             open_to_all,
+            tokens: Tokens::new(signing_key)?,
+            oidc: Oidc::new(oidc)?,
         })
     }
 
@@ -177,41 +190,64 @@ impl Authenticator {
         if self.admin_hash.is_some_and(|admin| admin.ct_eq(&digest).into()) {
             return Ok(self.admin.clone());
         }
-        let unknown = || refuse("this key is unknown or revoked; ask an administrator for one");
-        let (id, _) =
-            key.strip_prefix("pk_").and_then(|rest| rest.split_once('_')).ok_or_else(unknown)?;
-        let row = self.row(id).await?.ok_or_else(unknown)?;
-        let scope = if let Some(scope) = self.recognised.get(&digest) {
-            scope
-        } else {
-            let stored = row.property("sha256").unwrap_or_default();
-            if !bool::from(stored.as_bytes().ct_eq(hex::encode(digest).as_bytes())) {
-                return Err(unknown());
-            }
-            let scope = Scope(Arc::new(KeyInfo::from_row(&row)?));
-            self.recognised.insert(digest, scope.clone());
-            scope
+        let scope = match &self.oidc {
+            _ if key.starts_with(tokens::PREFIX) => match self.tokens.read(key) {
+                Some(scope) if self.is_valid(&scope.key().id).await? => Some(scope),
+                _ => None,
+            },
+            Some(oidc) if key.contains('.') => Some(Box::pin(oidc.authenticate(key)).await?),
+            _ => self.stored_key(key, digest).await?,
         };
-        if scope.key().has_expired() {
-            return Err(refuse("this key has expired; ask an administrator for another"));
+        match scope {
+            None => Err(refuse("this key is unknown or revoked; ask an administrator for one")),
+            Some(scope) if scope.key().has_expired() => {
+                Err(refuse("this key has expired; ask an administrator for another"))
+            }
+            Some(scope) => Ok(scope),
         }
-        Ok(scope)
+    }
+
+    async fn stored_key(&self, key: &str, digest: Hash) -> Result<Option<Scope>> {
+        let Some((id, _)) = key.strip_prefix("pk_").and_then(|rest| rest.split_once('_')) else {
+            return Ok(None);
+        };
+        let Some(row) = self.row(id).await? else {
+            return Ok(None);
+        };
+        if let Some(scope) = self.recognised.get(&digest) {
+            return Ok(Some(scope));
+        }
+        let stored = row.property("sha256").unwrap_or_default();
+        if !bool::from(stored.as_bytes().ct_eq(hex::encode(digest).as_bytes())) {
+            return Ok(None);
+        }
+        let scope = Scope::new(KeyInfo::from_row(&row)?, Proof::Key);
+        self.recognised.insert(digest, scope.clone());
+        Ok(Some(scope))
     }
 
     /// Whether the key with this id would be accepted now.
     pub async fn is_valid(&self, id: &str) -> Result<bool> {
-        Ok(self.scope_of(id).await?.is_some())
+        Ok(self.resume(id, &[]).await?.is_some())
     }
 
-    /// The scope of a key that would be accepted now, for work that it asked for earlier.
-    pub async fn scope_of(&self, id: &str) -> Result<Option<Scope>> {
-        if id == GIVEN_ADMIN {
-            let is_given = self.open_to_all || self.admin_hash.is_some();
-            return Ok(is_given.then(|| self.admin.clone()));
-        }
-        let key = self.row(id).await?.as_ref().map(KeyInfo::from_row);
-        let key = key.transpose()?.filter(|key| !key.has_expired());
-        Ok(key.map(|key| Scope(Arc::new(key))))
+    /// The scope for work that a caller asked for with `grants`, if its key would be accepted now.
+    /// An identity provider is not asked again.
+    pub async fn resume(&self, id: &str, grants: &[Grant]) -> Result<Option<Scope>> {
+        let key = if id == GIVEN_ADMIN {
+            (self.open_to_all || self.admin_hash.is_some()).then(|| self.admin.key().clone())
+        } else if let Some(subject) = id.strip_prefix(oidc::PREFIX) {
+            self.oidc.as_ref().map(|_| KeyInfo::new(id.into(), subject.into(), grants.into()))
+        } else {
+            self.row(id).await?.as_ref().map(KeyInfo::from_row).transpose()?
+        };
+        Ok(key
+            .filter(|key| !key.has_expired())
+            .map(|key| Scope::new(key, Proof::Token).within(grants)))
+    }
+
+    pub fn issue_token(&self, caller: &Scope, new: NewToken) -> Result<Secret> {
+        self.tokens.issue(caller, new)
     }
 
     async fn row(&self, id: &str) -> Result<Option<Entry>> {

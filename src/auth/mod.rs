@@ -4,10 +4,15 @@
 
 mod grant;
 mod keys;
+mod oidc;
 mod scope;
 mod signing;
+mod templates;
+mod tokens;
 
 pub use grant::{Grant, Role};
 pub use keys::{Authenticator, KeyInfo, NewKey};
-pub use scope::{Scope, denied};
+pub use oidc::OidcOptions;
+pub use scope::{Proof, Scope, denied};
 pub use signing::signing_key;
+pub use tokens::NewToken;

@@ -8,7 +8,17 @@ use super::keys::KeyInfo;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone)]
-pub struct Scope(pub(super) Arc<KeyInfo>);
+pub struct Scope(Arc<KeyInfo>, Proof);
+
+/// What the caller showed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Proof {
+    Key,
+    Token,
+    #[serde(rename = "oidc")]
+    Identity,
+}
 
 /// The refusal for anything outside a grant. It reads the same whether or not the thing exists.
 pub fn denied(role: Role, id: &impl Display) -> Error {
@@ -19,6 +29,14 @@ pub fn denied(role: Role, id: &impl Display) -> Error {
 }
 
 impl Scope {
+    pub(super) fn new(key: KeyInfo, proof: Proof) -> Self {
+        Self(Arc::new(key), proof)
+    }
+
+    pub fn proof(&self) -> Proof {
+        self.1
+    }
+
     pub fn key(&self) -> &KeyInfo {
         &self.0
     }
@@ -31,7 +49,7 @@ impl Scope {
         }
         let own = self.0.grants.iter();
         let shared = own.flat_map(|own| grants.iter().filter_map(|other| own.shared_with(other)));
-        Self(Arc::new(KeyInfo { grants: shared.collect(), ..self.key().clone() }))
+        Self::new(KeyInfo { grants: shared.collect(), ..self.key().clone() }, self.1)
     }
 
     /// The grants on `path` and on the namespaces above it.

@@ -1,4 +1,4 @@
-//! The key that signs gateway credentials.
+//! The key that signs tokens and gateway credentials.
 //!
 //! It is never stored in a bucket, where anyone who can read the root could sign with it.
 
@@ -36,7 +36,7 @@ pub async fn signing_key(
         None => Err(io::Error::other("the root is a bucket")),
     };
     Ok(kept.unwrap_or_else(|cause| {
-        tracing::warn!(%cause, "no signing key is kept, so gateway credentials end with this process; set PENNON_SIGNING_KEY");
+        tracing::warn!(%cause, "no signing key is kept, so tokens and gateway credentials end with this process; set PENNON_SIGNING_KEY");
         Secret::random()
     }))
 }

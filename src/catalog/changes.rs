@@ -95,13 +95,19 @@ impl Target {
 
     /// Gives the commit and the number of rows deleted.
     pub async fn delete(&self, branch: &Revision, filter: &Filter) -> Result<(Commit, u64)> {
-        let Some(layout) = self.layout().filter(|_| self.is_staged(branch)) else {
+        if !self.is_staged(branch) {
             return table::delete(self.to_change(branch).await?, filter).await;
-        };
+        }
         self.require_exists(branch).await?;
-        let (commit, tally) =
-            self.apply(Change::Delete(Some(filter.bind(&layout.arrow_schema)?))).await?;
-        Ok((commit, tally.deleted))
+        self.delete_staged(filter).await
+    }
+
+    /// A delete from partitions, which leaves its filter in no file.
+    pub async fn delete_staged(&self, filter: &Filter) -> Result<(Commit, u64)> {
+        let filter = filter.bind(&self.partitioned()?.view.layout.arrow_schema)?;
+        self.apply(Change::Delete(Some(filter)))
+            .await
+            .map(|(commit, tally)| (commit, tally.deleted))
     }
 
     pub async fn merge(

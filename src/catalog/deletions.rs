@@ -116,7 +116,11 @@ impl Deletions {
     /// Notes that folders are empty, and keeps their records for as long as that may change.
     pub async fn mark_emptied(&self, deletions: Vec<Deletion>) -> Result<()> {
         let hold = |location: &str| match self.credentials {
-            CredentialLife::None | CredentialLife::WhileTableLives(_) if is_drawn_at_random(location) => Some(GRACE),
+            CredentialLife::None | CredentialLife::WhileTableLives(_)
+                if is_drawn_at_random(location) =>
+            {
+                Some(GRACE)
+            }
             CredentialLife::None => None,
             CredentialLife::WhileTableLives(life) | CredentialLife::Fixed(life) => {
                 Some(life + GRACE)

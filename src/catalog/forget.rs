@@ -47,24 +47,33 @@ impl Target {
         }
     }
 
-    /// Deletes the rows that pass a filter, and every trace of deleted rows in their partitions.
-    pub async fn purge(
+    /// Runs a delete by `filter`, and erases all trace of deleted rows where that filter can reach.
+    pub async fn purge<T>(
         &self,
         filter: &Filter,
-        delete: impl Future<Output = Result<()>>,
-    ) -> Result<()> {
-        let view = &self.partitioned()?.view;
-        let parts = self.parts(Some(&filter.bind(&view.layout.arrow_schema)?))?;
+        delete: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let Partitioned { view, selection, .. } = self.partitioned()?;
+        // Not `self.parts`, which leaves out an older partition whose rows are only in its history.
+        let parts =
+            self.catalog.parts(view, selection, Some(&filter.bind(&view.layout.arrow_schema)?))?;
         for part in &parts {
+            if part.role.is_none() && !selection.is_admin() {
+                return Err(Error::Denied(
+                    "purging erases the history of a shared partition, which takes the admin role"
+                        .into(),
+                ));
+            }
             if let Some(reference) = part.table()?.ref_holding(part.mask()).await? {
                 return Err(held_by(&part.shown(reference)));
             }
         }
-        delete.await?;
+        require_none_moving(&view.snapshot)?;
+        let outcome = delete.await?;
         for part in parts {
             part.erase().await?;
         }
-        Ok(())
+        self.catalog.delete_lingering().await.map(|()| outcome)
     }
 }
 
@@ -144,6 +153,7 @@ impl Part {
         if part.head().await?.is_none() {
             return Ok(());
         }
+        part.merge_log().await?;
         table.delete_log().await?;
         let erase = async move {
             let _alone = table.stop_rewrites().await;

@@ -71,7 +71,16 @@ impl Catalog {
         role: Role,
     ) -> Result<Target> {
         let selection = self.select(scope, &id, &mounted, role, Error::TableNotFound)?;
-        let partitioned = Partitioned { view: mounted.view, selection, depth: mounted.depth };
+        self.resolve(id, role, Partitioned { view: mounted.view, selection, depth: mounted.depth })
+            .await
+    }
+
+    async fn resolve(
+        self: &Arc<Self>,
+        id: Id,
+        role: Role,
+        partitioned: Partitioned,
+    ) -> Result<Target> {
         let mut extent = Extent::Virtual;
         if partitioned.is_full() {
             let spec = partitioned.selection.spec(&partitioned.view.layout)?.id;
@@ -222,6 +231,24 @@ impl Target {
     /// Whether the id names rows across partitions, or within one, rather than a dataset.
     pub fn is_virtual(&self) -> bool {
         matches!(self.extent, Extent::Virtual)
+    }
+
+    /// The same rows under the same layout, with the partitions and pins of now.
+    pub async fn refreshed(&self) -> Result<Self> {
+        let mut partitioned = self.partitioned()?.clone();
+        partitioned.view.snapshot = partitioned.view.manifest.latest().await?;
+        self.catalog.resolve(self.id.clone(), self.role, partitioned).await
+    }
+
+    /// The same rows as a virtual table, in whichever spec they lie.
+    #[must_use]
+    pub fn across_specs(&self) -> Self {
+        let widen = |it: Partitioned| Partitioned { selection: it.selection.across_specs(), ..it };
+        Self {
+            extent: Extent::Virtual,
+            partitioned: self.partitioned.clone().map(widen),
+            ..self.clone()
+        }
     }
 
     pub fn layout(&self) -> Option<&Arc<Layout>> {

@@ -1,11 +1,16 @@
-//! The server's log, on standard error.
+//! The server's log on standard error, and its traces.
 
 use std::io::IsTerminal;
 
-use tracing_subscriber::filter::{LevelFilter, Targets};
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
+use tracing_subscriber::filter::{LevelFilter, Targets, filter_fn};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
+use url::Url;
 
 use crate::error::{Error, Result};
 
@@ -18,6 +23,23 @@ pub struct Logging {
     /// Format of the log
     #[arg(long, value_enum, default_value_t = Format::Text)]
     log_format: Format,
+    /// Where an OpenTelemetry collector takes traces over HTTP, such as http://127.0.0.1:4318/v1/traces
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<Url>,
+    /// One request in this many is traced
+    #[arg(long, value_name = "NUMBER", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    otlp_one_in: u32,
+}
+
+pub struct Traces(Option<SdkTracerProvider>);
+
+impl Traces {
+    /// Sends the spans that are still waiting.
+    pub async fn flush(self) {
+        if let Some(provider) = self.0 {
+            let _ = tokio::task::spawn_blocking(move || provider.shutdown()).await;
+        }
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -27,7 +49,7 @@ enum Format {
 }
 
 impl Logging {
-    pub fn start(&self) -> Result<()> {
+    pub fn start(&self) -> Result<Traces> {
         let own = self.log.default_level().unwrap_or(LevelFilter::INFO);
         let filter = Targets::new()
             .with_default(own.min(LevelFilter::ERROR))
@@ -40,6 +62,27 @@ impl Logging {
             Format::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
             Format::Json => output.json().flatten_event(true).boxed(),
         };
-        tracing_subscriber::registry().with(output).with(filter).try_init().map_err(Error::internal)
+        let provider = self.otlp_endpoint.as_ref().map(|url| self.provider(url)).transpose()?;
+        let traces = provider.as_ref().map(|provider| {
+            // Spans alone, and only Pennon's: events and Lance's spans can name tenants.
+            let is_own = filter_fn(|it| it.is_span() && it.target().starts_with("pennon"));
+            tracing_opentelemetry::layer()
+                .with_tracer(provider.tracer("pennon"))
+                .with_filter(is_own)
+        });
+        let subscriber =
+            tracing_subscriber::registry().with(output.with_filter(filter)).with(traces);
+        subscriber.try_init().map_err(Error::internal).map(|()| Traces(provider))
+    }
+
+    fn provider(&self, url: &Url) -> Result<SdkTracerProvider> {
+        let exporter = SpanExporter::builder().with_http().with_endpoint(url.as_str()).build();
+        Ok(SdkTracerProvider::builder()
+            .with_batch_exporter(
+                exporter.map_err(|cause| Error::invalid(format!("--otlp-endpoint: {cause}")))?,
+            )
+            .with_sampler(Sampler::TraceIdRatioBased(1.0 / f64::from(self.otlp_one_in)))
+            .with_resource(Resource::builder().with_service_name("pennon").build())
+            .build())
     }
 }

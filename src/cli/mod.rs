@@ -1,15 +1,22 @@
 //! The command line: flags, environment and config file in, one command run.
 
+mod client;
 mod keys;
 mod logging;
+mod partitions;
+mod query;
+mod record_file;
+mod root;
 mod serve;
 mod settings;
+mod show;
+mod transfer;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+use self::show::say;
 use crate::error::{Error, Result};
 use crate::table::THREAD_STACK_BYTES;
 
@@ -19,8 +26,30 @@ use crate::table::THREAD_STACK_BYTES;
 enum Command {
     /// Serve a directory or bucket
     Serve(Box<serve::Serve>),
-    /// Manage the API keys of a running server
-    Keys(Box<keys::Keys>),
+    /// Create namespaces
+    Namespace(partitions::Namespace),
+    /// List partitions and their sizes
+    Partitions(partitions::Selected),
+    /// Show or search rows
+    Query(query::Query),
+    /// Give a partitioned namespace a new layout for new rows
+    Evolve(partitions::Evolve),
+    /// Move the rows of older layouts into the newest
+    Repartition(partitions::Selected),
+    /// Erase what a selector matches from storage, after showing it and asking
+    Forget(partitions::Forget),
+    /// Add the records of a file to a context
+    Import(transfer::Import),
+    /// Print a context's records as JSON Lines
+    Export(transfer::Export),
+    /// Manage API keys
+    Keys(keys::Keys),
+    /// Look for damage in a root; needs no server
+    Check(root::Check),
+    /// Bring a root to the current stored format; needs no server
+    Migrate(root::Migrate),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
     /// Print the OpenAPI document
     Openapi,
 }
@@ -38,7 +67,9 @@ pub fn run() -> ExitCode {
 }
 
 fn parse() -> Result<Command> {
-    let matches = settings::layered(Command::command(), "serve")?.get_matches();
+    let command =
+        ["check", "migrate"].into_iter().fold(Command::command(), settings::with_root_variables);
+    let matches = settings::layered(command, "serve")?.get_matches();
     Command::from_arg_matches(&matches).map_err(Error::invalid)
 }
 
@@ -50,7 +81,23 @@ fn execute(command: Command) -> Result<()> {
         .map_err(Error::internal)?;
     let outcome = match command {
         Command::Serve(serve) => runtime.block_on(serve.run()),
+        Command::Namespace(namespace) => runtime.block_on(namespace.run()),
+        Command::Partitions(selected) => runtime.block_on(selected.list()),
+        Command::Query(query) => runtime.block_on(query.run()),
+        Command::Evolve(evolve) => runtime.block_on(evolve.run()),
+        Command::Repartition(selected) => runtime.block_on(selected.repartition()),
+        Command::Forget(forget) => runtime.block_on(forget.run()),
+        Command::Import(import) => runtime.block_on(import.run()),
+        Command::Export(export) => runtime.block_on(export.run()),
         Command::Keys(keys) => runtime.block_on(keys.run()),
+        Command::Check(check) => runtime.block_on(Box::pin(check.run())),
+        Command::Migrate(migrate) => runtime.block_on(migrate.run()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "pennon", &mut script);
+            say(&String::from_utf8_lossy(&script));
+            Ok(())
+        }
         Command::Openapi => {
             crate::http::document().to_pretty_json().map_err(Error::internal).map(|text| say(&text))
         }
@@ -58,9 +105,4 @@ fn execute(command: Command) -> Result<()> {
     // Whatever still runs was never acknowledged, and is safe to cut off.
     runtime.shutdown_background();
     outcome
-}
-
-/// Prints a line. A reader that has gone away, as `head` does, is no reason to fail.
-fn say(line: &str) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }

@@ -1,36 +1,33 @@
 //! `pennon serve`: puts the layers together and serves until it is told to stop.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::ServiceExt;
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::logging::Logging;
-use super::say;
-use crate::auth::{Authenticator, signing_key};
+use super::root::Root;
+use super::show::say;
+use crate::auth::{Authenticator, OidcOptions, signing_key};
 use crate::catalog::jobs::{JobOptions, Jobs};
 use crate::catalog::{Catalog, CredentialLife, UpkeepOptions};
+use crate::context::{self, Contexts, EmbeddingOptions};
 use crate::error::{Error, Result};
-use crate::http::{self, App};
+use crate::http::{self, Admission, App, Audit, TlsOptions};
 use crate::limits::Limits;
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
-use crate::storage::{Storage, StorageOptions};
 use crate::table::Tables;
 use crate::vending::{VendingOptions, Vendor};
 
 #[derive(clap::Args)]
 pub struct Serve {
-    /// Directory or bucket (s3://, gs://, az://) that holds the catalog and its tables
-    #[arg(long, value_name = "URI", default_value = "./pennon-data")]
-    root: String,
+    #[command(flatten)]
+    root: Root,
     /// Address to listen on
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:2333")]
     listen: String,
@@ -40,12 +37,6 @@ pub struct Serve {
     /// TOML file whose keys are these flags
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Setting of the server's own storage client; may be repeated
-    #[arg(long, value_name = "KEY=VALUE")]
-    storage_option: Vec<Secret>,
-    /// Prefix outside the root where tables may be registered; may be repeated
-    #[arg(long, value_name = "URI")]
-    allow_location: Vec<String>,
     /// Refuse every change, and vend only read-only credentials
     #[arg(long)]
     read_only: bool,
@@ -55,7 +46,7 @@ pub struct Serve {
     /// The administrator's key; without one, the first start makes it and shows it once
     #[arg(long, value_name = "KEY")]
     admin_key: Option<Secret>,
-    /// Key that signs gateway credentials; by default derived from the administrator's
+    /// Key that signs tokens and gateway credentials; by default derived from the administrator's
     #[arg(long, value_name = "KEY")]
     signing_key: Option<Secret>,
     /// How old a view of the catalog may be when it answers a read
@@ -67,8 +58,17 @@ pub struct Serve {
     /// How long requests in progress may take to finish at shutdown
     #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = humantime::parse_duration)]
     shutdown_timeout: Duration,
+    /// File for the audit trail; `-` is standard error, and `off` keeps none
+    #[arg(long, value_name = "FILE", default_value = "-")]
+    audit_log: PathBuf,
     #[command(flatten)]
     vending: VendingOptions,
+    #[command(flatten)]
+    tls: TlsOptions,
+    #[command(flatten)]
+    oidc: OidcOptions,
+    #[command(flatten)]
+    embedding: EmbeddingOptions,
     #[command(flatten)]
     logging: Logging,
     #[command(flatten)]
@@ -81,7 +81,7 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
-        self.logging.start()?;
+        let traces = self.logging.start()?;
         self.check()?;
         let cannot_listen = |cause| {
             Error::invalid(format!(
@@ -97,27 +97,30 @@ impl Serve {
             )));
         }
         let stop = stop_signal()?;
-        let app = self.assemble(address).await?;
+        let tls = self.tls.acceptor()?;
+        let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
+        let app = self.assemble(url.clone()).await?;
+        let audit = app.audit.clone();
         if !self.read_only {
             tokio::spawn(app.catalog.clone().sweep_forever());
-            tokio::spawn(app.catalog.clone().keep_up_forever(|_| Box::pin(async { Ok(()) })));
+            tokio::spawn(app.catalog.clone().keep_up_forever(context::remove_expired));
             tokio::spawn(app.jobs.clone().run_forever());
         }
         let service = http::service(app);
-        say(&format!("listening on http://{address}"));
+        say(&format!("listening on {url}"));
 
-        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-        let serving = axum::serve(listener, service.into_make_service())
-            .with_graceful_shutdown(stop.clone().cancelled_owned());
+        let serving = http::serve(listener, tls, service, self.limits, stop.clone());
         let out_of_time = async {
             stop.cancelled().await;
             tracing::info!("stopping once the requests in progress are done");
             tokio::time::sleep(self.shutdown_timeout).await;
         };
         tokio::select! {
-            served = serving => served.map_err(Error::internal)?,
+            () = serving => {}
             () = out_of_time => tracing::warn!("requests were cut off at --shutdown-timeout"),
         }
+        audit.flush().await;
+        traces.flush().await;
         Ok(())
     }
 
@@ -148,19 +151,14 @@ impl Serve {
         Ok(())
     }
 
-    async fn assemble(&self, address: SocketAddr) -> Result<App> {
-        let storage = Storage::open(
-            &self.root,
-            &self.allow_location,
-            &StorageOptions::parse(&self.storage_option)?,
-        )
-        .await?;
+    async fn assemble(&self, local_url: String) -> Result<App> {
+        let storage = self.root.storage().await?;
         let options = ManifestOptions {
             read_only: self.read_only,
             max_staleness: self.max_staleness,
             retention: self.catalog_retention,
         };
-        let signing_key = if self.vending.is_off(self.no_auth) {
+        let signing_key = if self.no_auth && self.vending.is_off(true) {
             Secret::random()
         } else {
             signing_key(
@@ -178,8 +176,14 @@ impl Serve {
             life => CredentialLife::WhileTableLives(life),
         };
 
-        let mut auth =
-            Authenticator::new(&storage, &options, self.admin_key.as_ref(), self.no_auth)?;
+        let mut auth = Authenticator::new(
+            &storage,
+            &options,
+            self.admin_key.as_ref(),
+            self.no_auth,
+            &signing_key,
+            &self.oidc,
+        )?;
         let root = storage.root().to_string();
         let tables = Tables::new(vendor.uris());
         let catalog = Arc::new(Catalog::new(
@@ -197,17 +201,20 @@ impl Serve {
         if let Some(key) = auth.make_first_key().await? {
             say(&format!("administrator key: {}", key.expose()));
         }
-        tracing::info!(root, %address, "serving");
+        tracing::info!(root, url = local_url, "serving");
         let auth = Arc::new(auth);
         Ok(App {
             jobs: Arc::new(Jobs::new(catalog.clone(), auth.clone(), &options, self.jobs)?),
             catalog,
             auth,
+            contexts: Contexts::new(&self.embedding, self.limits)?,
             vendor,
             limits: self.limits,
             read_only: self.read_only,
             public_url: self.public_url.as_ref().map(Url::to_string),
-            local_url: format!("http://{address}"),
+            local_url,
+            audit: Audit::open(&self.audit_log)?,
+            admission: Admission::new(&self.limits),
         })
     }
 }

@@ -26,6 +26,15 @@ pub fn layered(command: Command, subcommand: &str) -> Result<Command> {
     Ok(command.mut_subcommand(subcommand, |_| flags))
 }
 
+/// Lets the variables that tell a server its root tell another command too.
+pub fn with_root_variables(command: Command, subcommand: &str) -> Command {
+    let names_root =
+        |flag: &Arg| ["root", "storage_option", "allow_location"].contains(&flag.get_id().as_str());
+    command.mut_subcommand(subcommand, |flags| {
+        flags.mut_args(|flag| if names_root(&flag) { with_variable(flag) } else { flag })
+    })
+}
+
 fn with_variable(flag: Arg) -> Arg {
     let name = flag.get_long().unwrap_or_default().replace('-', "_").to_ascii_uppercase();
     let variable = format!("PENNON_{name}");

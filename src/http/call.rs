@@ -19,6 +19,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::App;
+use super::audit::Trail;
 use super::dialect::Dialect;
 use super::upload::Upload;
 use crate::auth::{Role, Scope};
@@ -52,10 +53,12 @@ const JSON_PARAMETERS: &[&str] = &[
 const REPEATED_PARAMETER: &str = "on";
 
 /// An authenticated caller.
+#[derive(Clone)]
 pub struct Caller {
     pub app: Arc<App>,
     pub scope: Scope,
     pub dialect: Dialect,
+    pub trail: Trail,
     pub(super) host: Option<HeaderValue>,
 }
 
@@ -93,8 +96,13 @@ impl FromRequestParts<Arc<App>> for Caller {
         if app.auth.is_open_to_all() {
             require_local(&parts.headers)?;
         }
+        let scope = app.auth.authenticate(presented_key(&parts.headers)).await?;
+        let trail: Trail = parts.extensions.get().cloned().unwrap_or_default();
+        trail.note(|facts| facts.scope = Some(scope.clone()));
+        app.admission.admit(&scope)?;
         Ok(Self {
-            scope: app.auth.authenticate(presented_key(&parts.headers)).await?,
+            scope,
+            trail,
             app: app.clone(),
             dialect: parts.extensions.get().copied().unwrap_or_default(),
             host: parts.headers.get(HOST).cloned(),
@@ -155,17 +163,18 @@ impl<T: DeserializeOwned> Call<T> {
         // These two repeat what the headers carry.
         fields.remove("identity");
         fields.remove("context");
-        let in_body = fields.remove("id").map(|id| read_as("id", id)).transpose()?.flatten();
+        // In the context routes, `id` is that of a record.
+        let in_body =
+            if uri.path().starts_with("/v1/context/") { None } else { fields.remove("id") };
+        let in_body = in_body.map(|id| read_as("id", id)).transpose()?.flatten();
         let selector =
             fields.remove("selector").map(|selector| read_as::<SelectorText>("selector", selector));
         // Every route with an id is `/v1/<kind>/{id}/…`.
         let in_path = uri.path().split('/').nth(3).unwrap_or_default();
         let segments = id_segments(in_path, in_body, &delimiter)?;
-        Ok(Self {
-            id: Id::new(segments, selector.transpose()?.unwrap_or_default(), &caller.app.limits)?,
-            body: read_as("the request", Value::Object(fields))?,
-            caller,
-        })
+        let id = Id::new(segments, selector.transpose()?.unwrap_or_default(), &caller.app.limits)?;
+        caller.trail.note(|facts| facts.id = Some(id.clone()));
+        Ok(Self { id, body: read_as("the request", Value::Object(fields))?, caller })
     }
 }
 
@@ -179,7 +188,8 @@ fn require_local(headers: &HeaderMap) -> Result<()> {
             name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
         })
     };
-    let is_own = |origin: &str| origin.strip_prefix("http://") == text(HOST);
+    let is_own =
+        |origin: &str| origin.split_once("://").is_some_and(|(_, host)| Some(host) == text(HOST));
     if text(HOST).is_none_or(is_loopback) && text(ORIGIN).is_none_or(is_own) {
         return Ok(());
     }
@@ -230,7 +240,14 @@ async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields>
     let declared =
         parts.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     check_size(declared.unwrap_or(0))?;
-    let bytes = match Limited::new(body, limits.max_json_bytes).collect().await {
+    let arriving = tokio::time::timeout(
+        limits.client_timeout,
+        Limited::new(body, limits.max_json_bytes).collect(),
+    );
+    let arrived = arriving
+        .await
+        .map_err(|_| Error::invalid("the body did not arrive within --client-timeout"))?;
+    let bytes = match arrived {
         Ok(collected) => collected.to_bytes(),
         Err(cause) if cause.is::<LengthLimitError>() => {
             return check_size(usize::MAX).map(|()| Fields::new());
@@ -332,6 +349,16 @@ mod tests {
 
     fn segments(path: &str, body: Option<&[&str]>) -> Result<Vec<String>> {
         id_segments(path, body.map(|body| body.iter().map(ToString::to_string).collect()), "$")
+    }
+
+    #[test]
+    fn fuzz_an_id_is_its_segments_joined() {
+        crate::fuzz::run(&["a%24b$k=v+w", "%24", "n$k..6162$v2"], |path| {
+            let Ok(names) = segments(path, None) else { return };
+            assert!(names.iter().all(|name| !name.contains('$')));
+            assert_eq!(id_segments(path, Some(names.clone()), "$").as_ref(), Ok(&names));
+            drop(Id::new(names, SelectorText::default(), &Limits::standard()));
+        });
     }
 
     #[test]

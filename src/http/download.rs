@@ -1,4 +1,4 @@
-//! Rows as the Arrow IPC file in a reply's body, encoded as fast as the client reads.
+//! Rows as a reply's body, an Arrow IPC file or JSON Lines, encoded as fast as the client reads.
 
 use std::sync::Arc;
 
@@ -6,6 +6,8 @@ use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use arrow::ipc::writer::FileWriter;
+use arrow::json::WriterBuilder;
+use arrow::json::writer::LineDelimited;
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
@@ -16,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::table::{Rows, cast_columns, size_of_batch};
 
 pub const ARROW_FILE: &str = "application/vnd.apache.arrow.file";
+pub const JSON_LINES: &str = "application/x-ndjson";
 /// A result up to this size is complete before the reply starts, so its failure gets a status.
 const HELD_BACK_BYTES: usize = 4 << 20;
 
@@ -45,6 +48,28 @@ pub async fn arrow_file(rows: Rows) -> Result<Response> {
     let chunks = chunks
         .inspect_err(|cause| tracing::warn!(%cause, "a query failed after its reply had begun"));
     Ok(([(CONTENT_TYPE, ARROW_FILE)], Body::from_stream(chunks)).into_response())
+}
+
+pub async fn json_lines(rows: Rows) -> Result<Response> {
+    let mut chunks = rows
+        .batches
+        .and_then(async |batch| {
+            let write = move || {
+                let builder = WriterBuilder::new().with_explicit_nulls(true);
+                let mut writer = builder.build::<_, LineDelimited>(Vec::new());
+                writer.write(&batch).and_then(|()| writer.finish()).map_err(|cause| {
+                    Error::invalid(format!("these rows have no JSON form: {cause}; ask for Arrow"))
+                })?;
+                Ok::<_, Error>(Bytes::from(writer.into_inner()))
+            };
+            tokio::task::spawn_blocking(write).await?
+        })
+        .boxed()
+        .fuse();
+    // Awaited here, so that a query which fails at once gets a status.
+    let first = chunks.try_next().await?;
+    let body = Body::from_stream(stream::iter(first).map(Ok).chain(chunks));
+    Ok(([(CONTENT_TYPE, JSON_LINES)], body).into_response())
 }
 
 fn encode(

@@ -14,20 +14,19 @@ use tokio::time::{Sleep, sleep};
 
 const DRAIN_FOR: Duration = Duration::from_secs(5);
 
-/// A body that sends nothing for this long fails, and so gives up its place among the requests.
-const STALL: Duration = Duration::from_mins(1);
-
 struct Draining {
     /// `None` once the body has ended or failed.
     body: Option<Body>,
     stall: Option<Pin<Box<Sleep>>>,
+    /// After this long a silence the body fails, and gives up its place among the requests.
+    patience: Duration,
 }
 
-pub fn draining(body: Body) -> Body {
+pub fn draining(body: Body, patience: Duration) -> Body {
     if body.is_end_stream() {
         return body;
     }
-    Body::new(Draining { body: Some(body), stall: None })
+    Body::new(Draining { body: Some(body), stall: None, patience })
 }
 
 impl HttpBody for Draining {
@@ -43,8 +42,11 @@ impl HttpBody for Draining {
         let frame = if let Poll::Ready(frame) = polled {
             frame
         } else {
-            ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL))).as_mut().poll(context));
-            Some(Err(axum::Error::new("nothing was sent for a minute")))
+            let patience = self.patience;
+            ready!(
+                self.stall.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(context)
+            );
+            Some(Err(axum::Error::new("nothing was sent within --client-timeout")))
         };
         self.stall = None;
         if matches!(frame, None | Some(Err(_))) {

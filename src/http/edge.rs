@@ -1,54 +1,71 @@
-//! What every request passes: an id, admission, the choice of API or gateway, and the log.
+//! What every request passes: an id, admission, the choice of API or gateway, and its records.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Instant;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderName, HeaderValue};
+use axum::http::{HeaderName, HeaderValue, Method};
 use axum::response::{IntoResponse, Response};
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
-use tower::{Service, ServiceExt};
+use tower::ServiceExt;
 use tracing::Instrument;
+use tracing::field::Empty;
 
-use super::dialect;
+use super::audit::{Pending, Trail};
 use super::drain::draining;
+use super::{App, dialect};
 use crate::error::Error;
+use crate::metrics::METRICS;
 use crate::vending::Gateway;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-const PROBES: [&str; 2] = ["/healthz", "/readyz"];
+const PROBES: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 
 #[derive(Clone)]
 pub struct Edge(Arc<Services>);
 
 struct Services {
+    app: Arc<App>,
     api: Router,
     gateway: Option<Gateway>,
     admitted: Semaphore,
 }
 
 impl Edge {
-    pub(super) fn new(api: Router, gateway: Option<Gateway>, max_requests: usize) -> Self {
-        let admitted = Semaphore::new(max_requests.min(Semaphore::MAX_PERMITS));
-        Self(Arc::new(Services { api, gateway, admitted }))
+    pub(super) fn new(app: Arc<App>, api: Router, gateway: Option<Gateway>) -> Self {
+        let admitted = Semaphore::new(app.limits.max_requests.min(Semaphore::MAX_PERMITS));
+        Self(Arc::new(Services { app, api, gateway, admitted }))
     }
 
-    async fn handle(self, request: Request) -> Response {
+    pub(super) async fn handle(self, mut request: Request) -> Response {
         let started = Instant::now();
         let id = request_id(&request);
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let request_id = id.to_str().unwrap_or_default();
+        let trail = Trail::default();
+        trail.note(|facts| (facts.request_id, facts.operation) = (request_id.into(), "Other"));
+        request.extensions_mut().insert(trail.clone());
+        let mut pending = Pending { audit: &self.0.app.audit, trail, status: None };
 
-        let span = tracing::debug_span!("request", request_id);
-        let mut response = self.dispatch(request).instrument(span).await;
+        let span = tracing::debug_span!("request", request_id, operation = Empty, status = Empty);
+        let mut response = self.dispatch(request, &pending.trail).instrument(span.clone()).await;
 
+        let (status, operation) =
+            (response.status().as_u16(), pending.trail.note(|facts| facts.operation));
+        pending.status = Some(status);
+        span.record("operation", operation).record("status", status);
+        let class = match status {
+            ..400 => "ok",
+            400..500 => "refused",
+            _ => "failed",
+        };
+        let latency =
+            METRICS.requests.get_or_create(&[("operation", operation), ("outcome", class)]);
+        latency.observe(started.elapsed().as_secs_f64());
+        drop(latency);
         // The path is logged as it was sent, still percent-encoded, and the query not at all.
-        let (status, path) = (response.status().as_u16(), uri.path());
+        let path = uri.path();
         match response.extensions().get::<Error>().filter(|_| status >= 500) {
             Some(error) => {
                 tracing::error!(request_id, %method, path, status, cause = error.to_string(), "request failed");
@@ -62,19 +79,35 @@ impl Edge {
     }
 
     async fn api(&self, request: Request) -> Response {
-        self.0.api.clone().oneshot(request.map(draining)).await.into_response()
+        let patience = self.0.app.limits.client_timeout;
+        self.0
+            .api
+            .clone()
+            .oneshot(request.map(|body| draining(body, patience)))
+            .await
+            .into_response()
     }
 
-    async fn dispatch(&self, request: Request) -> Response {
-        let permit = self.0.admitted.try_acquire();
-        if permit.is_err() && !PROBES.contains(&request.uri().path()) {
-            let message =
-                "the server is at its limit of requests, set by --max-requests; try again shortly";
-            drop(draining(request.into_body()));
-            return Error::Throttled(message.into()).into_response();
+    async fn dispatch(&self, request: Request, trail: &Trail) -> Response {
+        let full =
+            "the server is at its limit of requests, set by --max-requests; try again shortly";
+        let permit = self.0.admitted.try_acquire().map_err(|_| Error::Throttled(full.into()));
+        let refusal =
+            permit.as_ref().err().cloned().or_else(|| self.0.app.audit.require_room().err());
+        if let Some(refusal) = refusal.filter(|_| !PROBES.contains(&request.uri().path())) {
+            drop(draining(request.into_body(), self.0.app.limits.client_timeout));
+            return refusal.into_response();
         }
         match self.0.gateway.as_ref().filter(|gateway| gateway.claims(&request)) {
-            Some(gateway) => Box::pin(gateway.serve(request)).await,
+            Some(gateway) => {
+                let is_read = [Method::GET, Method::HEAD].contains(request.method());
+                trail.name(if is_read { "GetObject" } else { "WriteObject" });
+                let object = request.uri().path().into();
+                trail.note(|facts| {
+                    (facts.holder, facts.object) = (Gateway::holder(&request), Some(object));
+                });
+                Box::pin(gateway.serve(request)).await
+            }
             None if dialect::is_remote(&request) => {
                 Box::pin(dialect::serve(request, async |request| self.api(request).await)).await
             }
@@ -86,20 +119,6 @@ impl Edge {
             }
             None => self.api(request).await,
         }
-    }
-}
-
-impl Service<Request> for Edge {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request) -> Self::Future {
-        self.clone().handle(request).map(Ok).boxed()
     }
 }
 

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use axum::http::uri::Authority;
 
+use super::audit::Outcome;
 use super::call::Caller;
 use crate::auth::Role;
 use crate::catalog::Part;
 use crate::error::Result;
+use crate::metrics::METRICS;
 use crate::storage::Location;
 use crate::vending::{Access, Holder};
 
@@ -41,6 +43,14 @@ impl Caller {
             server_url: &self.server_url(),
         };
         let options = self.app.vendor.vend(part.location(), access, &holder).await?;
+        if options.is_some() {
+            let access = if access == Access::Read { "read" } else { "write" };
+            METRICS.vends.get_or_create(&[("access", access)]).inc();
+            let folder = Some(part.location().path().as_ref());
+            self.trail.note(|facts| {
+                self.app.audit.record("vend", facts, folder, Outcome::Access(access));
+            });
+        }
         Ok(options.map(Arc::unwrap_or_clone))
     }
 
@@ -50,6 +60,7 @@ impl Caller {
             return url.into();
         }
         let host = self.host.as_ref().and_then(|host| Authority::try_from(host.as_bytes()).ok());
-        host.map_or(self.app.local_url.as_str().into(), |host| format!("http://{host}").into())
+        let (scheme, _) = self.app.local_url.split_once("://").unwrap_or_default();
+        host.map_or(self.app.local_url.as_str().into(), |host| format!("{scheme}://{host}").into())
     }
 }

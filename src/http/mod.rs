@@ -2,13 +2,19 @@
 //!
 //! A handler parses, calls one function of a lower layer and shapes the reply.
 
+mod admission;
+mod audit;
 mod call;
 mod dialect;
 mod download;
 mod drain;
 mod edge;
 mod handout;
+mod listen;
+mod mcp;
 mod openapi;
+mod operations;
+mod pages;
 mod reply;
 mod routes;
 mod search;
@@ -23,12 +29,17 @@ use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use tower_http::catch_panic::CatchPanicLayer;
 
+pub use admission::Admission;
+pub use audit::Audit;
+pub use download::JSON_LINES;
+pub use listen::{TlsOptions, serve};
 pub use openapi::document;
 pub use routes::keys::{CreatedKey, KeyList};
 
 use crate::auth::Authenticator;
 use crate::catalog::Catalog;
 use crate::catalog::jobs::Jobs;
+use crate::context::Contexts;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::storage::Location;
@@ -39,7 +50,10 @@ pub struct App {
     pub catalog: Arc<Catalog>,
     pub auth: Arc<Authenticator>,
     pub jobs: Arc<Jobs>,
+    pub contexts: Contexts,
     pub vendor: Vendor,
+    pub audit: Audit,
+    pub admission: Admission,
     pub limits: Limits,
     pub read_only: bool,
     /// How clients reach this server, if the operator has said.
@@ -53,6 +67,9 @@ pub fn service(app: App) -> edge::Edge {
     let app = Arc::new(app);
     let (api, _) = routes::all().split_for_parts();
     let api: Router = api
+        .route_layer(tower::util::MapRequestLayer::new(operations::name))
+        .route("/mcp", axum::routing::any(mcp::serve))
+        .merge(pages::routes())
         .fallback(async |request: Request| {
             Error::NoRoute(format!("{} {:?}", request.method(), request.uri().path()))
         })
@@ -65,7 +82,7 @@ pub fn service(app: App) -> edge::Edge {
         .layer(CatchPanicLayer::custom(panicked))
         .with_state(app.clone());
     let gateway = app.vendor.gateway(app.clone(), app.read_only);
-    edge::Edge::new(api, gateway, app.limits.max_requests)
+    edge::Edge::new(app, api, gateway)
 }
 
 fn panicked(_: Box<dyn Any + Send>) -> Response {

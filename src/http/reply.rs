@@ -15,7 +15,9 @@ impl IntoResponse for Error {
         let body = ErrorResponse { error: Some(self.public_message()), ..ErrorResponse::new(code) };
         let mut response = (status, Json(body)).into_response();
         let advice = match self {
-            Self::Throttled(_) | Self::Unavailable(_) => Some((RETRY_AFTER, "1")),
+            Self::Throttled(_) | Self::Unavailable(_) | Self::Upstream(_) => {
+                Some((RETRY_AFTER, "1"))
+            }
             Self::Unauthenticated(_) => Some((WWW_AUTHENTICATE, "Bearer")),
             _ => None,
         };

@@ -18,6 +18,7 @@ use super::prune::Pruner;
 use super::tracker::{Tracker, View};
 use super::turn::Turn;
 use crate::error::{Error, Result};
+use crate::metrics::METRICS;
 
 /// Changes that may wait, and also the most in one batch.
 const QUEUE_LENGTH: usize = 8192;
@@ -162,10 +163,14 @@ impl Committer {
             self.pruner.wake();
             match land(&self.tracker, &mut self.turn, &base, &draft).await? {
                 Landing::Won => {
+                    METRICS
+                        .commit_batches
+                        .observe(u32::try_from(self.batch.len()).map_or(f64::MAX, f64::from));
                     self.start_merge(&draft);
                     return Ok(());
                 }
                 Landing::Lost => {
+                    METRICS.commit_conflicts.inc();
                     self.last_loss = Some(Instant::now());
                     take_turn = fresh || self.turn.is_wanted_elsewhere();
                 }

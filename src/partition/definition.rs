@@ -199,3 +199,54 @@ fn require_alike(stored: &Schema, given: &Schema) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::id::{SelectorText, segments_of};
+    use crate::partition::Selector;
+
+    fn layout(by: &str) -> Result<Layout> {
+        let pairs = [("template", "context"), ("embedding_dim", "2"), (PARTITION_BY, by)];
+        let mut properties = pairs.map(|(key, value)| (key.into(), value.into())).into();
+        let limits = Limits::standard();
+        Definition::take(&mut properties, &limits)?.unwrap().layout(None, 1, &limits)
+    }
+
+    #[test]
+    fn fuzz_an_accepted_partition_by_is_read_back_from_the_manifest() {
+        let samples = [
+            "tenant, bot_id AS agent, bucket(user_id, 64) AS user_bucket",
+            "year(created_at), truncate(source, 2), multi_bucket(a, b, 3)",
+            "lower(tenant) || 'x' AS t, payload_size % 7 AS p, abs(murmur3(id)) % 2 AS h",
+        ];
+        assert!(samples.iter().all(|sample| layout(sample).is_ok()));
+        crate::fuzz::run(&samples, |text| {
+            let Ok(made) = layout(text) else { return };
+            let read = Layout::read(&made.to_metadata().unwrap()).unwrap();
+            assert_eq!(read.newest.to_json(), made.newest.to_json());
+        });
+    }
+
+    #[test]
+    fn fuzz_an_accepted_selector_is_read_back_from_its_text() {
+        let layout =
+            layout("tenant, payload_size, bucket(id, 4) AS b, day(created_at) AS d").unwrap();
+        let parse = |segments: &[String], body| {
+            Selector::parse(&layout, segments, body, &Limits::standard())
+        };
+        let samples = [
+            "tenant=a$payload_size.7",
+            "v1$tenant..null$b=3",
+            "id..c3a9$created_at=2026-01-31T08:00:00Z",
+        ];
+        let empty = SelectorText::default();
+        crate::fuzz::run(&samples, |text| {
+            let Ok(mut selector) = parse(&segments_of(text), &empty) else { return };
+            selector.spec = None;
+            let text = selector.to_text(&layout).unwrap();
+            let read = Selector::parse(&layout, &[], &text, &Limits::standard()).unwrap();
+            assert!(read.implies(&selector) && selector.implies(&read));
+        });
+    }
+}

@@ -74,6 +74,19 @@ impl Selection {
         RowFilter(self.grants.iter().map(|(granted, _)| granted.clone()).collect())
     }
 
+    pub fn is_admin(&self) -> bool {
+        self.grants.iter().all(|(_, role)| *role == Role::Admin)
+    }
+
+    /// The same rows, in whichever spec they lie.
+    #[must_use]
+    pub fn across_specs(mut self) -> Self {
+        for selector in self.selected.0.iter_mut().chain([&mut self.asked]) {
+            selector.spec = None;
+        }
+        self
+    }
+
     /// Everything in those grants.
     #[must_use]
     pub fn widened(&self) -> Self {
@@ -190,12 +203,6 @@ impl Selection {
 }
 
 impl RowFilter {
-    /// Whether a column has one value in all of its rows.
-    pub fn fixes(&self, column: &str) -> bool {
-        let mut cells = self.0.iter().map(|selector| selector.cell(column));
-        cells.next().flatten().is_some_and(|first| cells.all(|cell| cell == Some(first)))
-    }
-
     pub fn to_text(&self, layout: &Layout) -> Result<FilterText> {
         self.0.iter().map(|selector| Ok((selector.spec, selector.to_text(layout)?))).collect()
     }

@@ -15,6 +15,7 @@ const LARGEST_DIMENSION: i32 = 16_384;
 /// Below these sizes a scan is about as fast as an index, and exact.
 const ROWS_FOR_TEXT_INDEX: usize = 1_000;
 const ROWS_FOR_VECTOR_INDEX: usize = 20_000;
+const ROWS_PER_LIST: usize = 1024;
 
 /// Takes the template's properties out, and gives its schema if they name it.
 pub(super) fn take(properties: &mut HashMap<String, String>) -> Result<Option<Schema>> {
@@ -93,11 +94,15 @@ pub(super) fn indexes(schema: &lance_core::datatypes::Schema) -> Vec<NewIndex> {
         settings,
         least_rows,
     };
-    let vector = Map::from_iter([("distance_type".into(), Value::from(metric.as_str()))]);
+    let vector = Map::from_iter([
+        ("distance_type".into(), Value::from(metric.as_str())),
+        ("target_partition_size".into(), ROWS_PER_LIST.into()),
+    ]);
     let mut indexes = vec![
         index("id", "BTREE", ROWS_FOR_TEXT_INDEX, Map::new()),
+        index("external_id", "BTREE", ROWS_FOR_TEXT_INDEX, Map::new()),
         index("text_payload", "FTS", ROWS_FOR_TEXT_INDEX, Map::new()),
-        index("embedding", "IVF_HNSW_SQ", ROWS_FOR_VECTOR_INDEX, vector),
+        index("embedding", "IVF_SQ", ROWS_FOR_VECTOR_INDEX, vector),
     ];
     indexes.retain(|index| schema.field(&index.column).is_some());
     indexes

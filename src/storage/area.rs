@@ -11,7 +11,7 @@ use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use url::Url;
 
-use super::options::{S3Settings, StorageOptions};
+use super::options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};
 use crate::error::{Error, Result};
 
 const LOCAL: &str = "file://";
@@ -43,8 +43,8 @@ pub enum Backend {
         bucket: String,
         settings: S3Settings,
     },
-    Gcs,
-    Azure,
+    Gcs(GcsSettings),
+    Azure(AzureSettings),
     /// A store that a test supplies.
     #[cfg(test)]
     Memory,
@@ -66,8 +66,14 @@ impl Area {
                 let bucket = bucket.to_owned();
                 (Backend::S3 { bucket, settings }, Some(Arc::new(store)))
             }
-            Some(("gs", _)) => (Backend::Gcs, Some(Arc::new(options.gcs(&origin)?))),
-            Some(("az" | "abfss", _)) => (Backend::Azure, Some(Arc::new(options.azure(&origin)?))),
+            Some(("gs", bucket)) => {
+                let (store, settings) = options.gcs(bucket)?;
+                (Backend::Gcs(settings), Some(Arc::new(store)))
+            }
+            Some(("az" | "abfss", authority)) => {
+                let (store, settings) = options.azure(&origin, authority)?;
+                (Backend::Azure(settings), Some(Arc::new(store)))
+            }
             _ => {
                 return Err(Error::invalid(format!(
                     "cannot use {uri:?}; give a directory, or an s3://, gs:// or az:// URI"

@@ -18,7 +18,7 @@ pub use area::{Area, Backend};
 pub use lance_access::{LanceAccess, LanceCaches};
 pub use listing::{Page, PageRequest, is_unfinished};
 pub use location::{Location, escape_path};
-pub use options::{S3Settings, StorageOptions};
+pub use options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};
 
 use crate::error::{Error, Result};
 

@@ -12,8 +12,12 @@ use lance_core::utils::parse::str_is_truthy;
 use object_store::aws::{
     AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential, S3CopyIfNotExists,
 };
-use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder};
-use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
+use object_store::azure::{
+    AzureConfigKey as AzureKey, AzureCredentialProvider, MicrosoftAzure, MicrosoftAzureBuilder,
+};
+use object_store::gcp::{
+    GcpCredentialProvider, GoogleCloudStorage, GoogleCloudStorageBuilder, GoogleConfigKey as GcsKey,
+};
 use object_store::{ClientConfigKey, CredentialProvider, RetryConfig};
 use tokio::sync::Mutex;
 
@@ -37,6 +41,38 @@ pub struct S3Settings {
     pub virtual_hosted: bool,
     pub credentials: SharedCredentialsProvider,
 }
+
+#[derive(Clone)]
+pub struct GcsSettings {
+    pub bucket: String,
+    pub credentials: GcpCredentialProvider,
+    /// Whether the operator has named the server's identity.
+    pub is_configured: bool,
+}
+
+#[derive(Clone)]
+pub struct AzureSettings {
+    pub account: String,
+    pub container: String,
+    /// Of the blob service, with no slash at the end.
+    pub endpoint: String,
+    pub credentials: AzureCredentialProvider,
+    /// Whether the operator has named a Microsoft Entra identity.
+    pub is_configured: bool,
+}
+
+/// A provider would print the token that it holds.
+macro_rules! opaque_debug {
+    ($($name:ident),*) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(stringify!($name))
+            }
+        }
+    )*};
+}
+
+opaque_debug!(GcsSettings, AzureSettings);
 
 impl StorageOptions {
     /// Reads `KEY=VALUE` pairs. The error does not quote the pair, which may be all secret.
@@ -88,18 +124,42 @@ impl StorageOptions {
         Ok((store.map_err(Error::invalid)?, settings))
     }
 
-    pub(super) fn gcs(&self, url: &str) -> Result<GoogleCloudStorage> {
+    pub(super) fn gcs(&self, bucket: &str) -> Result<(GoogleCloudStorage, GcsSettings)> {
         let builder = GoogleCloudStorageBuilder::from_env();
         let builder = self.apply("GCS", builder, GoogleCloudStorageBuilder::with_config)?;
-        let store = builder.with_url(url).with_retry(retry()).build();
-        store.map_err(Error::invalid)
+        let identities =
+            [GcsKey::ServiceAccount, GcsKey::ServiceAccountKey, GcsKey::ApplicationCredentials];
+        let is_configured = identities.iter().any(|key| builder.get_config_value(key).is_some());
+        let store =
+            builder.with_bucket_name(bucket).with_retry(retry()).build().map_err(Error::invalid)?;
+        let credentials = store.credentials().clone();
+        Ok((store, GcsSettings { bucket: bucket.into(), credentials, is_configured }))
     }
 
-    pub(super) fn azure(&self, url: &str) -> Result<MicrosoftAzure> {
+    /// `authority` is `container`, or `container@account.host`.
+    pub(super) fn azure(
+        &self,
+        url: &str,
+        authority: &str,
+    ) -> Result<(MicrosoftAzure, AzureSettings)> {
         let builder = MicrosoftAzureBuilder::from_env();
         let builder = self.apply("Azure", builder, MicrosoftAzureBuilder::with_config)?;
-        let store = builder.with_url(url).with_retry(retry()).build();
-        store.map_err(Error::invalid)
+        let get = |key| builder.get_config_value(&key);
+        let (container, host) = authority.split_once('@').unwrap_or((authority, ""));
+        let account = host.split_once('.').map(|(account, _)| account.into());
+        let account = account.or_else(|| get(AzureKey::AccountName)).unwrap_or_default();
+        let endpoint =
+            get(AzureKey::Endpoint).unwrap_or(format!("https://{account}.blob.core.windows.net"));
+        let is_configured = get(AzureKey::ClientId).is_some() && get(AzureKey::AccessKey).is_none();
+        let store = builder.with_url(url).with_retry(retry()).build().map_err(Error::invalid)?;
+        let settings = AzureSettings {
+            account,
+            container: container.into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            credentials: store.credentials().clone(),
+            is_configured,
+        };
+        Ok((store, settings))
     }
 
     /// Sets every option on a builder. One that is prefixed for another cloud is passed over.

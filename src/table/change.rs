@@ -41,10 +41,12 @@ pub struct Merge {
     /// Rows of the table that match no row sent.
     pub delete_unmatched: When,
     pub use_index: bool,
-    /// Whether null equals null in `on`. Like `keeps`, only a [`Matching`](super::Matching) can.
+    /// Whether null equals null in `on`. Like what follows, only a [`Matching`](super::Matching) can.
     pub nulls_match: bool,
     /// The columns in which a matched row keeps its own values.
     pub keeps: Vec<String>,
+    /// The rows that can match, if not all.
+    pub among: Option<Filter>,
 }
 
 impl When {
@@ -88,6 +90,7 @@ impl Merge {
             delete_unmatched,
             use_index: true,
             nulls_match: false,
+            among: None,
             keeps,
         }
     }

@@ -20,7 +20,13 @@ use crate::limits::{Limits, within};
 const TOKENS_PER_LEVEL: usize = 8;
 
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
-pub struct Filter(String);
+#[serde(transparent)]
+pub struct Filter {
+    text: String,
+    /// In place of text, for a filter that the server built.
+    #[serde(skip)]
+    pub(super) tree: Option<Expr>,
+}
 
 impl Filter {
     /// A blank filter is none.
@@ -51,7 +57,7 @@ impl Filter {
         let _ = expr.visit(&mut depth);
         check_depth(depth.deepest)?;
         refuse_growth(&expr)?;
-        Ok(Some(Self(text.to_owned())))
+        Ok(Some(Self::trusted(text.to_owned())))
     }
 
     /// Like [`Filter::parse`], for a `field` that must hold an expression.
@@ -63,22 +69,28 @@ impl Filter {
 
     /// The expression that is one top-level column.
     pub fn column(name: &str) -> Self {
-        Self(format!("`{}`", name.replace('`', "``")))
+        Self::trusted(format!("`{}`", name.replace('`', "``")))
     }
 
     /// SQL that the server put together from quoted names and literals.
     pub fn trusted(text: String) -> Self {
-        Self(text)
+        Self { text, tree: None }
+    }
+
+    /// A filter for queries and staged changes, which has no text for Lance's own changes.
+    pub fn of(tree: Expr) -> Self {
+        Self { text: String::new(), tree: Some(tree) }
     }
 
     pub fn as_str(&self) -> &str {
-        &self.0
+        &self.text
     }
 
     /// Resolves the filter's columns and types.
     pub fn bind(&self, schema: &SchemaRef) -> Result<Expr> {
         let planner = Planner::new(schema.clone());
-        let bound = planner.parse_filter(&self.0).and_then(|expr| planner.optimize_expr(expr));
+        let parsed = self.tree.clone().map_or_else(|| planner.parse_filter(&self.text), Ok);
+        let bound = parsed.and_then(|expr| planner.optimize_expr(expr));
         bound.map_err(|cause| {
             Error::invalid(format!("the filter does not fit the table: {}", Error::from(cause)))
         })

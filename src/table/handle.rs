@@ -111,8 +111,8 @@ impl Tables {
                 latest: ArcSwapOption::empty(),
                 commit_turn: Mutex::default(),
                 change_turn: Arc::default(),
-rewriting: RwLock::default(),
-erasing: Notify::new(),
+                rewriting: RwLock::default(),
+                erasing: Notify::new(),
             }))
         });
         table.map_err(Arc::unwrap_or_clone)

@@ -1,9 +1,6 @@
 //! Building, listing and dropping the indexes of one dataset.
-//!
-//! A build can hold a thread for minutes, so builds take turns on a runtime of their own.
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 
 use lance::Dataset;
 use lance::index::{DatasetIndexExt, IndexDescription};
@@ -12,26 +9,10 @@ use lance_index::scalar::InvertedIndexParams;
 use lance_namespace::models::IndexContent;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tokio::runtime::{Builder, Runtime};
-use tokio::sync::Semaphore;
 
 use super::index_params::{index_type, resolve, text_params};
 use super::schema::require_column;
 use crate::error::{Error, Result};
-
-const BUILDS_AT_ONCE: usize = 2;
-const BUILDS_WAITING: usize = 64;
-
-static RUNNING: Semaphore = Semaphore::const_new(BUILDS_AT_ONCE);
-static ADMITTED: Semaphore = Semaphore::const_new(BUILDS_AT_ONCE + BUILDS_WAITING);
-static BUILDER: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    Builder::new_multi_thread()
-        .worker_threads(BUILDS_AT_ONCE)
-        .thread_name("index-build")
-        .thread_stack_size(super::THREAD_STACK_BYTES)
-        .enable_all()
-        .build()
-});
 
 /// Product quantization cannot be trained on fewer rows, and no vector index is worth it below.
 const ROWS_FOR_VECTOR_INDEX: usize = 256;
@@ -92,7 +73,7 @@ impl NewIndex {
         is_text.then(|| text_params(self.settings.clone()).ok())?
     }
 
-    /// Takes long, so it belongs in [`heavy`].
+    /// Takes long, so it belongs in [`heavy`](super::heavy).
     pub async fn build(self, dataset: &mut Dataset, replace: bool) -> Result<()> {
         let kind = index_type(&self.kind)?;
         let params = resolve(kind, self.settings, dataset, &self.column)?;
@@ -103,23 +84,6 @@ impl NewIndex {
         let built = dataset.create_index(&columns, kind, Some(self.name), params.as_ref(), replace);
         built.await.map(drop).map_err(Error::blame_request)
     }
-}
-
-/// Runs a build or a rewrite in its turn. Work that was admitted goes on if the caller leaves.
-pub async fn heavy<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    let admitted = ADMITTED.try_acquire().map_err(|_| {
-        Error::Throttled(format!(
-            "{BUILDS_WAITING} index builds are waiting already; try again later"
-        ))
-    })?;
-    let work = Box::pin(work);
-    let in_turn = async move {
-        let _permits = (admitted, RUNNING.acquire().await);
-        work.await
-    };
-    BUILDER.as_ref().map_err(Error::internal)?.spawn(in_turn).await?
 }
 
 /// The names of [`list_indexes`], which cost less.

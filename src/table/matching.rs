@@ -41,6 +41,7 @@ pub struct Matching {
     deletes: bool,
     delete_if: Option<Expr>,
     keeps: Vec<String>,
+    among: Option<Expr>,
 }
 
 /// What a merge finds in one dataset.
@@ -92,6 +93,7 @@ impl Matching {
             deletes: !matches!(merge.delete_unmatched, When::Never),
             delete_if: merge.delete_unmatched.filter().map(|it| it.bind(&schema)).transpose()?,
             keeps: merge.keeps.clone(),
+            among: merge.among.as_ref().map(|it| it.bind(&schema)).transpose()?,
             schema,
             rows,
             on,
@@ -126,7 +128,9 @@ impl Matching {
 
     /// Whether a matched row can get another value in this column.
     pub fn sets(&self, column: &str) -> bool {
-        !self.is_on(column) && self.rows.column_by_name(column).is_some()
+        !self.is_on(column)
+            && !self.keeps.iter().any(|kept| kept == column)
+            && self.rows.column_by_name(column).is_some()
     }
 
     /// A test that every row which the merge can change passes.
@@ -151,7 +155,7 @@ impl Matching {
             (!distinct.is_empty())
                 .then(|| ident(name).in_list(distinct.into_iter().map(lit).collect(), false))
         };
-        self.on.iter().filter_map(listed).reduce(Expr::and)
+        self.on.iter().filter_map(listed).chain(self.among.clone()).reduce(Expr::and)
     }
 
     pub async fn find(&self, shard: &Shard) -> Result<Found> {

@@ -149,7 +149,10 @@ impl Query {
         }
         self.projection.apply(&mut scanner, dataset)?;
         if let Some(filter) = &self.filter {
-            scanner.filter(filter.as_str()).map_err(Error::blame_request)?;
+            match &filter.tree {
+                Some(_) => scanner.filter_expr(filter.bind(&Arc::new(dataset.schema().into()))?),
+                None => scanner.filter(filter.as_str()).map_err(Error::blame_request)?,
+            };
         }
         if !self.order.is_empty() {
             scanner.order_by(Some(self.order.clone())).map_err(Error::blame_request)?;

@@ -129,7 +129,8 @@ fn settled_fragments(fragments: &[Fragment]) -> Option<Vec<u32>> {
     let mut by_size: Vec<_> = fragments.iter().collect();
     by_size.sort_by_key(|fragment| std::cmp::Reverse(live_rows(fragment)));
     let mut rest: usize = fragments.iter().map(live_rows).sum();
-    let is_wasteful = |it: &Fragment| it.physical_rows.unwrap_or(0) > live_rows(it) * 2 + MOST_DELETED_ROWS;
+    let is_wasteful =
+        |it: &Fragment| it.physical_rows.unwrap_or(0) > live_rows(it) * 2 + MOST_DELETED_ROWS;
     let large = by_size.iter().take_while(|fragment| {
         rest -= live_rows(fragment);
         live_rows(fragment) > rest || live_rows(fragment) >= compaction().target_rows_per_fragment

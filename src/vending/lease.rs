@@ -19,15 +19,7 @@ pub(super) struct Lease<'a> {
 }
 
 impl Lease<'_> {
-    pub fn life(&self) -> Duration {
-        let life = self.expires_at.duration_since(self.issued_at);
-        life.unwrap_or_default()
-    }
-
     pub fn into_options(self) -> HashMap<String, String> {
-        // Credentials are handed out with half their life left or more. An offset near that half
-        // would make the client ask again for every storage request.
-        let refresh_offset = (self.life() / 5).min(Duration::from_mins(5));
         let plain_http = self.endpoint.starts_with("http://");
         let options = [
             ("aws_access_key_id", self.access_key_id),
@@ -39,11 +31,26 @@ impl Lease<'_> {
             ("aws_virtual_hosted_style_request", self.virtual_hosted.to_string()),
             ("aws_skip_signature", "false".into()),
             ("allow_http", plain_http.to_string()),
-            ("expires_at_millis", epoch_millis(self.expires_at).to_string()),
-            ("refresh_offset_millis", refresh_offset.as_millis().to_string()),
         ];
-        options.map(|(name, value)| (name.to_owned(), value)).into()
+        with_expiry(options, self.issued_at, self.expires_at)
     }
+}
+
+/// Any cloud's options, with those that tell a client when to ask again.
+pub(super) fn with_expiry<const N: usize>(
+    options: [(&str, String); N],
+    issued_at: SystemTime,
+    end: SystemTime,
+) -> HashMap<String, String> {
+    // Credentials are handed out with half their life left or more. An offset near that half
+    // would make the client ask again for every storage request.
+    let offset =
+        (end.duration_since(issued_at).unwrap_or_default() / 5).min(Duration::from_mins(5));
+    let expiry = [
+        ("expires_at_millis", epoch_millis(end).to_string()),
+        ("refresh_offset_millis", offset.as_millis().to_string()),
+    ];
+    options.into_iter().chain(expiry).map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
 pub(super) fn epoch_millis(time: SystemTime) -> u64 {

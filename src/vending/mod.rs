@@ -1,13 +1,16 @@
-//! Credentials for one table's prefix: from STS, or for Pennon's own S3 gateway.
+//! Credentials for one table's prefix: from its cloud, or for Pennon's own S3 gateway.
 //!
 //! What is vended reaches the files below one location and nothing else. When that cannot be
 //! arranged the request fails: there is no fallback to wider credentials.
 
+mod azure;
 mod gateway;
+mod gcs;
 mod lease;
 mod options;
 mod policy;
 mod routes;
+mod sessions;
 mod sts;
 #[cfg(test)]
 mod tests;
@@ -25,6 +28,7 @@ pub use routes::Address;
 
 use self::lease::Lease;
 use self::routes::{Mechanism, Route, Routes};
+use self::sessions::Session;
 use self::ticket::{Signer, Ticket};
 use crate::error::{Error, Result};
 use crate::secret::Secret;
@@ -117,7 +121,10 @@ impl Vendor {
             return Err(Error::Unauthenticated("the key has expired".into()));
         }
         let options = match &route.mechanism {
-            Mechanism::Sts(sts) => sts.vend(location, access, holder.key_id, cut_short).await?,
+            Mechanism::Cloud(sessions) => {
+                let (location, key_id) = (location.clone(), holder.key_id.into());
+                sessions.vend(&Session { location, access, key_id, until: cut_short }).await?
+            }
             Mechanism::Gateway => {
                 let ticket = Ticket {
                     access,

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 const MAX_LENGTH: usize = 2048;
 
 pub(super) struct Policy<'a> {
-    /// `aws`, `aws-cn` or `aws-us-gov`.
+    /// Such as `aws` or `aws-cn`.
     pub partition: &'a str,
     pub bucket: &'a str,
     pub prefix: &'a str,

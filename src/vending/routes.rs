@@ -1,14 +1,17 @@
 //! Which mechanism serves each area, and under which bucket and keys clients know it.
 //!
-//! An S3 area keeps its real URIs. Any other gets a bucket name that depends on the area alone,
-//! so it is the same on every replica and shows nothing of the server's directories.
+//! The gateway gives an area outside S3 a bucket name that depends on the area alone, so
+//! it is the same on every replica and shows nothing of the server's directories.
 
 use std::time::Duration;
 
 use object_store::path::Path;
 use sha2::{Digest, Sha256};
 
+use super::azure::Azure;
+use super::gcs::Gcs;
 use super::options::{Mode, VendingOptions};
+use super::sessions::Sessions;
 use super::sts::Sts;
 use crate::error::{Error, Result};
 use crate::storage::{Backend, Location, Storage, escape_path};
@@ -30,7 +33,7 @@ impl Address {
 }
 
 pub(super) enum Mechanism {
-    Sts(Box<Sts>),
+    Cloud(Sessions),
     Gateway,
 }
 
@@ -46,7 +49,7 @@ impl Route {
     }
 
     fn is_alias(&self) -> bool {
-        !matches!(self.area.backend(), Backend::S3 { .. })
+        self.is_gateway() && !matches!(self.area.backend(), Backend::S3 { .. })
     }
 
     /// The key, in this route's bucket, of a location in its area.
@@ -111,7 +114,10 @@ impl Routes {
             ));
         }
         let is_taken = |name| routes.iter().any(|it| it.is_alias() && it.bucket == name);
-        if let Some(real) = routes.iter().find(|it| !it.is_alias() && is_taken(&*it.bucket)) {
+        if let Some(real) = routes
+            .iter()
+            .find(|it| matches!(it.area.backend(), Backend::S3 { .. }) && is_taken(&*it.bucket))
+        {
             return Err(Error::invalid(format!(
                 "the gateway serves the root as the bucket {:?}, so --allow-location cannot name \
                  a real bucket of that name; use another bucket, or --vending none",
@@ -165,8 +171,21 @@ fn wants_sts(options: &VendingOptions) -> bool {
 fn mechanism_for(area: &Location, options: &VendingOptions) -> Result<Mechanism> {
     match (options.vending, area.backend()) {
         (Mode::Sts | Mode::Auto, Backend::S3 { bucket, settings }) if wants_sts(options) => {
-            Ok(Mechanism::Sts(Box::new(Sts::new(bucket, settings, options)?)))
+            Ok(Mechanism::Cloud(Sessions::new(Sts::new(bucket, settings, options)?)))
         }
+        (mode, Backend::Gcs(settings))
+            if mode == Mode::Gcs || (mode == Mode::Auto && settings.is_configured) =>
+        {
+            Ok(Mechanism::Cloud(Sessions::new(Gcs::new(settings, options)?)))
+        }
+        (mode, Backend::Azure(settings))
+            if mode == Mode::Azure || (mode == Mode::Auto && settings.is_configured) =>
+        {
+            Ok(Mechanism::Cloud(Sessions::new(Azure::new(settings, options)?)))
+        }
+        (Mode::Gcs | Mode::Azure, _) => Err(Error::invalid(format!(
+            "{area} is not in the cloud that --vending names; use --vending auto or gateway"
+        ))),
         (Mode::Sts, _) => Err(Error::invalid(format!(
             "--vending sts works only on s3:// locations, and {area} is not one; use --vending \
              auto or gateway"

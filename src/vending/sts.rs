@@ -1,60 +1,24 @@
 //! Credentials from STS AssumeRole, narrowed by a session policy.
-//!
-//! They are cached by every input and handed out only during the first half of their life.
-//! Concurrent misses share one call, and a failure is never cached.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
+use async_trait::async_trait;
 use aws_sdk_sts::config::retry::RetryConfig;
 use aws_sdk_sts::config::timeout::TimeoutConfig;
 use aws_sdk_sts::config::{BehaviorVersion, Region};
 use aws_sdk_sts::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_sts::operation::assume_role::AssumeRoleError;
-use moka::future::Cache;
 
-use super::Access;
 use super::lease::Lease;
 use super::options::VendingOptions;
 use super::policy::Policy;
+use super::sessions::{Issued, Issuer, Session};
 use crate::error::{Error, Result};
-use crate::storage::{Location, S3Settings};
-
-/// An entry takes about 3 KiB.
-const CACHED: u64 = 50_000;
+use crate::secret::Secret;
+use crate::storage::S3Settings;
 
 /// MinIO narrows the caller's own rights and ignores the role, but the call must name one.
 const NO_ROLE: &str = "arn:aws:iam::000000000000:role/pennon";
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Session {
-    location: Location,
-    access: Access,
-    key_id: String,
-    until: Option<SystemTime>,
-}
-
-#[derive(Clone)]
-struct Issued {
-    options: Arc<HashMap<String, String>>,
-    half_life_at: SystemTime,
-}
-
-impl Issued {
-    fn fresh_for(&self) -> Duration {
-        let left = self.half_life_at.duration_since(SystemTime::now());
-        left.unwrap_or_default()
-    }
-}
-
-struct AtHalfLife;
-
-impl moka::Expiry<Session, Issued> for AtHalfLife {
-    fn expire_after_create(&self, _: &Session, issued: &Issued, _: Instant) -> Option<Duration> {
-        Some(issued.fresh_for())
-    }
-}
 
 pub(super) struct Sts {
     client: aws_sdk_sts::Client,
@@ -62,7 +26,7 @@ pub(super) struct Sts {
     bucket: String,
     settings: S3Settings,
     seconds: i32,
-    cache: Cache<Session, Issued>,
+    external_id: Option<Secret>,
 }
 
 impl Sts {
@@ -102,38 +66,23 @@ impl Sts {
             bucket: bucket.into(),
             settings: settings.clone(),
             seconds,
-            cache: Cache::builder().max_capacity(CACHED).expire_after(AtHalfLife).build(),
+            external_id: options.sts_external_id.clone(),
         })
     }
+}
 
-    /// Credentials for a location, which end at `until` if that is given.
-    pub async fn vend(
-        &self,
-        location: &Location,
-        access: Access,
-        key_id: &str,
-        until: Option<SystemTime>,
-    ) -> Result<Arc<HashMap<String, String>>> {
-        let session = Session { location: location.clone(), access, key_id: key_id.into(), until };
-        match self.cache.get(&session).await {
-            Some(issued) if !issued.fresh_for().is_zero() => return Ok(issued.options),
-            // The cache's clock stands still while the machine sleeps.
-            Some(_) => self.cache.invalidate(&session).await,
-            None => {}
-        }
-        // Boxed, so that a hit does not carry the SDK's large future.
-        let issue = Box::pin(self.assume_role(&session));
-        let issued = self.cache.try_get_with_by_ref(&session, issue).await;
-        Ok(issued.map_err(Arc::unwrap_or_clone)?.options)
-    }
-
-    async fn assume_role(&self, session: &Session) -> Result<Issued> {
+#[async_trait]
+impl Issuer for Sts {
+    async fn issue(&self, session: &Session) -> Result<Issued> {
         let S3Settings { endpoint, region, virtual_hosted, .. } = &self.settings;
-        let (partition, domain) = match region {
-            _ if !is_aws(&self.settings) => ("aws", ""),
-            region if region.starts_with("cn-") => ("aws-cn", "amazonaws.com.cn"),
-            region if region.starts_with("us-gov-") => ("aws-us-gov", "amazonaws.com"),
-            _ => ("aws", "amazonaws.com"),
+        let partition =
+            self.role_arn.split(':').nth(1).filter(|_| is_aws(&self.settings)).unwrap_or("aws");
+        let domain = match partition {
+            "aws-cn" => "amazonaws.com.cn",
+            "aws-eusc" => "amazonaws.eu",
+            "aws-iso" => "c2s.ic.gov",
+            "aws-iso-b" => "sc2s.sgov.gov",
+            _ => "amazonaws.com",
         };
         let policy = Policy {
             partition,
@@ -148,6 +97,7 @@ impl Sts {
         let reply = call
             .role_arn(&self.role_arn)
             .role_session_name(session_name(&session.key_id))
+            .set_external_id(self.external_id.as_ref().map(|id| id.expose().into()))
             .duration_seconds(self.seconds)
             .policy(policy.render()?)
             .send()
@@ -168,16 +118,14 @@ impl Sts {
             issued_at,
             expires_at: session.until.map_or(end, |until| until.min(end)),
         };
-        Ok(Issued {
-            half_life_at: issued_at + lease.life() / 2,
-            options: Arc::new(lease.into_options()),
-        })
+        let end = lease.expires_at;
+        Ok(Issued::new(lease.into_options(), issued_at, end))
     }
 }
 
 fn is_aws(settings: &S3Settings) -> bool {
     let endpoint = settings.endpoint.as_ref();
-    endpoint.is_none_or(|url| url.contains(".amazonaws.com"))
+    endpoint.is_none_or(|url| url.contains(".amazonaws."))
 }
 
 /// The name under which the cloud's audit log shows the holder.
@@ -190,6 +138,9 @@ fn session_name(key_id: &str) -> String {
 fn failure(error: &SdkError<AssumeRoleError>) -> Error {
     if matches!(error.code(), Some("Throttling" | "ThrottlingException")) {
         return Error::Throttled("STS is limiting this server's calls; try again shortly".into());
+    }
+    if error.code() == Some("PackedPolicyTooLarge") {
+        return Error::InvalidState("the table's location is too long for a session policy; move it, or use --vending gateway".into());
     }
     // Not the `Debug` form, which has the raw reply and so perhaps credentials.
     let first: &dyn std::error::Error = error;

@@ -135,6 +135,17 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_ticket_is_read_as_it_was_written() {
+        crate::fuzz::run(&["r\n1\nb\np/q\nk", "w\n1900000000000\npennon\n\noidc:a"], |text| {
+            Ticket::decode(text, &mut Vec::new());
+            let id = format!("{MARK}{}", URL_SAFE_NO_PAD.encode(text));
+            if let Some(ticket) = Ticket::decode(&id, &mut Vec::new()) {
+                assert_eq!(Ticket::decode(&ticket.encode(), &mut Vec::new()), Some(ticket));
+            }
+        });
+    }
+
+    #[test]
     fn other_text_is_no_ticket() {
         let marked = |text: &str| format!("{MARK}{}", URL_SAFE_NO_PAD.encode(text));
         let texts = ["", "r\n1\nb\np", "x\n1\nb\np\nk", "r\n-1\nb\np\nk"].map(marked);

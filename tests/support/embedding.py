@@ -1,14 +1,14 @@
 """A small real embedding model, and a loopback endpoint that speaks OpenAI's API for any model."""
 
 import json
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from support.stub import Call, Stub
 
 MODEL, DIMENSIONS = "Xenova/all-MiniLM-L6-v2", 384
 Vectors = NDArray[np.float32]
@@ -53,46 +53,23 @@ class MiniLM:
         return self._session.run(None, inputs)[0].mean(axis=1)
 
 
-class Endpoint:
+class Endpoint(Stub):
     """Serves `embed` at /v1/embeddings, and keeps the requests. An exception becomes a 500."""
 
     def __init__(self, embed: Callable[[Sequence[str]], Any]) -> None:
-        self.embed = embed
-        self.requests: list[dict[str, Any]] = []
-        endpoint = self
+        super().__init__(self._answer)
+        self._embed = embed
+        self.flags = ["--embedding-url", f"{self.url}/v1", "--embedding-model", MODEL]
 
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self) -> None:
-                request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-                request |= {"path": self.path, "authorization": self.headers["authorization"]}
-                status, reply = endpoint._answer(request)
-                body = json.dumps(reply).encode()
-                self.send_response(status)
-                self.send_header("content-length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
+    @property
+    def requests(self) -> list[Any]:
+        return [json.loads(call.body) for call in self.calls if call.path == "/v1/embeddings"]
 
-            def log_message(self, *_: Any) -> None:
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{self._server.server_port}/v1"
-        self.flags = ["--embedding-url", url, "--embedding-model", MODEL]
-
-    def _answer(self, request: dict[str, Any]) -> tuple[int, Any]:
-        self.requests.append(request)
+    def _answer(self, call: Call) -> tuple[int, bytes]:
         try:
-            vectors = self.embed(request["input"])
+            vectors = self._embed(json.loads(call.body)["input"])
         except Exception as failure:
-            return 500, {"error": {"message": str(failure)}}
+            return 500, json.dumps({"error": {"message": str(failure)}}).encode()
         data = [{"index": n, "embedding": list(map(float, v))} for n, v in enumerate(vectors)]
         # The API does not promise an order.
-        return 200, {"object": "list", "data": data[::-1]}
-
-    def __enter__(self) -> "Endpoint":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        return 200, json.dumps({"object": "list", "data": data[::-1]}).encode()

@@ -3,6 +3,9 @@
 import json
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from support import process
@@ -27,3 +30,11 @@ def run_script(node: str, name: str, argument: Any) -> Any:
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@contextmanager
+def started(node: str, port: int, *arguments: object, cwd: Path | None = None) -> Iterator[None]:
+    """Runs a script that serves on a port."""
+    env = process.environment({"NODE_PATH": str(CLIENT / "node_modules")})
+    with process.serving([node, *map(str, arguments)], port, env=env, cwd=cwd):
+        yield

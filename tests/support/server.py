@@ -22,13 +22,14 @@ def binary() -> Path:
 
 
 def pennon(
-    *arguments: str, env: Mapping[str, str] | None = None, cwd: Path | None = None
+    *arguments: str, env: Mapping[str, str] | None = None, cwd: Path | None = None, input: str = ""
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command that is expected to end by itself."""
     return subprocess.run(
         [binary(), *arguments],
         env=process.environment(env),
         cwd=cwd,
+        input=input,
         capture_output=True,
         text=True,
         timeout=60,
@@ -72,7 +73,8 @@ class Server:
         env: Mapping[str, str] | None = None,
     ) -> "Server":
         """A server on a free port, with ADMIN_KEY unless `env` replaces the environment."""
-        arguments = ["--listen", "127.0.0.1:0", *root.flags, *flags]
+        listen = [] if "--listen" in flags else ["--listen", "127.0.0.1:0"]
+        arguments = [*listen, *root.flags, *flags]
         return cls(folder, arguments, {"PENNON_ADMIN_KEY": ADMIN_KEY} if env is None else env, root)
 
     def _announced_url(self) -> str:

@@ -151,15 +151,15 @@ impl Run {
 
     async fn work(&self) -> Result<()> {
         let order = self.job.order(&*self.jobs.records.latest().await?)?;
-        let scope = self.scope().await?.within(&order.grants);
+        let scope = self.scope(&order.grants).await?;
         match &order.task {
             Task::Backfill(task) => Box::pin(self.backfill(&scope, task)).await,
             Task::Refresh(task) => Box::pin(self.refresh(&scope, task)).await,
         }
     }
 
-    async fn scope(&self) -> Result<Scope> {
-        let scope = self.jobs.auth.scope_of(&self.job.key).await?;
+    async fn scope(&self, grants: &[crate::auth::Grant]) -> Result<Scope> {
+        let scope = self.jobs.auth.resume(&self.job.key, grants).await?;
         scope.ok_or_else(|| {
             Error::Unauthenticated("the key that asked for this job is revoked or expired".into())
         })
@@ -197,7 +197,7 @@ impl Run {
     }
 
     async fn renew(&self, change: fn(&mut Job)) -> Result<()> {
-        self.scope().await?;
+        self.scope(&[]).await?;
         let lease = self.jobs.options.job_lease;
         let update = self.update(move |job| {
             job.leased_until = Some(now() + lease);

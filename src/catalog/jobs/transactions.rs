@@ -227,7 +227,8 @@ impl Job {
         if let Some((code, message)) = &self.error {
             report("error_code", code.to_string());
             // It can quote a row of a view's source, which a reader of the view may not see.
-            if scope.key().id == self.key || scope.role_in(&[]).is_some() {
+            let is_own = scope.key().id == self.key && scope.proof() != crate::auth::Proof::Token;
+            if is_own || scope.role_in(&[]).is_some() {
                 report("error", message.clone());
             }
         }

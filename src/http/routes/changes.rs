@@ -160,6 +160,7 @@ fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Me
         use_index: asked.use_index != Some(false),
         nulls_match: false,
         keeps: Vec::new(),
+        among: None,
     };
     if matches!(
         (&merge.update_matched, merge.insert_unmatched, &merge.delete_unmatched),

@@ -80,5 +80,5 @@ async fn count_rows(mut call: Call<Fields>) -> Result<Json<u64>> {
     let revision = Revision::new(asked.branch.as_deref(), asked.version, tag.as_deref())?;
     let filter = Filter::parse(asked.predicate.as_deref(), &call.caller.app.limits)?;
     let target = call.target(Role::Reader).await?;
-    Ok(Json(target.count(&revision, filter.as_ref()).await?))
+    call.caller.query(async move { target.count(&revision, filter.as_ref()).await }).await.map(Json)
 }

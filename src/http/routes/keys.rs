@@ -1,4 +1,4 @@
-//! API keys.
+//! API keys and tokens.
 
 use axum::Json;
 use axum::extract::Path;
@@ -8,12 +8,16 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::Routes;
-use crate::auth::{KeyInfo, NewKey};
+use crate::auth::{KeyInfo, NewKey, NewToken};
 use crate::error::{Error, Result};
 use crate::http::call::{Ask, Caller};
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(create, list)).routes(routes!(revoke)).routes(routes!(whoami))
+    Routes::new()
+        .routes(routes!(create, list))
+        .routes(routes!(revoke))
+        .routes(routes!(token))
+        .routes(routes!(whoami))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -32,12 +36,13 @@ pub struct KeyList {
 #[utoipa::path(post, path = "/v1/auth/keys", operation_id = "CreateKey", tag = "Keys",
     request_body = NewKey, responses((status = OK, body = CreatedKey)))]
 async fn create(ask: Ask<NewKey>) -> Result<Json<CreatedKey>> {
-    let Caller { app, scope, .. } = &ask.caller;
+    let Caller { app, scope, trail, .. } = &ask.caller;
     ask.body.check(scope, &app.limits)?;
     for grant in &ask.body.grants {
         app.catalog.check_grant(scope, grant).await?;
     }
     let (id, key) = app.auth.create(scope, ask.body).await?;
+    trail.note(|facts| facts.object = Some(id.clone()));
     Ok(Json(CreatedKey { id, key: key.expose().into() }))
 }
 
@@ -47,12 +52,28 @@ async fn list(caller: Caller) -> Result<Json<KeyList>> {
     Ok(Json(KeyList { keys: caller.app.auth.list(&caller.scope).await? }))
 }
 
-/// Revokes a key, and the gateway credentials vended to it, on every replica within two seconds.
+/// Revokes a key, with its tokens and gateway credentials, on every replica within two seconds.
 #[utoipa::path(delete, path = "/v1/auth/keys/{key_id}", operation_id = "RevokeKey", tag = "Keys",
     params(("key_id" = String, Path)), responses((status = OK, body = KeyInfo)))]
 async fn revoke(caller: Caller, id: Result<Path<String>, PathRejection>) -> Result<Json<KeyInfo>> {
     let Path(id) = id.map_err(Error::invalid)?;
-    Ok(Json(caller.app.auth.revoke(&caller.scope, &id).await?))
+    // Noted only once it is known to be an id, and not a key that was pasted in its place.
+    let key = caller.app.auth.revoke(&caller.scope, &id).await?;
+    caller.trail.note(|facts| facts.object = Some(id));
+    Ok(Json(key))
+}
+
+#[derive(Serialize, ToSchema)]
+struct CreatedToken {
+    token: String,
+}
+
+/// Makes a short-lived token for a sub-agent, with grants that lie within the caller's.
+#[utoipa::path(post, path = "/v1/auth/tokens", operation_id = "CreateToken", tag = "Keys",
+    request_body = NewToken, responses((status = OK, body = CreatedToken)))]
+async fn token(ask: Ask<NewToken>) -> Result<Json<CreatedToken>> {
+    let token = ask.caller.app.auth.issue_token(&ask.caller.scope, ask.body)?;
+    Ok(Json(CreatedToken { token: token.expose().into() }))
 }
 
 /// Shows the caller's key and its grants.

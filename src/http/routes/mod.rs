@@ -3,6 +3,7 @@
 mod batches;
 mod changes;
 mod columns;
+pub mod context;
 mod data;
 mod health;
 mod history;
@@ -44,6 +45,7 @@ pub fn all() -> Routes {
         .merge(columns::routes())
         .merge(jobs::routes())
         .merge(partitions::routes())
+        .merge(context::routes())
         .merge(keys::routes())
         .merge(health::routes())
 }

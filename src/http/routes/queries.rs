@@ -1,6 +1,8 @@
 //! Queries, their plans, and statistics.
 
 use axum::Json;
+use axum::http::HeaderMap;
+use axum::http::header::ACCEPT;
 use axum::response::Response;
 use lance_namespace::models::{
     FragmentStats, FragmentSummary, GetTableStatsRequest, GetTableStatsResponse,
@@ -12,7 +14,7 @@ use super::Routes;
 use crate::auth::Role;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Fields};
-use crate::http::download::{ARROW_FILE, arrow_file};
+use crate::http::download::{ARROW_FILE, JSON_LINES, arrow_file, json_lines};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::http::search::read_query;
@@ -30,12 +32,19 @@ pub fn routes() -> Routes {
 }
 
 /// Scans a table, or searches it by vector or by text.
+///
+/// With `Accept: application/x-ndjson` the rows come as JSON Lines.
 #[utoipa::path(post, path = "/v1/table/{id}/query", operation_id = "QueryTable", tag = "Data",
     request_body = doc::QueryTableRequest, responses((status = OK, body = doc::ArrowStream, content_type = ARROW_FILE)))]
-async fn query(call: Call<Fields>) -> Result<Response> {
+async fn query(headers: HeaderMap, call: Call<Fields>) -> Result<Response> {
     let target = call.target(Role::Reader).await?;
     let (revision, query) = read_query(&call.caller, call.body)?;
-    arrow_file(target.query(&revision, &query).await?).await
+    let wants_json = headers.get(ACCEPT).is_some_and(|accepted| accepted == JSON_LINES);
+    let reply = async move {
+        let rows = target.query(&revision, &query).await?;
+        if wants_json { json_lines(rows).await } else { arrow_file(rows).await }
+    };
+    call.caller.download(reply).await
 }
 
 /// The spec's request, with the query left for its dialect to read.
@@ -64,7 +73,8 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
         return Err(Error::invalid("the query's branch differs from the request's; send one"));
     }
     revision.branch = revision.branch.or(outer);
-    Ok(Json(target.explain(&revision, &query, verbose == Some(true)).await?))
+    let explain = async move { target.explain(&revision, &query, verbose == Some(true)).await };
+    call.caller.query(explain).await.map(Json)
 }
 
 /// Runs a query, and shows its plan with the rows and time of each step.
@@ -73,7 +83,7 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
 async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
     let target = call.target(Role::Reader).await?;
     let (revision, query) = read_query(&call.caller, call.body)?;
-    Ok(Json(target.analyze(&revision, &query).await?))
+    call.caller.query(async move { target.analyze(&revision, &query).await }).await.map(Json)
 }
 
 /// Gives the size of a table and of its fragments.
@@ -81,7 +91,8 @@ async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
     request_body = doc::GetTableStatsRequest, responses((status = OK, body = doc::GetTableStatsResponse)))]
 async fn stats(call: Call<GetTableStatsRequest>) -> Result<Json<GetTableStatsResponse>> {
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
-    let stats = call.target(Role::Reader).await?.stats(&branch).await?;
+    let target = call.target(Role::Reader).await?;
+    let stats = call.caller.query(async move { target.stats(&branch).await }).await?;
     let (fragments, rows) = (stats.fragment_rows.len(), stats.fragment_rows.iter().sum::<usize>());
     let small = stats.fragment_rows.partition_point(|rows| *rows < FULL_FRAGMENT_ROWS);
     let [min, p25, p50, p75, p99, max] =

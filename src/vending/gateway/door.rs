@@ -243,6 +243,17 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_plain_key_stays_below_its_table() {
+        let table = Location::in_store(Arc::new(object_store::memory::InMemory::new())).child("t");
+        crate::fuzz::run(&["data/a.lance", "_versions/1.manifest", "a/../b"], |key| {
+            if let Some(file) = table.join(key).ok().filter(|_| is_plain(key)) {
+                assert_eq!(file.relative_to(&table), Some(key));
+                assert!(key.split(['/', '\\']).all(|name| name != ".."));
+            }
+        });
+    }
+
+    #[test]
     fn a_key_is_refused_or_names_the_same_file_below_the_table() {
         let table = Location::in_store(Arc::new(InMemory::new())).child("t");
         let pass = Pass {

@@ -43,6 +43,13 @@ pub struct Gateway {
 }
 
 impl Gateway {
+    /// The key that a request's credentials name. Only a request that is let in has proved it.
+    pub fn holder(request: &Request) -> Option<String> {
+        let header = request.headers().get(axum::http::header::AUTHORIZATION)?.to_str().ok()?;
+        let (access_key, _) = header.split_once("Credential=")?.1.split_once('/')?;
+        Some(super::ticket::Ticket::decode(access_key, &mut Vec::new())?.key_id.into())
+    }
+
     pub(super) fn new(
         routes: Arc<Routes>,
         signer: Signer,

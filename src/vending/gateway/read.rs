@@ -79,7 +79,7 @@ pub(super) async fn open(
         }
         // Azure has no suffix ranges, and an empty one is an error.
         Some(suffix @ dto::Range::Suffix { length })
-            if length == 0 || matches!(pass.table.backend(), Backend::Azure) =>
+            if length == 0 || matches!(pass.table.backend(), Backend::Azure(_)) =>
         {
             Some(suffix.check(size().await?)?.into())
         }

@@ -1,0 +1,116 @@
+//! Tokens: short-lived, signed and not stored. One never allows more than the key that it came from.
+
+use chrono::{DateTime, Utc};
+use hmac::{Hmac, KeyInit, Mac};
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+use utoipa::ToSchema;
+
+use super::grant::Grant;
+use super::keys::KeyInfo;
+use super::scope::{Proof, Scope};
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+
+pub(super) const PREFIX: &str = "pt_";
+const LONGEST_SECONDS: u32 = 24 * 3600;
+/// What proxies take in one header.
+const LONGEST_TOKEN: usize = 8000;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewToken {
+    pub grants: Vec<Grant>,
+    /// At most a day. The token ends with the caller's own key, if that is sooner.
+    #[schema(minimum = 1)]
+    pub ttl_seconds: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Claims {
+    /// The id of the key.
+    sub: String,
+    name: String,
+    grants: Vec<Grant>,
+    iat: i64,
+    exp: i64,
+}
+
+pub(super) struct Tokens {
+    signing: EncodingKey,
+    checking: DecodingKey,
+}
+
+impl Tokens {
+    pub fn new(signing_key: &Secret) -> Result<Self> {
+        // A key of its own, so that nothing else that is signed can pass for a token.
+        let mac = Hmac::<Sha256>::new_from_slice(signing_key.expose().as_bytes());
+        let own =
+            mac.map_err(Error::internal)?.chain_update("pennon tokens").finalize().into_bytes();
+        Ok(Self {
+            signing: EncodingKey::from_secret(&own).map_err(Error::internal)?,
+            checking: DecodingKey::from_secret(&own).map_err(Error::internal)?,
+        })
+    }
+
+    pub fn issue(&self, caller: &Scope, new: NewToken) -> Result<Secret> {
+        if new.grants.is_empty() || !(1..=LONGEST_SECONDS).contains(&new.ttl_seconds) {
+            return Err(Error::invalid(format!(
+                "a token takes at least one grant, and ttl_seconds from 1 to {LONGEST_SECONDS}"
+            )));
+        }
+        let key = caller.key();
+        if !new.grants.iter().all(|grant| key.grants.iter().any(|own| own.includes(grant))) {
+            return Err(Error::Denied(
+                "each grant of a token must lie within one of the caller's; GET /v1/auth/whoami shows those".into(),
+            ));
+        }
+        let iat = Utc::now().timestamp();
+        let exp = (iat + i64::from(new.ttl_seconds))
+            .min(key.expires_at.map_or(i64::MAX, |end| end.timestamp()));
+        let claims =
+            Claims { sub: key.id.clone(), name: key.name.clone(), grants: new.grants, iat, exp };
+        let token = jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &self.signing);
+        let token = PREFIX.to_owned() + &token.map_err(Error::internal)?;
+        if token.len() > LONGEST_TOKEN {
+            return Err(Error::invalid("the token would not fit a header; give it fewer grants"));
+        }
+        Ok(token.into())
+    }
+
+    /// The caller must still check that the token has not expired, and that its key stands.
+    pub fn read(&self, token: &str) -> Option<Scope> {
+        let mut rules = Validation::new(Algorithm::HS256);
+        rules.validate_exp = false;
+        let claims: Claims =
+            jsonwebtoken::decode(token.strip_prefix(PREFIX)?, &self.checking, &rules).ok()?.claims;
+        let key = KeyInfo {
+            id: claims.sub,
+            name: claims.name,
+            grants: claims.grants,
+            created_at: DateTime::from_timestamp(claims.iat, 0)?,
+            expires_at: Some(DateTime::from_timestamp(claims.exp, 0)?),
+        };
+        Some(Scope::new(key, Proof::Token))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_no_altered_token_is_read() {
+        let tokens = Tokens::new(&Secret::random()).unwrap();
+        let caller = Scope::new(KeyInfo::administrator("admin".into()), Proof::Key);
+        let new = NewToken { grants: vec![Grant::unrestricted()], ttl_seconds: 60 };
+        let token = tokens.issue(&caller, new).unwrap();
+        let (_, claims) = token.expose().split_once('.').unwrap();
+        let unsigned =
+            format!("{PREFIX}eyJhbGciOiJub25lIn0.{}.", claims.split('.').next().unwrap());
+        crate::fuzz::run(&[token.expose(), &unsigned], |text| {
+            assert_eq!(tokens.read(text).is_some(), text == token.expose());
+        });
+    }
+}

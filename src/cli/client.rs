@@ -1,0 +1,122 @@
+//! How commands talk to a running server: its address, the caller's key, and its refusals as errors.
+
+use std::time::Duration;
+
+use lance_namespace::models::ErrorResponse;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{Method, RequestBuilder, Response};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use url::Url;
+
+use super::show::say;
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+
+const UNAUTHENTICATED: i32 = 16;
+
+#[derive(clap::Args)]
+pub struct Connection {
+    /// The server
+    #[arg(long, global = true, env = "PENNON_URL", default_value = "http://127.0.0.1:2333")]
+    url: Url,
+    /// An API key or a token; by default PENNON_ADMIN_KEY
+    #[arg(long, global = true, env = "PENNON_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<Secret>,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Connection {
+    pub fn connect(&self) -> Result<Client> {
+        if !matches!(self.url.scheme(), "http" | "https") {
+            return Err(Error::invalid("--url must start with http:// or https://"));
+        }
+        // Only connecting is timed: moving or erasing rows takes as long as it takes.
+        let http = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .tcp_keepalive(Duration::from_secs(30))
+            .redirect(reqwest::redirect::Policy::none())
+            .build()
+            .map_err(Error::internal)?;
+        let admin_key = || std::env::var("PENNON_ADMIN_KEY").ok().map(Secret::from);
+        let key = self.api_key.clone().or_else(admin_key);
+        Ok(Client { http, url: self.url.clone(), key, wants_json: self.json })
+    }
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    url: Url,
+    key: Option<Secret>,
+    pub wants_json: bool,
+}
+
+impl Client {
+    /// A request with the caller's key for `/v1/` and `path`, whose segments may hold any text.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let segments = path.iter().map(|segment| {
+            utf8_percent_encode(segment, NON_ALPHANUMERIC).to_string().replace("%5F", "_")
+        });
+        let mut url = self.url.clone();
+        let base = self.url.path().trim_end_matches('/');
+        url.set_path(&format!("{base}/v1/{}", segments.collect::<Vec<_>>().join("/")));
+        let request = self.http.request(method, url);
+        match &self.key {
+            Some(key) => request.bearer_auth(key.expose()),
+            None => request,
+        }
+    }
+
+    /// The reply, if it is a success. Otherwise the server's message is the error.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|cause| self.no_answer(cause))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let Ok(refusal) = response.json::<ErrorResponse>().await else {
+            return Err(Error::invalid(format!(
+                "{} answered {status}, and not as Pennon does; check --url",
+                self.url
+            )));
+        };
+        let advice = match refusal.code {
+            UNAUTHENTICATED => " (here: --api-key, PENNON_API_KEY or PENNON_ADMIN_KEY)",
+            _ => "",
+        };
+        Err(Error::invalid(refusal.error.unwrap_or_default() + advice))
+    }
+
+    /// Sends the request and parses the JSON of its reply.
+    pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        self.send(request).await?.json().await.map_err(|cause| self.no_answer(cause))
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.json(self.request(Method::POST, path).json(body)).await
+    }
+
+    /// Prints a result as JSON or for people, as the flags say.
+    pub fn report<T: Serialize>(&self, result: &T, for_people: impl Fn(&T) -> String) {
+        say(&if self.wants_json {
+            serde_json::json!(result).to_string()
+        } else {
+            for_people(result)
+        });
+    }
+
+    /// The error for a connection that failed, or a reply that broke off.
+    pub fn no_answer(&self, cause: reqwest::Error) -> Error {
+        Error::invalid(format!(
+            "no answer from Pennon at {}: {}; start it, or give --url",
+            self.url,
+            cause.without_url()
+        ))
+    }
+}

@@ -1,0 +1,79 @@
+//! `pennon query`: rows of a table or of a selector, from a running server.
+
+use std::io::Write;
+
+use reqwest::Method;
+use reqwest::header::ACCEPT;
+use serde_json::{Value, json};
+
+use super::client::Connection;
+use super::show::{cell, say, table};
+use crate::error::{Error, Result};
+use crate::http::JSON_LINES;
+
+/// A table is laid out in memory. `--json` streams.
+const MOST_TABLE_ROWS: u32 = 10_000;
+
+#[derive(clap::Args)]
+pub struct Query {
+    /// A table, or a partitioned namespace and any selector, such as 'contexts$tenant=acme'
+    id: String,
+    /// SQL, such as "role = 'user'"
+    #[arg(long, value_name = "SQL")]
+    filter: Option<String>,
+    /// The columns to show, with commas between them
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    columns: Vec<String>,
+    /// Search by words; takes a full-text index
+    #[arg(long, value_name = "WORDS", conflicts_with = "vector")]
+    text: Option<String>,
+    /// Search by a vector, its numbers with commas between them
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',', allow_hyphen_values = true)]
+    vector: Vec<f32>,
+    /// The most rows to show
+    #[arg(long, value_name = "NUMBER", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+    #[command(flatten)]
+    server: Connection,
+}
+
+impl Query {
+    pub async fn run(self) -> Result<()> {
+        let client = self.server.connect()?;
+        if self.limit > MOST_TABLE_ROWS && !client.wants_json {
+            return Err(Error::invalid(format!("add --json for over {MOST_TABLE_ROWS} rows")));
+        }
+        let body = json!({
+            "k": self.limit,
+            "filter": self.filter,
+            "prefilter": true,
+            "columns": (!self.columns.is_empty()).then(|| json!({ "column_names": self.columns })),
+            "vector": { "single_vector": (!self.vector.is_empty()).then_some(&self.vector) },
+            "full_text_query": self.text.map(|words| json!({ "string_query": { "query": words } })),
+        });
+        let request = client.request(Method::POST, &["table", &self.id, "query"]);
+        let mut reply = client.send(request.header(ACCEPT, JSON_LINES).json(&body)).await?;
+        if client.wants_json {
+            while let Some(chunk) = reply.chunk().await.map_err(|it| client.no_answer(it))?
+                && std::io::stdout().write_all(&chunk).is_ok()
+            {}
+            return Ok(());
+        }
+        let lines = reply.text().await.map_err(|cause| client.no_answer(cause))?;
+        let rows = lines.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>();
+        say(&row_table(&rows.map_err(Error::internal)?, &self.columns));
+        Ok(())
+    }
+}
+
+/// The columns that were asked for come first. Any other shows only if it has a value.
+fn row_table(rows: &[Value], asked: &[String]) -> String {
+    let Some(first) = rows.first().and_then(Value::as_object) else {
+        return "no rows".into();
+    };
+    let others = first
+        .keys()
+        .filter(|name| !asked.contains(name) && rows.iter().any(|row| !row[name].is_null()));
+    let names: Vec<_> = asked.iter().chain(others).map(String::as_str).collect();
+    table(&names, rows.iter().map(|row| names.iter().map(|name| cell(&row[name])).collect()))
+}

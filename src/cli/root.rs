@@ -1,0 +1,141 @@
+//! The flags that name a root, and the commands that work on one with no server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Parser;
+use serde_json::json;
+
+use super::show::{harmless, progress, say, table};
+use crate::catalog::{Catalog, CredentialLife, Finding, Problem, UpkeepOptions};
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use crate::manifest::ManifestOptions;
+use crate::secret::Secret;
+use crate::storage::{Location, Storage, StorageOptions};
+use crate::table::Tables;
+
+#[derive(clap::Args)]
+#[expect(clippy::struct_field_names, reason = "the fields name the flags")]
+pub struct Root {
+    /// Directory or bucket (s3://, gs://, az://) that holds the catalog and its tables
+    #[arg(long, value_name = "URI", default_value = "./pennon-data")]
+    root: String,
+    /// Setting of the server's own storage client; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    storage_option: Vec<Secret>,
+    /// Prefix outside the root where tables may be registered; may be repeated
+    #[arg(long, value_name = "URI")]
+    allow_location: Vec<String>,
+}
+
+#[derive(Parser)]
+struct Defaults {
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    upkeep: UpkeepOptions,
+}
+
+impl Root {
+    pub async fn storage(&self) -> Result<Storage> {
+        let options = StorageOptions::parse(&self.storage_option)?;
+        Storage::open(&self.root, &self.allow_location, &options).await
+    }
+
+    async fn catalog(&self, read_only: bool) -> Result<Arc<Catalog>> {
+        let storage = self.storage().await?;
+        if !storage.root().has_files().await? {
+            return Err(Error::invalid(format!(
+                "there is nothing at {:?}; check --root",
+                self.root
+            )));
+        }
+        let Defaults { limits, upkeep } =
+            Parser::try_parse_from(["pennon"]).map_err(Error::internal)?;
+        // Longer than a server keeps versions, so that nothing is pruned which one may still read.
+        let retention = Duration::from_hours(24);
+        let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
+        let tables = Tables::new(Location::uri);
+        Catalog::new(storage, &options, CredentialLife::None, tables, limits, upkeep).map(Arc::new)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    root: Root,
+    /// Delete this orphaned folder, named as the report names it; may be repeated
+    #[arg(long, value_name = "FOLDER")]
+    delete: Vec<String>,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Check {
+    pub async fn run(self) -> Result<()> {
+        let (catalog, spinner) = (self.root.catalog(true).await?, progress("checking", None));
+        let mut findings = catalog
+            .check(&|| {
+                spinner.inc(1);
+                spinner.set_message(format!("{} datasets", spinner.position()));
+            })
+            .await?;
+        drop(spinner);
+
+        let is_orphan =
+            |it: &Finding, name: &String| it.problem == Problem::Orphan && it.name == *name;
+        if let Some(name) =
+            self.delete.iter().find(|name| !findings.iter().any(|it| is_orphan(it, name)))
+        {
+            return Err(Error::invalid(format!(
+                "{name:?} is no orphaned folder; nothing was deleted"
+            )));
+        }
+        for name in &self.delete {
+            catalog.delete_orphan(name).await?;
+            findings.retain(|it| !is_orphan(it, name));
+            eprintln!("deleted {}", harmless(name));
+        }
+
+        let row = |it: &Finding| vec![it.problem.to_string(), it.name.clone(), it.advice.clone()];
+        say(&match findings.len() {
+            _ if self.json => json!(findings).to_string(),
+            0 => "no problems".into(),
+            _ => table(&["PROBLEM", "WHERE", "WHAT TO DO"], findings.iter().map(row)),
+        });
+        match findings.len() {
+            0 => Ok(()),
+            count => Err(Error::invalid(format!("problems found: {count}"))),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Migrate {
+    #[command(flatten)]
+    root: Root,
+    /// Show what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the steps as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Migrate {
+    pub async fn run(self) -> Result<()> {
+        let (catalog, spinner) =
+            (self.root.catalog(self.dry_run).await?, progress("migrating", None));
+        let steps = catalog.migrate(self.dry_run).await?;
+        drop(spinner);
+        let header = ["MIGRATION", if self.dry_run { "TO DO" } else { "DONE" }];
+        say(&match steps.len() {
+            _ if self.json => json!(steps).to_string(),
+            0 => "the root is up to date".into(),
+            _ => table(&header, steps.into_iter().map(|it| vec![it.migration.into(), it.change])),
+        });
+        Ok(())
+    }
+}

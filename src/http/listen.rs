@@ -1,0 +1,125 @@
+//! Accepting connections, with or without TLS, until the server is told to stop.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use futures::FutureExt;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{ServerConfig, crypto};
+use tokio_util::sync::CancellationToken;
+
+use super::edge::Edge;
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+
+/// At shutdown, how long a connection that was just accepted gets to send its request.
+const LAST_CALL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "TLS")]
+pub struct TlsOptions {
+    /// Serve HTTPS with this certificate chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+}
+
+impl TlsOptions {
+    pub fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
+        let (cert, key) = match (&self.tls_cert, &self.tls_key) {
+            (None, None) => return Ok(None),
+            (Some(cert), Some(key)) => (cert, key),
+            _ => return Err(Error::invalid("give --tls-cert and --tls-key together")),
+        };
+        let unreadable = |file: &Path, what| {
+            Error::invalid(format!("{} is missing, or holds no {what} in PEM", file.display()))
+        };
+        let chain =
+            CertificateDer::pem_file_iter(cert).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let chain = chain
+            .ok()
+            .filter(|chain| !chain.is_empty())
+            .ok_or_else(|| unreadable(cert, "certificate"))?;
+        let key = PrivateKeyDer::from_pem_file(key).map_err(|_| unreadable(key, "private key"))?;
+        let config =
+            ServerConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()
+                .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+                .map_err(|cause| {
+                    Error::invalid(format!("--tls-cert and --tls-key cannot be used: {cause}"))
+                })?;
+        Ok(Some(Arc::new(config).into()))
+    }
+}
+
+/// Returns once `stop` is cancelled and every request in progress is done.
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    edge: Edge,
+    limits: Limits,
+    stop: CancellationToken,
+) {
+    let places = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
+    let (open, patience) = (GracefulShutdown::new(), limits.client_timeout);
+    let start = |socket: TcpStream| {
+        let Ok(place) = places.clone().try_acquire_owned() else { return };
+        let (tls, edge, watcher) = (tls.clone(), edge.clone(), open.watcher());
+        drop(socket.set_nodelay(true));
+        tokio::spawn(async move {
+            match tls {
+                None => converse(socket, edge, watcher, patience).await,
+                Some(tls) => {
+                    if let Ok(Ok(socket)) = tokio::time::timeout(patience, tls.accept(socket)).await
+                    {
+                        converse(socket, edge, watcher, patience).await;
+                    }
+                }
+            }
+            drop(place);
+        });
+    };
+    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+        match accepted {
+            Ok((socket, _)) => start(socket),
+            Err(cause) => {
+                tracing::warn!(%cause, "a connection was not accepted");
+                tokio::time::sleep(LAST_CALL).await;
+            }
+        }
+    }
+    // The kernel has accepted these already, and would reset them.
+    while let Some(Ok((socket, _))) = listener.accept().now_or_never() {
+        start(socket);
+    }
+    drop(listener);
+    tokio::time::sleep(LAST_CALL).await;
+    open.shutdown().await;
+}
+
+async fn converse(
+    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    edge: Edge,
+    watcher: Watcher,
+    patience: Duration,
+) {
+    let service = hyper::service::service_fn(move |request: hyper::Request<_>| {
+        edge.clone().handle(request.map(Body::new)).map(Ok::<_, std::convert::Infallible>).boxed()
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    // A client that hangs up or stays silent is no fault of the server's.
+    drop(watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await);
+}

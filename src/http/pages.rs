@@ -1,0 +1,70 @@
+//! The pages for browsers: the console, and the interactive API reference.
+//!
+//! They are static and need no key. What they show, they ask the API for with their user's key.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Path;
+use axum::http::HeaderValue;
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_ENCODING, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::get;
+use utoipa_swagger_ui::Config;
+
+use super::App;
+use crate::error::{Error, Result};
+
+/// Only this server's own scripts run, and they reach only this server.
+const POLICY: &str = "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const HTML: &str = "text/html; charset=utf-8";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/ui", get(async || Redirect::temporary("ui/")))
+        .route("/ui/", get(async || page(HTML, include_str!("console/index.html"))))
+        .route("/ui/{file}", get(async |Path(file): Path<String>| console(&file)))
+        .route("/docs", get(async || Redirect::temporary("docs/")))
+        .route("/docs/", get(async || reference("")))
+        .route("/docs/{file}", get(async |Path(file): Path<String>| reference(&file)))
+}
+
+fn console(file: &str) -> Result<Response> {
+    let files = [
+        ("style.css", "text/css; charset=utf-8", include_str!("console/style.css")),
+        ("api.js", SCRIPT, include_str!("console/api.js")),
+        ("app.js", SCRIPT, include_str!("console/app.js")),
+        ("dom.js", SCRIPT, include_str!("console/dom.js")),
+        ("keys.js", SCRIPT, include_str!("console/keys.js")),
+        ("tables.js", SCRIPT, include_str!("console/tables.js")),
+    ];
+    let found = files.into_iter().find(|(name, ..)| *name == file);
+    let shown = found.map(|(_, content_type, text)| page(content_type, text));
+    shown.ok_or_else(|| Error::NoRoute(format!("the console's file {file:?}")))
+}
+
+fn reference(name: &str) -> Result<Response> {
+    let config = Arc::new(Config::new(["../openapi.json"]).validator_url("none"));
+    let is_plain = !name.contains(['/', '\\']);
+    let file = is_plain.then(|| utoipa_swagger_ui::serve(name, config).ok()).flatten().flatten();
+    let file = file.ok_or_else(|| Error::NoRoute(format!("the reference's file {name:?}")))?;
+    let mut response = page(&file.content_type, file.bytes.into_owned());
+    if file.gzpipped {
+        response.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    }
+    Ok(response)
+}
+
+fn page(content_type: &str, body: impl IntoResponse) -> Response {
+    let headers = [
+        (CONTENT_TYPE, content_type),
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-cache"),
+    ];
+    (headers, body).into_response()
+}

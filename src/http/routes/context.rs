@@ -1,0 +1,131 @@
+//! Memory for agents: records as JSON.
+
+use axum::Json;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Role;
+use crate::context::{Forget, Get, Hit, List, Listed, Ranked, Record, Retrieve, Search};
+use crate::error::Result;
+use crate::http::call::Call;
+use crate::http::reply::to_the_end;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(add))
+        .routes(routes!(upsert))
+        .routes(routes!(get))
+        .routes(routes!(list))
+        .routes(routes!(search))
+        .routes(routes!(retrieve))
+        .routes(routes!(forget))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Records {
+    /// Objects with the schema's column names. `text` is short for `text_payload`.
+    #[schema(value_type = Vec<Object>)]
+    pub records: Vec<Record>,
+    /// Checks the records, stores none and gives no ids.
+    pub dry_run: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Ids {
+    ids: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Found {
+    /// Null if there is none.
+    #[schema(value_type = Option<Object>)]
+    record: Option<Record>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Hits {
+    results: Vec<Hit>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Ranking {
+    results: Vec<Ranked>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Forgotten {
+    forgotten: u64,
+}
+
+/// Stores records. One whose `id` is stored already is passed over, so a retry is safe.
+#[utoipa::path(post, path = "/v1/context/{id}/add", operation_id = "AddRecords", tag = "Context",
+    request_body = Records, responses((status = OK, body = Ids)))]
+pub async fn add(call: Call<Records>) -> Result<Json<Ids>> {
+    let target = call.target(Role::Writer).await?;
+    Ok(Json(Ids {
+        ids: call
+            .caller
+            .app
+            .contexts
+            .add(target, call.body.records, call.body.dry_run == Some(true))
+            .await?,
+    }))
+}
+
+/// Stores records in place of those with the same `external_id` and key columns.
+#[utoipa::path(post, path = "/v1/context/{id}/upsert", operation_id = "UpsertRecords", tag = "Context",
+    request_body = Records, responses((status = OK, body = Ids)))]
+pub async fn upsert(call: Call<Records>) -> Result<Json<Ids>> {
+    let target = call.target(Role::Writer).await?;
+    Ok(Json(Ids {
+        ids: call
+            .caller
+            .app
+            .contexts
+            .upsert(target, call.body.records, call.body.dry_run == Some(true))
+            .await?,
+    }))
+}
+
+/// Gives one record, by its `id` or its `external_id`.
+#[utoipa::path(post, path = "/v1/context/{id}/get", operation_id = "GetRecord", tag = "Context",
+    request_body = Get, responses((status = OK, body = Found)))]
+async fn get(call: Call<Get>) -> Result<Json<Found>> {
+    let target = call.target(Role::Reader).await?;
+    Ok(Json(Found { record: call.caller.query(call.body.run(target)).await? }))
+}
+
+/// Lists records, oldest first.
+#[utoipa::path(post, path = "/v1/context/{id}/list", operation_id = "ListRecords", tag = "Context",
+    request_body = List, responses((status = OK, body = Listed)))]
+pub async fn list(call: Call<List>) -> Result<Json<Listed>> {
+    let target = call.target(Role::Reader).await?;
+    call.caller.query(call.body.run(target)).await.map(Json)
+}
+
+/// Finds the records nearest to a vector.
+#[utoipa::path(post, path = "/v1/context/{id}/search", operation_id = "SearchRecords", tag = "Context",
+    request_body = Search, responses((status = OK, body = Hits)))]
+async fn search(call: Call<Search>) -> Result<Json<Hits>> {
+    let target = call.target(Role::Reader).await?;
+    Ok(Json(Hits { results: call.caller.query(call.body.run(target)).await? }))
+}
+
+/// Finds records by words and by vector, and fuses the two rankings.
+#[utoipa::path(post, path = "/v1/context/{id}/retrieve", operation_id = "RetrieveRecords", tag = "Context",
+    request_body = Retrieve, responses((status = OK, body = Ranking)))]
+pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
+    let target = call.target(Role::Reader).await?;
+    call.caller.app.contexts.embed_query(&target, &mut call.body).await?;
+    Ok(Json(Ranking { results: call.caller.query(call.body.run(target)).await? }))
+}
+
+/// Deletes records.
+#[utoipa::path(post, path = "/v1/context/{id}/forget", operation_id = "ForgetRecords", tag = "Context",
+    request_body = Forget, responses((status = OK, body = Forgotten)))]
+pub async fn forget(call: Call<Forget>) -> Result<Json<Forgotten>> {
+    let target = call.target(Role::Writer).await?;
+    Ok(Json(Forgotten { forgotten: to_the_end(Box::pin(call.body.run(target))).await? }))
+}

@@ -1,0 +1,150 @@
+//! Google Cloud Storage: the server's token, exchanged for one with a Credential Access Boundary.
+
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Access;
+use super::lease::with_expiry;
+use super::options::VendingOptions;
+use super::sessions::{Issued, Issuer, Session};
+use crate::error::{Error, Result};
+use crate::outbound;
+use crate::storage::GcsSettings;
+
+const EXCHANGE: &str = "https://sts.googleapis.com/v1/token";
+const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
+/// The reply gives no life for a user's token. The server's own has at least this much left.
+const SHORTEST_LIFE: Duration = Duration::from_mins(4);
+
+pub(super) struct Gcs {
+    settings: GcsSettings,
+    endpoint: String,
+    http: reqwest::Client,
+}
+
+#[derive(Deserialize)]
+struct Exchanged {
+    access_token: String,
+    expires_in: Option<u32>,
+}
+
+impl Gcs {
+    pub fn new(settings: &GcsSettings, options: &VendingOptions) -> Result<Self> {
+        if options.credential_ttl < Duration::from_hours(1) {
+            return Err(Error::invalid(
+                "Google's tokens last up to an hour whatever is asked; leave --credential-ttl out, or use --vending gateway",
+            ));
+        }
+        Ok(Self {
+            settings: settings.clone(),
+            endpoint: options.sts_endpoint.clone().map_or(EXCHANGE.into(), String::from),
+            http: outbound::client(Duration::from_secs(10))?,
+        })
+    }
+}
+
+#[async_trait]
+impl Issuer for Gcs {
+    async fn issue(&self, session: &Session) -> Result<Issued> {
+        let boundary =
+            boundary(&self.settings.bucket, session.location.path().as_ref(), session.access);
+        let (own, issued_at) =
+            (self.settings.credentials.get_credential().await?, SystemTime::now());
+        let request = self.http.post(&self.endpoint).form(&[
+            ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
+            ("subject_token_type", ACCESS_TOKEN),
+            ("requested_token_type", ACCESS_TOKEN),
+            ("subject_token", &own.bearer),
+            ("options", &boundary.to_string()),
+        ]);
+        let given: Exchanged = outbound::json(request).await?;
+        if given.access_token.is_empty() || given.access_token == own.bearer {
+            return Err(Error::Unavailable(
+                "Google's token service did not narrow the token".into(),
+            ));
+        }
+        let end =
+            issued_at + given.expires_in.map_or(SHORTEST_LIFE, |it| Duration::from_secs(it.into()));
+        let end = session.until.map_or(end, |until| until.min(end));
+        let options = with_expiry([("google_storage_token", given.access_token)], issued_at, end);
+        Ok(Issued::new(options, issued_at, end))
+    }
+}
+
+fn boundary(bucket: &str, prefix: &str, access: Access) -> Value {
+    let folder = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
+    let objects = literal(&format!("projects/_/buckets/{bucket}/objects/{folder}"));
+    let listing = "api.getAttribute('storage.googleapis.com/objectListPrefix', '')";
+    let role = match access {
+        Access::Read => "inRole:roles/storage.objectViewer",
+        Access::Write => "inRole:roles/storage.objectUser",
+    };
+    let expression = format!(
+        "resource.name.startsWith({objects}) || {listing}.startsWith({})",
+        literal(&folder)
+    );
+    json!({"accessBoundary": {"accessBoundaryRules": [{
+        "availableResource": format!("//storage.googleapis.com/projects/_/buckets/{bucket}"),
+        "availablePermissions": [role],
+        "availabilityCondition": {"expression": expression},
+    }]}})
+}
+
+/// A CEL string in which all but the plainest characters are escaped.
+fn literal(text: &str) -> String {
+    let escape = |ch: char| match ch {
+        _ if ch.is_ascii_alphanumeric() || "/_.$-".contains(ch) => ch.to_string(),
+        _ => format!("\\U{:08x}", u32::from(ch)),
+    };
+    format!("'{}'", text.chars().map(escape).collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::SeedableRng;
+    use rand::rngs::StdRng;
+
+    use super::*;
+    use crate::vending::tests::awkward_text;
+
+    fn unescape(text: &str) -> String {
+        let mut pieces = text.split("\\U");
+        let first = pieces.next().unwrap().to_owned();
+        pieces.fold(first, |mut text, piece| {
+            text.push(char::from_u32(u32::from_str_radix(&piece[..8], 16).unwrap()).unwrap());
+            text + &piece[8..]
+        })
+    }
+
+    #[test]
+    fn no_prefix_changes_the_shape_of_the_condition() {
+        let mut random = StdRng::seed_from_u64(3);
+        for _ in 0..5000 {
+            let prefix = format!("t{}", awkward_text(&mut random));
+            let rules =
+                &boundary("b", &prefix, Access::Read)["accessBoundary"]["accessBoundaryRules"];
+            let expression = rules[0]["availabilityCondition"]["expression"].as_str().unwrap();
+            let pieces: Vec<_> = expression.split('\'').map(unescape).collect();
+            let (objects, folder) =
+                (format!("projects/_/buckets/b/objects/{prefix}/"), format!("{prefix}/"));
+            let attribute = "storage.googleapis.com/objectListPrefix";
+            assert_eq!(
+                pieces,
+                [
+                    "resource.name.startsWith(",
+                    &objects,
+                    ") || api.getAttribute(",
+                    attribute,
+                    ", ",
+                    "",
+                    ").startsWith(",
+                    &folder,
+                    ")"
+                ]
+            );
+        }
+    }
+}

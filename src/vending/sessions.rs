@@ -1,0 +1,83 @@
+//! Credentials that a cloud issues.
+//!
+//! They are cached by every input and handed out only during the first half of their life.
+//! Concurrent misses share one call, and a failure is never cached.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use async_trait::async_trait;
+use moka::future::Cache;
+
+use super::Access;
+use crate::error::Result;
+use crate::metrics::METRICS;
+use crate::storage::Location;
+
+/// An entry takes about 3 KiB.
+const CACHED: u64 = 50_000;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Session {
+    pub location: Location,
+    pub access: Access,
+    pub key_id: String,
+    /// An end that is sooner than the usual one.
+    pub until: Option<SystemTime>,
+}
+
+#[derive(Clone)]
+pub(super) struct Issued {
+    options: Arc<HashMap<String, String>>,
+    half_life_at: SystemTime,
+}
+
+#[async_trait]
+pub(super) trait Issuer: Send + Sync {
+    async fn issue(&self, session: &Session) -> Result<Issued>;
+}
+
+impl Issued {
+    pub fn new(options: HashMap<String, String>, issued_at: SystemTime, end: SystemTime) -> Self {
+        let life = end.duration_since(issued_at).unwrap_or_default();
+        Self { options: Arc::new(options), half_life_at: issued_at + life / 2 }
+    }
+
+    fn fresh_for(&self) -> Duration {
+        self.half_life_at.duration_since(SystemTime::now()).unwrap_or_default()
+    }
+}
+
+struct AtHalfLife;
+
+impl moka::Expiry<Session, Issued> for AtHalfLife {
+    fn expire_after_create(&self, _: &Session, issued: &Issued, _: Instant) -> Option<Duration> {
+        Some(issued.fresh_for())
+    }
+}
+
+pub(super) struct Sessions {
+    issuer: Box<dyn Issuer>,
+    cache: Cache<Session, Issued>,
+}
+
+impl Sessions {
+    pub fn new(issuer: impl Issuer + 'static) -> Self {
+        let cache = Cache::builder().max_capacity(CACHED).expire_after(AtHalfLife).build();
+        Self { issuer: Box::new(issuer), cache }
+    }
+
+    pub async fn vend(&self, session: &Session) -> Result<Arc<HashMap<String, String>>> {
+        let cached = self.cache.get(session).await;
+        METRICS.look_up("credentials", cached.is_some());
+        match cached {
+            Some(issued) if !issued.fresh_for().is_zero() => return Ok(issued.options),
+            // The cache's clock stands still while the machine sleeps.
+            Some(_) => self.cache.invalidate(session).await,
+            None => {}
+        }
+        let issued = self.cache.try_get_with_by_ref(session, self.issuer.issue(session)).await;
+        Ok(issued.map_err(Arc::unwrap_or_clone)?.options)
+    }
+}

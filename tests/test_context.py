@@ -1,0 +1,256 @@
+"""Agents' memory over JSON."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import lance_context
+import pytest
+
+from support import codes, contexts
+from support.api import grant, refused
+from support.contexts import Memory
+from support.embedding import DIMENSIONS, Endpoint, MiniLM
+from support.process import wait_until
+from support.roots import files_holding
+
+PAST = "2001-01-01T00:00:00Z"
+
+
+@pytest.fixture
+def space(admin):
+    return contexts.create(admin)
+
+
+@pytest.fixture
+def acme(admin, space):
+    return Memory(admin.with_key(grant(space, "writer", tenant="acme")), space)
+
+
+def test_a_record_with_only_text_is_completed(acme):
+    (id,) = acme.add({"text": "Refunds take five days"})
+    record = acme.call("get", id=id)["record"]
+    assert record["created_at"].endswith("Z")
+    assert {name: value for name, value in record.items() if value is not None} == {
+        "id": id,
+        "tenant": "acme",
+        "created_at": record["created_at"],
+        "run_id": "default",
+        "role": "user",
+        "lifecycle_status": "active",
+        "content_type": "text/plain",
+        "text_payload": "Refunds take five days",
+    }
+    assert acme.call("get", id="nothing") == {"record": None}
+
+
+def test_every_kind_of_field_comes_back_as_it_went_in(acme):
+    given = {
+        "external_id": 'it\'s "quoted" ✓',
+        "created_at": "2026-01-31T08:00:00.000123Z",
+        "metadata": {"tags": ["a", "b"], "n": 2**60, "deep": {"x": None}},
+        "relationships": [{"target_id": "t", "relation": "cites", "weight": 0.1}],
+        "binary_payload": "AAH/",
+        "embedding": [0.1, -2.5],
+    }
+    acme.add(given)
+    record = acme.call("get", external_id=given["external_id"])["record"]
+    assert {name: record[name] for name in given} == given
+
+
+@pytest.mark.parametrize(
+    ("bad", "field"),
+    [
+        ({"text": "x", "colour": "red"}, "colour"),
+        ({"text": "x", "embedding": [1.0]}, "embedding"),
+        ({"text": "x", "expires_at": "soon"}, "expires_at"),
+        ({"text": 5}, "text_payload"),
+        ({}, "text_payload"),
+    ],
+)
+def test_a_bad_record_is_named_and_nothing_is_stored(acme, bad, field):
+    with refused(codes.INVALID_INPUT, f"records[1].{field}"):
+        acme.add({"text": "fine"}, bad)
+    assert acme.texts() == []
+
+
+def test_tenants_stay_apart_and_a_partial_selector_spans_them(admin, space, acme):
+    acme.add({"text": "shared word of acme", "embedding": [0, 1], "id": "same"})
+    everyone = Memory(admin, space)
+    everyone.add(
+        {"text": "shared word of globex", "embedding": [0, 2], "id": "same", "tenant": "globex"}
+    )
+    assert acme.found("retrieve", text="shared") == ["shared word of acme"]
+    assert everyone.found("search", query=[0, 3]) == [
+        "shared word of globex",
+        "shared word of acme",
+    ]
+    with refused(codes.DENIED):
+        acme.add({"text": "planted", "tenant": "globex"})
+    assert acme.call("forget", ids=["same"]) == {"forgotten": 1}
+    assert everyone.texts() == ["shared word of globex"]
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ({"role": "tool"}, "b"),
+        ({"session_id": {"in": ["s1", "s3"]}}, "ac"),
+        ({"created_at": {"gte": "2026-01-02T00:00:00Z", "lt": "2026-01-03"}}, "b"),
+        ({"rank": {"gt": 1}}, "bc"),
+        ({"metadata": {"rank": 1}}, "a"),
+        ({"tags": {"contains": "billing"}, "rank": {"lte": 2}}, "a"),
+        ({"session_id": "' OR '1'='1"}, ""),
+    ],
+)
+def test_filters_apply_before_the_best_are_chosen(acme, filters, expected):
+    tags = [["billing"], [], ["billing", "x"]]
+    acme.add(
+        *(
+            {
+                "text": text,
+                "role": "tool" if text == "b" else "user",
+                "session_id": f"s{n}",
+                "created_at": f"2026-01-0{n}T12:00:00Z",
+                "metadata": {"rank": n, "tags": tags[n - 1]},
+                "embedding": [n, 0],
+            }
+            for n, text in enumerate("abc", 1)
+        )
+    )
+    assert acme.texts(filters=filters) == list(expected)
+    assert acme.found("search", query=[0, 0], limit=1, filters=filters) == list(expected[:1])
+
+
+def test_expired_retired_and_superseded_records_are_hidden(acme):
+    acme.add(
+        {"text": "expired", "expires_at": PAST},
+        {"text": "retired", "lifecycle_status": "retired", "retired_at": PAST},
+        {"text": "old", "id": "old"},
+        {"text": "new", "id": "new", "supersedes_id": "old"},
+    )
+    assert acme.texts() == ["new"]
+    assert acme.texts(include_expired=True) == ["expired", "new"]
+    assert acme.texts(include_retired=True) == ["retired", "old", "new"]
+    acme.call("forget", ids=["new"])
+    assert acme.texts() == []
+
+
+def test_a_cursor_is_stable_under_writes(acme):
+    ids = acme.add(*({"text": str(n)} for n in range(6)))
+    page = acme.call("list", limit=3)
+    acme.call("forget", ids=ids[:2])
+    acme.add({"text": "6"})
+    assert acme.texts(limit=2, page_token=page["page_token"]) == ["3", "4", "5", "6"]
+
+
+def test_retrieve_fuses_words_and_vectors_over_partitions(admin, space):
+    everyone = Memory(admin, space)
+    everyone.add(
+        {"tenant": "a", "text": "invoice overdue", "embedding": [9, 9]},
+        {"tenant": "b", "text": "invoice paid in full today", "embedding": [1, 0]},
+        {"tenant": "c", "text": "weather", "embedding": [0, 0]},
+        {"tenant": "c", "text": "no vector and no match"},
+    )
+    hits = everyone.call("retrieve", text="invoice", vector=[1, 0])["results"]
+    assert [(hit["record"]["tenant"], sorted(hit["matched_channels"])) for hit in hits] == [
+        ("b", ["text", "vector"]),
+        ("a", ["text", "vector"]),
+        ("c", ["vector"]),
+    ]
+    assert everyone.call("search", query=[4, 4], limit=1)["results"][0]["distance"] == 5
+
+
+def test_concurrent_adds_share_commits_and_a_retry_adds_nothing(admin, space, acme):
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(lambda n: acme.add({"id": str(n % 64), "text": "x"}), range(128)))
+    assert sorted(int(record["id"]) for record in acme.records()) == list(range(64))
+    assert len(admin.versions(f"{space}$tenant=acme")) < 32
+
+
+def test_upserts_from_two_replicas_leave_one_record(serve, root):
+    replicas = [serve(root).admin, serve(root).admin]
+    id = contexts.create(replicas[0]) + "$tenant=acme"
+
+    def upsert(n):
+        return Memory(replicas[n % 2], id).upsert({"external_id": f"e{n // 4}", "text": str(n)})[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        ids = list(pool.map(upsert, range(20)))
+    records = Memory(replicas[0], id).records()
+    assert sorted(record["external_id"] for record in records) == [f"e{n}" for n in range(5)]
+    assert set(ids) == {record["id"] for record in records}
+
+
+def test_upkeep_removes_expired_records_and_builds_indexes(serve, directory):
+    admin = serve(directory, "--upkeep-interval", "1s").admin
+    id = contexts.create(admin) + "$tenant=acme"
+    memory = Memory(admin, id)
+    memory.add({"text": "stale", "expires_at": PAST}, *({"text": f"note {n}"} for n in range(1100)))
+    wait_until(lambda: admin.count(id) == 1100, "the expired record is removed")
+
+    def is_indexed():
+        return "text_payload_idx" in str(admin.table(id, "index/list"))
+
+    wait_until(is_indexed, "the text is indexed")
+    memory.add({"text": "fresh 77"})
+    assert sorted(memory.found("retrieve", text="77")) == ["fresh 77", "note 77"]
+
+
+def test_a_purge_leaves_the_text_in_no_file(serve, directory):
+    admin = serve(directory).admin
+    memory = Memory(admin, contexts.create(admin) + "$tenant=acme")
+    secret, _ = memory.add({"text": "zq-marker-77"}, {"text": "kept"})
+    assert files_holding(directory, "zq-marker-77")
+    memory.call("forget", ids=[secret], purge=True)
+    assert (files_holding(directory, "zq-marker-77"), memory.texts()) == ([], ["kept"])
+
+
+def test_a_shared_partition_serves_each_user_alone(admin):
+    space = contexts.create(admin, "bucket(session_id, 1)")
+    ann, bob = (Memory(admin.with_key(grant(space, "writer", session_id=it)), space) for it in "ab")
+    ann.add({"text": "note of ann", "id": "1", "external_id": "e"})
+    bob.add({"text": "note of bob", "id": "2", "supersedes_id": "1"})
+    bob.upsert({"text": "other of bob", "external_id": "e"})
+    assert bob.call("forget", ids=["1"]) == {"forgotten": 0}
+    assert ann.texts() == ann.found("retrieve", text="note") == ["note of ann"]
+
+
+def test_a_paraphrase_finds_its_record_through_a_real_model(serve, directory):
+    with Endpoint(MiniLM()) as endpoint:
+        admin = serve(directory, *endpoint.flags).admin
+        space = contexts.create(admin, dimensions=DIMENSIONS, distance_metric="cosine")
+        memory = Memory(admin, f"{space}$tenant=acme")
+        texts = ["Deploys run on Fridays", "Her automobile needs repairs", "He likes green tea"]
+        memory.add(*({"text": text} for text in texts))
+        assert [request["input"] for request in endpoint.requests] == [texts]
+        (hit,) = memory.call("retrieve", text="broken car", limit=1)["results"]
+        assert (hit["record"]["text_payload"], hit["matched_channels"]) == (texts[1], ["vector"])
+
+
+@pytest.mark.parametrize(
+    ("embed", "code"),
+    [
+        (lambda _: 1 / 0, codes.UNAVAILABLE),
+        (lambda _: [], codes.UNAVAILABLE),
+        (lambda _: [[1.0]], codes.INVALID_STATE),
+    ],
+)
+def test_nothing_is_stored_when_the_embedding_service_fails(serve, directory, embed, code):
+    with Endpoint(embed) as endpoint:
+        admin = serve(directory, *endpoint.flags).admin
+        memory = Memory(admin, contexts.create(admin) + "$tenant=acme")
+        with refused(code):
+            memory.add({"text": "lost"})
+        assert memory.texts() == []
+
+
+def test_lance_context_reads_what_pennon_wrote(open_server):
+    admin = open_server.admin
+    id = contexts.create(admin) + "$tenant=acme"
+    Memory(admin, id).add(
+        {"text": "one", "metadata": {"k": 1}}, {"text": "two", "embedding": [1, 2]}
+    )
+    listed = lance_context.Context.create(admin.table(id, "describe")["location"]).list()
+    assert sorted((record["text"], record["tenant"]) for record in listed) == [
+        ("one", "acme"),
+        ("two", "acme"),
+    ]

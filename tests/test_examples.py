@@ -1,0 +1,42 @@
+"""The programs of examples/, but for the demo."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import contexts, process
+from support.api import grant
+from support.data import partitioned, rows_of
+
+
+def run(api, *command):
+    env = process.environment({"PENNON_URL": api.url, "PENNON_API_KEY": api.key})
+    return subprocess.check_output(command, cwd=process.REPOSITORY / "examples", env=env, text=True)
+
+
+@pytest.fixture
+def acme(serve, directory):
+    admin = serve(directory).admin
+    return admin.with_key(grant(contexts.create(admin, name="contexts"), "writer", tenant="acme"))
+
+
+def test_the_agent_in_curl(acme):
+    added, found, forgotten = map(json.loads, run(acme, "./agent.sh").splitlines())
+    assert [hit["record"]["id"] for hit in found["results"]] == added["ids"] == ["refunds"]
+    assert forgotten == {"forgotten": 1}
+
+
+def test_the_agent_in_python(acme):
+    assert run(acme, sys.executable, "agent.py") == "The user drinks green tea\n"
+
+
+@pytest.mark.skipif("RAY_PYTHON" not in os.environ, reason="Ray is large; run `make test-ray`")
+def test_ray_workers_read_a_tenant_s_partitions(sts_server):
+    name = partitioned(sts_server.admin, "tenant, agent")
+    sts_server.admin.insert(name, rows_of(("acme", "a"), ("acme", "b"), ("acme", "b"), ("x", "a")))
+    acme = sts_server.admin.with_key(grant(name, "reader", tenant="acme"))
+    printed = run(acme, os.environ["RAY_PYTHON"], "ray_scan.py", name, "agent")
+    assert json.loads(printed.splitlines()[-1]) == {"a": 1, "b": 2}

@@ -1,0 +1,165 @@
+"""Every route, for every kind of caller, in both dialects and by stored id."""
+
+import pytest
+from lance_namespace import ListNamespacesRequest
+
+from support import clients, codes, contexts, routes
+from support.api import Api, grant, refused
+from support.contexts import Memory
+
+MARKER = "zq-marker-of-the-neighbour"
+ROLES = ["reader", "writer", "admin"]
+
+# The least role for each operation on a tenant's own partition. "nobody" stands for those that
+# reach further than any tenant's grant.
+LEAST_ROLE = {
+    "reader": """AnalyzeTableQueryPlan CountTableRows DescribeNamespace DescribeTable
+        DescribeTableIndexStats DescribeTableVersion DescribeTransaction ExplainTableQueryPlan
+        GetRecord GetTableStats GetTableTagVersion ListAllTables ListNamespaces ListPartitions
+        ListRecords ListTableBranches ListTableIndices ListTableTags ListTableVersions ListTables
+        NamespaceExists QueryTable RetrieveRecords SearchRecords TableExists WhoAmI""",
+    "writer": """AddRecords AlterTableBackfillColumns AlterTransaction BatchCommitTables
+        BatchCreateTableVersions CreateEmptyTable CreateMaterializedView CreateTable
+        CreateTableBranch CreateTableIndex CreateTableScalarIndex CreateTableTag CreateTableVersion
+        DeclareTable DeleteFromTable ForgetRecords InsertIntoTable MergeInsertIntoTable
+        OptimizeTable RefreshMaterializedView UpdateTable UpdateTableTag UpsertRecords""",
+    "admin": """AlterTableAddColumns AlterTableAlterColumns AlterTableDropColumns
+        BatchDeleteTableVersions DeleteTableBranch DeleteTableTag DeregisterTable
+        DropTable DropTableIndex EvolvePartitions ListKeys RegisterTable RenameTable Repartition
+        RestoreTable UpdateFieldMetadata UpdateTableSchemaMetadata""",
+    "nobody": "CreateKey CreateNamespace CreateToken DropNamespace RevokeKey",
+}
+LEAST = {name: role for role, names in LEAST_ROLE.items() for name in names.split()}
+
+
+class World:
+    """A namespace with the tenant acme, and a neighbour whose name and rows are the marker."""
+
+    def __init__(self, server, by):
+        self.server, self.admin = server, server.admin
+        self.name = contexts.create(self.admin, by)
+        self.neighbour = Memory(self.admin, f"{self.name}$tenant={MARKER}")
+        self.neighbour.add(
+            {"id": "1", "external_id": "e", "text": f"note {MARKER}", "embedding": [0, 0]}
+        )
+        self.before = self.neighbour.records()
+        self.own = f"{self.name}$tenant=acme"
+        self.refill()
+        self.rows = self.admin.query(self.own)
+        self.routes = routes.guarded(self.admin)
+
+    def refill(self):
+        Memory(self.admin, self.own).add({"id": "1", "text": "note", "embedding": [1, 1]})
+
+    def stored_id(self, tenant):
+        (partition,) = self.admin.partitions(f"{self.name}$tenant={tenant}")
+        mount, folder = partition["location"].split("/")[-2:]
+        stock = clients.directory_namespace(self.server.root, mount)
+        for name in stock.list_namespaces(ListNamespacesRequest(id=["v1"])).namespaces:
+            if folder.replace("%24", "$").endswith(f"{name}$dataset"):
+                return f"{self.name}$v1${name}$dataset"
+        raise LookupError(folder)
+
+    def send(self, route, api, id, remote):
+        reply = route.send(api, id, self.rows, remote)
+        assert reply.status < 500, (route, reply.data)
+        assert MARKER.encode() not in reply.data.replace(id.encode(), b""), route
+        assert self.secret not in reply.data.decode("latin-1"), route
+        return reply
+
+    @property
+    def secret(self):
+        return self.server.root.storage_options["aws_secret_access_key"]
+
+    def assert_untouched(self):
+        assert self.neighbour.records() == self.before
+        assert self.secret not in self.server.log
+        # The audit trail says who wrote where, and so names tenants; it holds no rows.
+        assert f"note {MARKER}" not in self.server.log
+        assert not [it for it in self.server.log.splitlines() if MARKER in it and it[0] != "{"]
+
+
+def test_the_table_has_every_route(admin):
+    assert {route.operation for route in routes.guarded(admin)} == set(LEAST)
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["spec", "db"])
+def test_no_route_serves_a_stranger_or_another_tenant(sts_server, remote):
+    world = World(sts_server, "tenant")
+    other = world.admin.with_key(grant(world.name, "admin", tenant="other"))
+    for id in [world.neighbour.id, world.stored_id(MARKER)]:
+        for route in world.routes:
+            assert world.send(route, Api(other.url), id, remote).status == 401, route
+            status = world.send(route, other, id, remote).status
+            assert status == 403 or not ("{id}" in route.path or "batch" in route.path), route
+    world.assert_untouched()
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("spelling", ["spec", "db", "stored"])
+def test_each_route_takes_its_role_and_shows_no_neighbour(sts_server, role, spelling):
+    world = World(sts_server, "tenant")
+    api, wrong = world.admin.with_key(grant(world.name, role, tenant="acme")), []
+    id = world.stored_id("acme") if spelling == "stored" else world.own
+    for route in sorted(world.routes, key=lambda route: route.operation == "DropTable"):
+        status = world.send(route, api, id, spelling == "db").status
+        least = LEAST[route.operation]
+        if (status == 403) == (least in ROLES[: ROLES.index(role) + 1]):
+            wrong.append((route.operation, status))
+    assert not wrong, wrong
+    world.assert_untouched()
+
+
+@pytest.mark.parametrize("spelling", ["selector", "key", "bucket"])
+def test_no_route_reaches_a_neighbour_in_a_shared_partition(sts_server, spelling):
+    world = World(sts_server, "bucket(tenant, 1) AS pool")
+    api = world.admin.with_key(grant(world.name, "admin", tenant="acme"))
+    id = {"selector": world.own, "key": world.name, "bucket": f"{world.name}$pool=0"}[spelling]
+    served = set()
+    for route in world.routes:
+        reply = world.send(route, api, id, remote=False)
+        assert b"aws_session_token" not in reply.data, route
+        if reply.status < 300:
+            served.add(route.operation)
+        world.refill()
+    world.assert_untouched()
+    assert served >= {"QueryTable", "CountTableRows", "InsertIntoTable", "MergeInsertIntoTable"}
+    assert served >= {"UpdateTable", "DeleteFromTable", "SearchRecords", "RetrieveRecords"}
+    assert not served & {"RestoreTable", "CreateTableBranch", "CreateTableVersion", "DeclareTable"}
+
+
+def test_a_filter_never_runs_on_a_neighbour_s_rows(gateway_server):
+    world = World(gateway_server, "bucket(tenant, 1)")
+    api = world.admin.with_key(grant(world.name, "writer", tenant="acme"))
+    trap = "CAST(replace(tenant, 'acme', '1') AS INT) = 1"
+    with refused(codes.INVALID_INPUT, MARKER):
+        world.admin.count(world.name, trap)
+    assert api.count(world.name, trap) == api.query(world.name, filter=trap).num_rows == 1
+    assert api.count(world.name, "true OR tenant <> 'acme'") == 1
+    with refused(codes.INVALID_INPUT):
+        api.count(world.name, "true) OR (true")
+    api.table(world.name, "update", predicate=trap, updates=[["source", "'x'"]])
+    api.table(world.name, "delete", predicate=trap)
+    assert (api.count(world.name), world.neighbour.records()) == (0, world.before)
+
+
+def test_text_scores_say_nothing_of_a_neighbour_s_rows(gateway_server):
+    world = World(gateway_server, "bucket(tenant, 1)")
+    api = world.admin.with_key(grant(world.name, "reader", tenant="acme"))
+    search = {
+        "k": 5,
+        "full_text_query": {"string_query": {"query": "note", "columns": ["text_payload"]}},
+    }
+    before = api.query(world.name, **search)["_score"].to_pylist()
+    world.neighbour.add(*({"text": f"word {n}"} for n in range(1000)))
+    world.admin.table(world.name, "optimize")
+    assert len(before) == 1
+    assert api.query(world.name, **search)["_score"].to_pylist() == before
+
+
+def test_a_tenant_s_admin_cannot_adopt_a_neighbour_s_files(gateway_server):
+    world = World(gateway_server, "tenant")
+    api = world.admin.with_key(grant(world.name, "admin", tenant="new"))
+    location = world.admin.table(world.neighbour.id, "describe")["location"]
+    with refused(codes.DENIED, "location"):
+        api.table(f"{world.name}$tenant=new", "register", location=location)

@@ -1,0 +1,65 @@
+"""The official MCP client, with a tenant's key."""
+
+import asyncio
+import json
+
+import httpx2
+from mcp import ClientSession
+from mcp.client.streamable_http import streamable_http_client
+
+from support import contexts
+from support.api import Api, grant
+from support.contexts import Memory
+
+
+def converse(api, talk, query=""):
+    async def run():
+        async with (
+            httpx2.AsyncClient(headers={"authorization": f"Bearer {api.key}"}, timeout=60) as http,
+            streamable_http_client(f"{api.url}/mcp{query}", http_client=http) as (read, write, *_),
+            ClientSession(read, write) as session,
+        ):
+            await session.initialize()
+            await talk(session)
+
+    asyncio.run(run())
+
+
+async def call(session, tool, **arguments):
+    result = await session.call_tool(tool, arguments)
+    assert not result.is_error, result
+    return json.loads(result.content[0].text)
+
+
+def test_an_agent_remembers_recalls_and_forgets_within_its_tenant(admin):
+    space = contexts.create(admin)
+    globex = Memory(admin, f"{space}$tenant=globex")
+    (foreign,) = globex.add({"text": "refunds of globex"})
+
+    async def talk(session):
+        tools = (await session.list_tools()).tools
+        assert [tool.name for tool in tools] == ["remember", "recall", "list_records", "forget"]
+        record = {"text": "refunds take five days", "embedding": [1, 2]}
+        ids = (await call(session, "remember", records=[record]))["ids"]
+        (hit,) = (await call(session, "recall", text="refunds"))["results"]
+        assert (hit["record"]["id"], hit["record"].get("embedding")) == (ids[0], None)
+        (listed,) = (await call(session, "list_records", include_embedding=True))["records"]
+        assert listed["embedding"] == [1, 2]
+        assert (await call(session, "list_records", filters={"tenant": "globex"}))["records"] == []
+        planted = {"records": [{"text": "x", "tenant": "globex"}]}
+        assert (await session.call_tool("remember", planted)).is_error
+        assert await call(session, "forget", ids=[*ids, foreign]) == {"forgotten": 1}
+        assert (await call(session, "recall", text="refunds"))["results"] == []
+
+    async def trespass(session):
+        assert (await session.call_tool("list_records", {})).is_error
+
+    acme = admin.with_key(grant(space, "writer", tenant="acme"))
+    converse(acme, talk)
+    converse(acme, trespass, f"?namespace={space}%24tenant%3Dglobex")
+    assert globex.texts() == ["refunds of globex"]
+
+
+def test_mcp_needs_a_key(admin):
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+    assert Api(admin.url).send("POST", "/mcp", ping).status == 401

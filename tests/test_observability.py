@@ -1,0 +1,67 @@
+"""What an operator sees of a server: metrics, traces and the audit trail."""
+
+import json
+
+import pytest
+
+from support import codes
+from support.api import Api, grant, refused
+from support.data import partitioned, rows
+from support.stub import Stub
+
+
+def test_metrics_count_work_and_name_no_tenant(serve, directory):
+    admin = serve(directory).admin
+    name = partitioned(admin)
+    admin.insert(name, rows([1], "zq-tenant"))
+    for _ in range(3):
+        admin.table(f"{name}$tenant=zq-tenant", "describe")
+    text = Api(admin.url).send("GET", "/metrics").data.decode()
+    assert 'pennon_request_seconds_count{operation="DescribeTable",outcome="ok"} 3' in text
+    assert "zq-tenant" not in text
+    assert name not in text
+
+
+def test_traces_reach_a_collector_and_name_no_tenant(serve, directory):
+    # A stub of a collector: it takes the protobuf, and does not decode it.
+    with Stub(lambda _: (200, b"")) as collector:
+        server = serve(directory, "--otlp-endpoint", f"{collector.url}/v1/traces")
+        server.admin.create("zq-table", rows([1]))
+        server.stop()
+    sent = b"".join(call.body for call in collector.calls if call.path == "/v1/traces")
+    assert b"CreateTable" in sent
+    assert b"zq-table" not in sent
+
+
+@pytest.mark.parametrize("where", ["file", "stderr"])
+def test_each_vend_write_denial_and_key_change_is_audited(serve, directory, tmp_path, where):
+    file = tmp_path / "audit.jsonl"
+    server = serve(directory, *(["--audit-log", str(file)] if where == "file" else []))
+    name = partitioned(server.admin)
+    acme = server.admin.with_key(grant(name, "writer", tenant="acme"))
+    key_id = acme.call("GET", "/v1/auth/whoami")["id"]
+    acme.insert(name, rows([1]))
+    acme.count(name)
+    vended = acme.table(name, "describe")["storage_options"]
+    with refused(codes.DENIED):
+        acme.count([name, 'tenant=x"\n{"audit": "forged"}'])
+    server.admin.call("DELETE", f"/v1/auth/keys/{key_id}")
+    server.stop()
+
+    text = file.read_text() if where == "file" else server.log
+    events = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+    assert [(it["audit"], it["operation"], it["key_id"] == key_id) for it in events] == [
+        ("write", "CreateNamespace", False),
+        ("key", "CreateKey", False),
+        ("write", "InsertIntoTable", True),
+        ("vend", "DescribeTable", True),
+        ("denial", "CountTableRows", True),
+        ("key", "RevokeKey", False),
+    ]
+    assert "acme" in json.dumps(events[2])
+    secrets = [
+        acme.key,
+        server.admin.key,
+        vended["aws_secret_access_key"],
+    ]
+    assert [secret for secret in secrets if secret in text] == []

@@ -1,0 +1,141 @@
+"""`pennon check`, `pennon migrate`, and the stored roots that every build must open."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import lance
+import pyarrow as pa
+import pytest
+from lance_namespace import ListTablesRequest
+
+from support import clients
+from support.api import Api, grant
+from support.contexts import Memory
+from support.data import ids, partitioned, rows, rows_of
+from support.process import REPOSITORY
+from support.roots import Directory
+from support.server import pennon
+
+FORMATS = REPOSITORY / "migrations" / "formats"
+
+
+def findings(root, *flags):
+    done = pennon("check", *root.flags, "--json", *flags)
+    found = json.loads(done.stdout)
+    assert done.returncode == bool(found), done.stderr
+    return sorted((finding["problem"], finding["name"]) for finding in found)
+
+
+def test_a_healthy_root_has_no_findings(serve, root):
+    admin = serve(root).admin
+    name = partitioned(admin, "tenant, bucket(id, 2)")
+    admin.insert(name, rows_of(("a", "x"), ("b", "x"), (None, "x")))
+    admin.partition(name, "evolve", partition_by="agent")
+    admin.insert(name, rows([7]))
+    admin.table(f"{name}$tenant=b", "drop")
+    admin.create("plain", rows([1]))
+    assert findings(root) == []
+
+
+def test_check_finds_each_kind_of_damage_and_changes_nothing(serve, directory):
+    server = serve(directory, "--no-auth", env={})
+    name = partitioned(server.admin, name="c")
+    server.admin.insert(name, rows_of(("lost", "x"), ("drift", "x"), ("stray", "x"), ("ok", "x")))
+    at = {it["values"]["tenant"]: it["location"] for it in server.admin.partitions(name)}
+    server.stop()
+    lost = Path(at["lost"].removeprefix("file://"))
+    lost.rename(lost.with_name("moved"))
+    lance.write_dataset(pa.table({"other": [1]}), at["drift"], mode="overwrite")
+    lance.write_dataset(rows([9], "ok"), at["stray"], mode="append")
+    lance.write_dataset(rows([9]), directory.path / "left_over")
+
+    before, moved = directory.files(), f"{lost.parent.name}/moved"
+    damage = [
+        ("misplaced_rows", "c$tenant.stray"),
+        ("missing", "c$tenant.lost"),
+        ("orphan", moved),
+        ("orphan", "left_over"),
+        ("schema_drift", "c$tenant.drift"),
+    ]
+    assert findings(directory) == damage
+    refusal = pennon(
+        "check", *directory.flags, "--delete", "left_over", "--delete", lost.parent.name
+    )
+    assert "nothing was deleted" in refusal.stderr
+    assert directory.files() == before
+    assert findings(directory, "--delete", "left_over") == damage[:3] + damage[4:]
+    assert set(directory.files()) == {it for it in before if not it.startswith("left_over/")}
+
+
+def test_an_empty_root_is_not_called_healthy(tmp_path):
+    done = pennon("check", env={"PENNON_ROOT": str(tmp_path / "typo")})
+    assert done.returncode == 1
+    assert "typo" in done.stderr
+
+
+def test_a_listing_becomes_a_manifest(root):
+    for name in "ab":
+        options = root.storage_options | {"allow_http": "true"}
+        lance.write_dataset(rows([1]), f"{root.uri}/{name}.lance", storage_options=options)
+    before = root.files()
+    planned = pennon("migrate", *root.flags, "--dry-run", "--json").stdout
+    assert (len(json.loads(planned)), root.files()) == (2, before)
+    assert pennon("migrate", *root.flags, "--json").stdout == planned
+    after = root.files()
+    assert pennon("migrate", *root.flags).stdout == "the root is up to date\n"
+    assert root.files() == after
+    stock = clients.directory_namespace(root, dir_listing_enabled="false")
+    assert sorted(stock.list_tables(ListTablesRequest(id=[])).tables) == ["a", "b"]
+
+
+def fill(admin):
+    """What a stored root holds. Gives a tenant's key."""
+    admin.namespace("team", "create", properties={"owner": "ops"})
+    admin.create("team$plain", rows([1, 2]))
+    admin.table("team$plain", "tags/create", tag="first", version=1)
+    admin.insert("team$plain", rows([3]))
+    for name, mode in [("events", "independent"), ("ledger", "atomic")]:
+        partitioned(admin, name=name, commit_mode=mode)
+        admin.insert(name, rows_of(("acme", "a"), (None, "b")))
+        admin.partition(name, "evolve", partition_by="tenant, bucket(id, 4)")
+        admin.insert(name, rows([5]))
+    admin.table("ledger", "tags/create", tag="audit", version=0)
+    properties = {"template": "context", "embedding_dim": "2", "partition_by": "tenant"}
+    admin.namespace("memory", "create", properties=properties)
+    Memory(admin, "memory$tenant=acme").add({"text": "kept", "embedding": [1, 2]})
+    return admin.with_key(grant("memory", "writer", tenant="acme")).key
+
+
+def assert_whole(admin, key):
+    assert admin.namespace("team", "describe")["properties"] == {"owner": "ops"}
+    assert ids(admin.query("team$plain")) == [1, 2, 3]
+    assert admin.table("team$plain", "tags/version", tag="first")["version"] == 1
+    for name in ["events", "ledger"]:
+        admin.insert(name, rows([6]))
+        assert ids(admin.query(f"{name}$tenant=acme")) == [0, 5, 6]
+    assert ids(admin.query("ledger", tag="audit")) == [0, 1, 5]
+    assert Memory(Api(admin.url, key), "memory").found("search", query=[0, 0]) == ["kept"]
+
+
+def test_a_new_root_is_whole_after_a_move(serve, tmp_path):
+    """`--basetemp` keeps the archive that this makes, for a new file in migrations/formats."""
+    first = Directory(tmp_path / "root")
+    server = serve(first)
+    (first.path / "tenant.key").write_text(fill(server.admin))
+    server.stop()
+    with tarfile.open(tmp_path / "root.tar.gz", "w:gz") as archive:
+        archive.add(first.path, "root")
+    moved = Directory(shutil.move(first.path, tmp_path / "moved"))
+    assert_whole(serve(moved).admin, (moved.path / "tenant.key").read_text())
+
+
+@pytest.mark.parametrize("format", ["1"])
+def test_the_root_of_each_format_opens_whole(serve, tmp_path, format):
+    with tarfile.open(FORMATS / f"{format}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    root = Directory(tmp_path / "root")
+    assert pennon("migrate", *root.flags).returncode == 0
+    assert findings(root) == []
+    assert_whole(serve(root).admin, (root.path / "tenant.key").read_text())
