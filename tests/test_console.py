@@ -57,7 +57,7 @@ def test_an_administrator_browses_searches_and_makes_a_key(page, serve, director
     expect(page.get_by_role("alert")).to_be_visible()
     sign_in(page, admin)
     follow(page, "contexts")
-    expect(main).to_contain_text("2,415Rows")
+    expect(main).to_contain_text("2,415Rows300Median")
     expect(main).to_contain_text("2.6×Skew")  # noqa: RUF001
     page.screenshot(path=tmp_path / "console.png")
 

@@ -21,12 +21,13 @@ async function partitions(id) {
   if (!found.length) return [section("", note("No partitions yet. The first rows will make one."))];
 
   found.sort((one, other) => other.num_rows - one.num_rows);
-  const total = found.reduce((sum, partition) => sum + partition.num_rows, 0);
-  const largest = found[0].num_rows;
+  const sizes = found.map((partition) => partition.num_rows);
+  const total = sizes.reduce((sum, size) => sum + size);
+  const largest = sizes[0];
   const figures = Object.entries({
     Partitions: number(found.length),
     Rows: number(total),
-    "Median rows": number(found[found.length >> 1].num_rows),
+    "Median rows": number((sizes[(sizes.length - 1) >> 1] + sizes[sizes.length >> 1]) / 2),
     "Skew, largest to mean": total ? `${number((largest * found.length) / total)}×` : "none",
   }).map(([name, value]) => element("div", { className: "faint" }, element("b", {}, value), name));
   const row = (partition) => {
