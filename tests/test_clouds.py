@@ -86,7 +86,8 @@ def test_a_failed_exchange_fails_the_request(gcs, answer):
     answers.append(answer)
     with refused(codes.UNAVAILABLE) as caught:
         server.admin.table("t", "describe")
-    assert OWN_TOKEN not in caught.value.message + server.log
+    assert caught.value.message == "storage is unavailable; try again shortly"
+    assert OWN_TOKEN not in server.log
 
 
 def test_azure_serves_a_root_and_signs_for_one_directory(node, serve, tmp_path):

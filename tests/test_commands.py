@@ -32,7 +32,7 @@ def filled(admin):
 def test_a_namespace_is_created_from_a_schema_file(run, admin, tmp_path):
     name, file = unique(), tmp_path / "schema.json"
     field = {"name": "day", "type": {"type": "utf8"}, "nullable": True}
-    file.write_text(json.dumps({"fields": [field | {"metadata": {"lance:field_id": "0"}}]}))
+    file.write_text(json.dumps({"fields": [field]}))
     run("namespace", "create", name, "--partition-by", "day", "--schema", file)
     assert admin.partitions(name) == []
     assert "exists" in run("namespace", "create", name, fails=True)
@@ -52,6 +52,8 @@ def test_a_query_filters_searches_and_keeps_text_harmless(run, filled):
     assert shown.split() == ["id", "agent", "2", r"\u{1b}[2J"]
     lines = run("query", filled, "--vector", "-1,0", "--limit", 2, "--json").splitlines()
     assert [json.loads(line)["id"] for line in lines] == [0, 1]
+    found = run("query", filled, "--text", "b", "--text-columns", "agent", "--json")
+    assert json.loads(found)["id"] == 1
     assert "nothing" in run("query", filled, "--filter", "nothing = 1", fails=True)
 
 
@@ -113,8 +115,9 @@ def test_import_reads_files_as_people_save_them(run, memory, tmp_path, form):
         (f'[{FIRST},\n\n{{"text": "x", "expires_at": 5}}]'.encode(), "line 3: expires_at"),
         ((f"{FIRST}\n" * 1500 + '{"txet": "x"}').encode(), "line 1501: txet"),
         (FIRST.encode("utf-16"), "not UTF-8"),
+        (f'{FIRST}\n{{"text": "x", "tenant": "other"}}\n{FIRST}'.encode(), "line 2: "),
     ],
-    ids=["syntax", "array", "late", "utf-16"],
+    ids=["syntax", "array", "late", "utf-16", "foreign"],
 )
 def test_a_bad_file_is_located_and_imports_nothing(run, memory, tmp_path, content, words):
     (file := tmp_path / "in.jsonl").write_bytes(content)

@@ -254,3 +254,46 @@ def test_lance_context_reads_what_pennon_wrote(open_server):
         ("one", "acme"),
         ("two", "acme"),
     ]
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_owners_stay_apart_when_a_layout_drops_their_key(admin, space, acme, moved):
+    acme.add({"id": "a", "external_id": "e", "text": "of acme"})
+    admin.partition(space, "evolve", partition_by="source")
+    if moved:
+        admin.partition(space, "repartition")
+    everyone = Memory(admin, space)
+    everyone.upsert({"tenant": "other", "external_id": "e", "text": "of other"})
+    everyone.add({"tenant": "other", "id": "b", "supersedes_id": "a", "text": "trap"})
+    everyone.call("forget", ids=["b"])
+    assert everyone.texts() == ["of acme", "of other"]
+
+
+def test_neither_a_new_layout_nor_a_dropped_partition_revives_a_record(admin):
+    space = contexts.create(admin, "tenant, month(created_at) AS month")
+    memory = Memory(admin, f"{space}$tenant=acme")
+    memory.add({"id": "old", "text": "old", "session_id": "s1", "created_at": "2026-01-05"})
+    memory.add(
+        {"text": "new", "supersedes_id": "old", "session_id": "s2", "created_at": "2026-12-05"}
+    )
+    admin.partition(space, "evolve", partition_by="tenant, month(created_at) AS month, session_id")
+    assert memory.texts() == ["new"]
+    admin.table(f"{space}$month=12", "drop")
+    assert (memory.texts(), memory.texts(include_retired=True)) == ([], ["old"])
+
+
+@pytest.mark.parametrize("test", [None, {"eq": None}, {"in": ["s1", None]}])
+def test_a_misspelt_column_is_not_taken_for_a_missing_key(acme, test):
+    acme.add({"text": "kept", "session_id": "s2"})
+    with refused(codes.INVALID_INPUT, "sesion_id"):
+        acme.call("forget", filters={"sesion_id": test})
+    assert acme.texts(filters={"metadata.topic": test}) == ["kept"]
+
+
+def test_optimize_takes_turns_with_itself_and_with_upkeep(admin, space):
+    memory = Memory(admin, f"{space}$tenant=acme")
+    for _ in range(10):
+        memory.add(*({"text": f"note {n}"} for n in range(110)))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: admin.table(memory.id, "optimize"), range(3)))
+    assert admin.count(memory.id) == 1100

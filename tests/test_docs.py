@@ -54,7 +54,7 @@ def test_the_commands_of_the_manual_run(serve, directory, tmp_path):
     printed = run(server, ["sh", "-ec", "".join(shell)], tmp_path)
     assert '"code"' not in printed
     assert printed.count("Refunds take five days") == 2
-    assert printed.endswith("erased 1 rows of contexts$tenant=acme\n")
+    assert printed.endswith("erased contexts$tenant=acme; rows: 1\n")
 
 
 def test_the_settings_of_the_manual_start_a_server(serve, directory, tmp_path):

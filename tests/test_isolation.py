@@ -128,9 +128,18 @@ def test_no_route_reaches_a_neighbour_in_a_shared_partition(sts_server, spelling
     assert not served & {"RestoreTable", "CreateTableBranch", "CreateTableVersion", "DeclareTable"}
 
 
-def test_a_filter_never_runs_on_a_neighbour_s_rows(gateway_server):
-    world = World(gateway_server, "bucket(tenant, 1)")
-    api = world.admin.with_key(grant(world.name, "writer", tenant="acme"))
+@pytest.mark.parametrize("by", ["column", "hash"])
+def test_a_filter_never_runs_on_a_neighbour_s_rows(gateway_server, by):
+    world, own = World(gateway_server, "bucket(tenant, 1)"), {"tenant": "acme"}
+    if by == "hash":
+        # Lance cannot test a bucket, so here its scan does give the neighbour's rows.
+        world.admin.partition(world.name, "evolve", partition_by="bucket(tenant, 64) AS pool")
+        own = next(
+            {"pool": n}
+            for n in range(64)
+            if world.admin.count(f"{world.name}$pool={n}", "tenant = 'acme'")
+        )
+    api = world.admin.with_key(grant(world.name, "writer", **own))
     trap = "CAST(replace(tenant, 'acme', '1') AS INT) = 1"
     with refused(codes.INVALID_INPUT, MARKER):
         world.admin.count(world.name, trap)

@@ -69,10 +69,20 @@ def test_check_finds_each_kind_of_damage_and_changes_nothing(serve, directory):
     assert set(directory.files()) == {it for it in before if not it.startswith("left_over/")}
 
 
-def test_an_empty_root_is_not_called_healthy(tmp_path):
-    done = pennon("check", env={"PENNON_ROOT": str(tmp_path / "typo")})
+@pytest.mark.parametrize("command", ["check", "migrate"])
+@pytest.mark.parametrize("folder", ["typo", "."])
+def test_a_folder_that_is_no_root_is_refused(serve, tmp_path, command, folder):
+    serve(Directory(tmp_path / "data")).admin.create("t", rows([1]))
+    done = pennon(command, env={"PENNON_ROOT": str(tmp_path / folder)})
     assert done.returncode == 1
-    assert "typo" in done.stderr
+    assert "no catalog" in done.stderr
+
+
+def test_a_folder_that_is_not_pennon_s_is_no_orphan(serve, directory):
+    for root in [directory, Directory(directory.path / "inner")]:
+        serve(root).admin.create("t", rows([1]))
+    assert findings(directory) == []
+    assert "nothing was deleted" in pennon("check", *directory.flags, "--delete", "inner").stderr
 
 
 def test_a_listing_becomes_a_manifest(root):

@@ -100,7 +100,7 @@ def test_a_manifest_path_outside_the_table_is_refused(api):
     foreign, own = request["manifest_path"], Files(api, name).prefix
     climbing = f"{own}/../{foreign.removeprefix(own.rpartition('/')[0]).lstrip('/')}"
     for path in [foreign, f"/{foreign}", climbing, f"{own}2/{manifest_name(2)}"]:
-        with refused(codes.INVALID_INPUT):
+        with refused(codes.INVALID_INPUT, "" if path == climbing else "must lie in the table"):
             api.table(name, "version/create", version=2, manifest_path=path)
     assert api.versions(name) == [1]
     # The file is still where its owner put it.

@@ -5,10 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
+use lance_table::io::commit::VERSIONS_DIR;
 use serde::Serialize;
 
 use super::Catalog;
 use super::adoption::is_anchor;
+use super::deletions::is_drawn_at_random;
 use super::folders::v1_name;
 use super::locations::Claim;
 use super::mount::MOUNT;
@@ -59,6 +61,14 @@ impl Finding {
 }
 
 impl Catalog {
+    /// Whether the root has a manifest, Pennon's own state or a V1 table.
+    pub async fn exists(&self) -> Result<bool> {
+        let (root, rows) = (self.storage.root(), self.manifest().latest().await?);
+        Ok(root.child(MANIFEST_DIR).has_files().await?
+            || root.child(STATE_DIR).has_files().await?
+            || !self.folder_tables(&rows).await?.is_empty())
+    }
+
     /// Calls `tick` after each dataset.
     pub async fn check(self: &Arc<Self>, tick: &impl Fn()) -> Result<Vec<Finding>> {
         // Listed before the rows are read, so that a table made meanwhile is no orphan.
@@ -98,7 +108,7 @@ impl Catalog {
         for folder in folders.iter().filter(|folder| !mounted.contains(folder)) {
             let claim = Claim::new(self.stored_text(folder), folder);
             let is_known = claim.overlap(&root).or(claim.overlap(&pending)).is_some();
-            if !is_known && v1_name(&claim.stored).is_none() && folder.has_files().await? {
+            if !is_known && v1_name(&claim.stored).is_none() && is_leftover(folder).await? {
                 let advice = "no table has it; register it, or remove it with --delete".into();
                 findings.push(Finding { problem: Problem::Orphan, name: claim.stored, advice });
             }
@@ -119,6 +129,16 @@ impl Catalog {
     pub async fn delete_orphan(&self, name: &str) -> Result<()> {
         self.storage.root().join(name)?.delete_all().await
     }
+}
+
+/// Whether a folder is one that Pennon could have left: a dataset, the start of one, or a
+/// partitioned namespace. Any other is someone else's, perhaps a whole root.
+async fn is_leftover(folder: &Location) -> Result<bool> {
+    let name = folder.path().filename().unwrap_or_default();
+    if is_drawn_at_random(name) {
+        return Ok(folder.has_files().await? && !folder.child(STATE_DIR).has_files().await?);
+    }
+    folder.child(VERSIONS_DIR).has_files().await
 }
 
 async fn subfolders(parent: &Location) -> Result<Vec<Location>> {

@@ -185,7 +185,7 @@ impl Deletions {
     }
 }
 
-fn is_drawn_at_random(location: &str) -> bool {
+pub(super) fn is_drawn_at_random(location: &str) -> bool {
     let prefix = location.split_once('_').map_or("", |(prefix, _)| prefix);
     prefix.len() == 8
         && prefix.chars().all(|ch| ch.is_ascii_hexdigit())

@@ -203,9 +203,17 @@ impl Part {
     }
 
     async fn tend(&self, effort: Effort) -> Result<Optimized> {
-        if effort == Effort::Everything {
-            self.merge_log().await?;
-        }
+        let turn = self.table()?.upkeep_turn.clone();
+        let turn = match effort {
+            Effort::Everything => {
+                self.merge_log().await?;
+                turn.lock_owned().await
+            }
+            Effort::Due => {
+                let Ok(turn) = turn.try_lock_owned() else { return Ok(Optimized::default()) };
+                turn
+            }
+        };
         let part = self.refreshed().await?;
         let wanted = part.layout().map(|it| it.settings.indexes.clone()).unwrap_or_default();
         let Some(head) = part.head().await?.filter(|it| !table::is_sealed(it.manifest())) else {
@@ -216,7 +224,7 @@ impl Part {
             return Ok(Optimized::default());
         }
         let work = async move {
-            let wanted = &wanted;
+            let (wanted, _turn) = (&wanted, turn);
             let run = |mut dataset| async move {
                 let done = Chores::of(&dataset, wanted, effort).await?.run(&mut dataset).await?;
                 Ok((dataset, done))

@@ -40,7 +40,7 @@ struct Create {
     /// The length of the template's vectors
     #[arg(long, value_name = "NUMBER", requires = "template")]
     embedding_dim: Option<u32>,
-    /// The location of a dataset to take over as the first partition
+    /// A dataset to take over: a URI, an absolute path, or a path from the root
     #[arg(long, value_name = "LOCATION", requires = "partition_by")]
     adopt: Option<String>,
     /// Commit writes to several partitions as one; all writes then go through the server
@@ -187,7 +187,7 @@ impl Forget {
         let spinner = progress("erasing", None);
         client.post::<Value>(&["table", id, "drop"], &json!({})).await?;
         drop(spinner);
-        client.report(&doomed, |_| format!("erased {rows} rows of {}", harmless(id)));
+        client.report(&doomed, |_| format!("erased {}; rows: {rows}", harmless(id)));
         Ok(())
     }
 }

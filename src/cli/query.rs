@@ -24,9 +24,12 @@ pub struct Query {
     /// The columns to show, with commas between them
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     columns: Vec<String>,
-    /// Search by words; takes a full-text index
+    /// Search by words, in the columns that have a full-text index
     #[arg(long, value_name = "WORDS", conflicts_with = "vector")]
     text: Option<String>,
+    /// Search these columns for the words instead, with commas between them
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "text")]
+    text_columns: Vec<String>,
     /// Search by a vector, its numbers with commas between them
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',', allow_hyphen_values = true)]
     vector: Vec<f32>,
@@ -43,13 +46,15 @@ impl Query {
         if self.limit > MOST_TABLE_ROWS && !client.wants_json {
             return Err(Error::invalid(format!("add --json for over {MOST_TABLE_ROWS} rows")));
         }
+        let columns = (!self.text_columns.is_empty()).then_some(&self.text_columns);
+        let text = |words| json!({ "string_query": { "query": words, "columns": columns } });
         let body = json!({
             "k": self.limit,
             "filter": self.filter,
             "prefilter": true,
             "columns": (!self.columns.is_empty()).then(|| json!({ "column_names": self.columns })),
             "vector": { "single_vector": (!self.vector.is_empty()).then_some(&self.vector) },
-            "full_text_query": self.text.map(|words| json!({ "string_query": { "query": words } })),
+            "full_text_query": self.text.map(text),
         });
         let request = client.request(Method::POST, &["table", &self.id, "query"]);
         let mut reply = client.send(request.header(ACCEPT, JSON_LINES).json(&body)).await?;

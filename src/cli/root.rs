@@ -45,19 +45,21 @@ impl Root {
 
     async fn catalog(&self, read_only: bool) -> Result<Arc<Catalog>> {
         let storage = self.storage().await?;
-        if !storage.root().has_files().await? {
-            return Err(Error::invalid(format!(
-                "there is nothing at {:?}; check --root",
-                self.root
-            )));
-        }
         let Defaults { limits, upkeep } =
             Parser::try_parse_from(["pennon"]).map_err(Error::internal)?;
         // Longer than a server keeps versions, so that nothing is pruned which one may still read.
         let retention = Duration::from_hours(24);
         let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
         let tables = Tables::new(Location::uri);
-        Catalog::new(storage, &options, CredentialLife::None, tables, limits, upkeep).map(Arc::new)
+        let catalog =
+            Catalog::new(storage, &options, CredentialLife::None, tables, limits, upkeep)?;
+        if !catalog.exists().await? {
+            return Err(Error::invalid(format!(
+                "there is no catalog at {:?}; check --root",
+                self.root
+            )));
+        }
+        Ok(Arc::new(catalog))
     }
 }
 

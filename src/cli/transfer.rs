@@ -77,7 +77,22 @@ impl Import {
             let line = batch.get(position.parse::<usize>().ok()?)?.line;
             Some(format!("line {line}: {}", fault.trim_start_matches(['.', ':', ' '])))
         });
-        Err(located.map_or(error, |fault| self.fault(&fault)))
+        if let Some(fault) = located {
+            return Err(self.fault(&fault));
+        }
+        // The server has not said which record it refuses, if any. Halving the batch finds it.
+        match batch {
+            _ if !dry_run || batch.is_empty() => Err(error),
+            [only] => {
+                Box::pin(self.send(client, &[], true)).await?;
+                Err(self.fault(&format!("line {}: {error}", only.line)))
+            }
+            _ => {
+                let (first, second) = batch.split_at(batch.len() / 2);
+                Box::pin(self.send(client, first, true)).await?;
+                Box::pin(self.send(client, second, true)).await.and(Err(error))
+            }
+        }
     }
 
     fn fault(&self, fault: &dyn std::fmt::Display) -> Error {

@@ -48,9 +48,15 @@ pub(super) fn parse(filters: &Record, schema: &Schema) -> Result<Option<Expr>> {
                 }
             }
             _ => {
-                let key = name.strip_prefix("metadata.").unwrap_or(name);
-                on_metadata
-                    .extend(tests(name, given)?.into_iter().map(|test| (key.to_owned(), test)));
+                let (key, tests) = (name.strip_prefix("metadata."), tests(name, given)?);
+                // With a misspelt column, this would pass every record.
+                if key.is_none() && tests.iter().any(|test| test.holds(&Value::Null)) {
+                    return Err(Error::invalid(format!(
+                        "in filters, {name:?} is no column; to test a key of metadata for null, write \"metadata.{name}\""
+                    )));
+                }
+                let key = key.unwrap_or(name);
+                on_metadata.extend(tests.into_iter().map(|test| (key.to_owned(), test)));
             }
         }
     }

@@ -73,8 +73,9 @@ impl Store {
             .map(|(_, count)| count)
     }
 
-    /// Has each record that one of these supersedes say so itself, or it would show again.
-    async fn mark_predecessors(&self, test: &Expr) -> Result<()> {
+    /// Has each record that one of these supersedes say so itself, or it would show again when its
+    /// successor goes, or when a new layout gives the two different owners.
+    pub(super) async fn mark_predecessors(&self, test: &Expr) -> Result<()> {
         let schema = &self.layout.arrow_schema;
         let successors = Filter::of(test.clone().and(ident(SUPERSEDES).is_not_null()));
         let (bound, owner) = (successors.bind(schema)?, self.owner_columns());

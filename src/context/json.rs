@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, Float64Array, LargeBinaryArray,
-    ListArray, RecordBatch, StringArray, StructArray,
+    ListArray, RecordBatch, StringArray, StructArray, new_null_array,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::{cast, cast_with_options};
@@ -23,6 +23,9 @@ type Fault = String;
 
 /// A fault names the field, but not the position: convert one value alone to find that.
 pub(super) fn column(field: &Field, values: &[&Value]) -> Result<ArrayRef, Fault> {
+    if values.iter().all(|value| value.is_null()) {
+        return Ok(new_null_array(field.data_type(), values.len()));
+    }
     if field.name() == METADATA {
         let texts = values.iter().map(|value| (!value.is_null()).then(|| value.to_string()));
         return cast(&texts.collect::<StringArray>(), field.data_type())

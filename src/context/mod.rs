@@ -75,9 +75,11 @@ impl Store {
     }
 
     /// The columns that say whose a record is. An id or an external id is unique among their values.
+    /// A key of an older spec still counts, or a new layout would merge the records of two owners.
     fn owner_columns(&self) -> Vec<String> {
         let fields = self.layout.arrow_schema.fields().iter().map(|field| field.name());
-        let is_key = |name: &&String| self.layout.newest.columns().any(|key| key == *name);
+        let is_key =
+            |name: &&String| self.layout.specs().any(|spec| spec.columns().any(|key| key == *name));
         fields
             .filter(is_key)
             .filter(|name| ![ID, EXTERNAL_ID, CREATED_AT].contains(&name.as_str()))

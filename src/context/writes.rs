@@ -10,7 +10,7 @@ use datafusion::logical_expr::{ident, lit};
 use futures::TryStreamExt;
 use serde_json::Value;
 
-use super::lifecycle::{CONTENT_TYPE, Key, STATUS, keys_in};
+use super::lifecycle::{CONTENT_TYPE, Key, STATUS, SUPERSEDES, keys_in};
 use super::{CREATED_AT, Contexts, EMBEDDING, EXTERNAL_ID, ID, Record, Store, TEXT, json};
 use crate::catalog::Target;
 use crate::error::{Error, Result};
@@ -90,7 +90,20 @@ impl Contexts {
         if self.embed(&store, &mut records).await? {
             rows = store.rows(&records).await?;
         }
-        self.lanes.submit(store, write, rows).await
+        let named = keys_in(&rows, &[SUPERSEDES.into()])?.into_iter().flatten().flatten();
+        let (superseded, target): (Vec<_>, _) = (named.map(lit).collect(), store.target.clone());
+        let ids = self.lanes.submit(store, write, rows).await?;
+        if !superseded.is_empty() {
+            // Reads hide the predecessors already, and the records are stored whatever comes of this.
+            let mark = async {
+                let store = Store::of(target.refreshed().await?)?;
+                store.mark_predecessors(&ident(SUPERSEDES).in_list(superseded, false)).await
+            };
+            if let Err(cause) = Box::pin(mark).await {
+                tracing::warn!(%cause, "superseded records were not marked");
+            }
+        }
+        Ok(ids)
     }
 
     /// Tells whether any record got an embedding.

@@ -82,11 +82,7 @@ impl Memory {
             &app.limits,
         )?;
         trail.note(|facts| facts.id = Some(id.clone()));
-        Ok(Call {
-            caller: self.caller.clone(),
-            id,
-            body: read_as("the arguments", arguments.into())?,
-        })
+        Ok(Call { caller: self.caller.clone(), id, body: read_as("the input", arguments.into())? })
     }
 
     async fn run(&self, tool: &str, mut arguments: Fields) -> Result<Option<Value>> {

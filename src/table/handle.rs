@@ -41,6 +41,8 @@ pub struct Table {
     pub(super) commit_turn: Mutex<()>,
     /// Taken before that, by a change that must be worked out again whenever it loses.
     pub change_turn: Arc<Mutex<()>>,
+    /// Held by upkeep, two runs of which would rewrite the same fragments.
+    pub upkeep_turn: Arc<Mutex<()>>,
     /// Work that writes rows anew holds this for reading, and gives way to whoever erases them.
     rewriting: RwLock<()>,
     erasing: Notify,
@@ -111,6 +113,7 @@ impl Tables {
                 latest: ArcSwapOption::empty(),
                 commit_turn: Mutex::default(),
                 change_turn: Arc::default(),
+                upkeep_turn: Arc::default(),
                 rewriting: RwLock::default(),
                 erasing: Notify::new(),
             }))
