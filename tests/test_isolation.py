@@ -133,12 +133,10 @@ def test_a_filter_never_runs_on_a_neighbour_s_rows(gateway_server, by):
     world, own = World(gateway_server, "bucket(tenant, 1)"), {"tenant": "acme"}
     if by == "hash":
         # Lance cannot test a bucket, so here its scan does give the neighbour's rows.
-        world.admin.partition(world.name, "evolve", partition_by="bucket(tenant, 64) AS pool")
-        own = next(
-            {"pool": n}
-            for n in range(64)
-            if world.admin.count(f"{world.name}$pool={n}", "tenant = 'acme'")
-        )
+        layout = "bucket(tenant, 64) AS pool"
+        world.admin.partition(world.name, "evolve", partition_by=layout)
+        twin = World(gateway_server, layout)
+        own = twin.admin.partitions(twin.own)[0]["values"]
     api = world.admin.with_key(grant(world.name, "writer", **own))
     trap = "CAST(replace(tenant, 'acme', '1') AS INT) = 1"
     with refused(codes.INVALID_INPUT, MARKER):
