@@ -53,7 +53,8 @@ def properties(url: str, key: str) -> dict[str, str]:
 @contextmanager
 def serve(root: str, admin_key: str) -> Iterator[str]:
     """Runs a server on a free port, and gives its URL."""
-    command = [PENNON, "serve", "--root", root, "--listen", "127.0.0.1:0", "--log", "error"]
+    command = [PENNON, "serve", "--root", root, "--listen", "127.0.0.1:0"]
+    command += ["--log", "error", "--audit-log", "off"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PENNON_")}
     env["PENNON_ADMIN_KEY"] = admin_key
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:

@@ -17,3 +17,4 @@ def test_the_demo_searches_as_one_tenant_and_is_refused_on_the_other():
     assert "acme  Refunds take five days" in demo.stdout
     assert "secret discount" not in demo.stdout
     assert demo.stdout.count("refused (403") == 4
+    assert '"audit"' not in demo.stderr

@@ -147,7 +147,7 @@ def test_a_filter_never_runs_on_a_neighbour_s_rows(gateway_server, by):
         api.count(world.name, "true) OR (true")
     api.table(world.name, "update", predicate=trap, updates=[["source", "'x'"]])
     api.table(world.name, "delete", predicate=trap)
-    assert (api.count(world.name), world.neighbour.records()) == (0, world.before)
+    assert (world.admin.count(world.own), world.neighbour.records()) == (0, world.before)
 
 
 def test_text_scores_say_nothing_of_a_neighbour_s_rows(gateway_server):
