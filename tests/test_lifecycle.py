@@ -134,8 +134,11 @@ def test_upkeep_compacts_and_prunes_what_has_changed_and_nothing_else(serve, dir
     for n in range(20):
         admin.insert(name, rows([n], "busy"))
     busy = f"{name}$tenant=busy"
+    wait_until(
+        lambda: admin.table(busy, "stats")["fragment_stats"]["num_fragments"] < 8,
+        "fragments are joined",
+    )
     wait_until(lambda: len(admin.versions(busy)) == 1, "old versions are pruned")
-    assert admin.table(busy, "stats")["fragment_stats"]["num_fragments"] < 8
     assert admin.count(busy) == 20
     assert {path: it for path, it in directory.files().items() if folder in path} == quiet
 
