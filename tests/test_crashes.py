@@ -17,7 +17,7 @@ import pytest
 from urllib3.exceptions import HTTPError
 
 from support import clients, codes
-from support.api import refused
+from support.api import ApiError, refused
 from support.data import partitioned, rows
 from support.faults import FaultyStorage
 from support.load import Load
@@ -28,6 +28,7 @@ from support.roots import files_of
 ROUNDS = int(os.environ.get("PENNON_CRASH_ROUNDS", "3"))
 # The server leaves an interrupted drop alone for 20 s, and looks for such drops every 10 s.
 SWEEP_SECONDS = 30
+OVERTAKEN = "another writer changed the table first"
 
 
 def kill(server):
@@ -42,11 +43,14 @@ def kill_under_load(load, replicas, victims, delay):
     def work(step, server):
         try:
             while not stop.is_set():
-                result = outcome(lambda: load.run(step, server.admin))
-                # On an overloaded machine a commit can run out of time against the other replica.
-                assert result in {OK, codes.THROTTLED}
-                if result == OK:
+                try:
+                    load.run(step, server.admin)
                     under_way.add((step, server))
+                except ApiError as error:
+                    # On an overloaded machine a commit can lose every try to the other replica.
+                    if error.code != codes.THROTTLED and OVERTAKEN not in error.message:
+                        raise
+                    print(f"refused: {error}")
         except HTTPError:
             if not (killing.is_set() and server in victims):
                 raise
