@@ -21,7 +21,7 @@ CARGO := $(if $(PROTOC_IF_MISSING),PATH="$$PATH:$(CURDIR)/$(TOOLS)/bin" )cargo
 BUILD_IF_NEEDED := $(if $(PENNON_BIN),,build)
 BIN := $(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/debug/pennon)
 
-.PHONY: wheel fuzz test-ray bench soak wrk release demo test test-rust test-python crash simulate fuzz-api lint lint-rust lint-python build openapi tools pins
+.PHONY: wheel fuzz test-ray bench soak wrk release demo test test-rust test-python crash simulate fuzz-api lint lint-imports lint-rust lint-python build openapi tools pins
 .DELETE_ON_ERROR:
 
 demo: $(BUILD_IF_NEEDED) $(VENV)/clients.installed
@@ -90,7 +90,10 @@ fuzz-api: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 		PENNON_VIRTUAL_SEEDS=$(PENNON_VIRTUAL_SEEDS) $(VENV)/bin/pytest --timeout 0 \
 		tests/test_schemathesis.py tests/test_differential.py tests/test_virtual_property.py $(PYTEST_ARGS)
 
-lint: lint-python lint-rust
+lint: lint-imports lint-python lint-rust
+
+lint-imports:
+	$(PYTHON) scripts/check_imports.py
 
 lint-rust: $(PROTOC_IF_MISSING)
 	$(CARGO) fmt --check
