@@ -44,7 +44,7 @@ test-ray: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	$(PYTHON) -m venv $(TOOLS)/ray
 	$(TOOLS)/ray/bin/python -m pip install --quiet --no-compile --no-deps -r requirements/ray.txt
 	PENNON_BIN="$(BIN)" RAY_PYTHON="$(CURDIR)/$(TOOLS)/ray/bin/python" \
-		$(VENV)/bin/pytest tests/test_examples.py -k ray
+		$(VENV)/bin/pytest tests/clients/test_examples.py -k ray
 
 BENCH = PENNON_BIN="$(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/release/pennon)" \
 	PYTHONPATH=tests $(VENV)/bin/python -m benches
@@ -67,7 +67,7 @@ PENNON_SIM_SEEDS ?= 100
 crash: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	$(FETCH) minio $(TOOLS)/minio
 	PENNON_BIN="$(BIN)" PENNON_CRASH_ROUNDS=$(PENNON_CRASH_ROUNDS) \
-		$(VENV)/bin/pytest -rP tests/test_crashes.py $(PYTEST_ARGS)
+		$(VENV)/bin/pytest -rP tests/resilience/test_crashes.py $(PYTEST_ARGS)
 
 simulate: $(PROTOC_IF_MISSING)
 	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib manifest::simulation
@@ -88,7 +88,7 @@ fuzz-api: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	PENNON_BIN="$(BIN)" PENNON_SEED=$(PENNON_SEED) PENNON_FUZZ_EXAMPLES=$(PENNON_FUZZ_EXAMPLES) \
 		PENNON_DIFFERENTIAL_STEPS=$(PENNON_DIFFERENTIAL_STEPS) \
 		PENNON_VIRTUAL_SEEDS=$(PENNON_VIRTUAL_SEEDS) $(VENV)/bin/pytest --timeout 0 \
-		tests/test_schemathesis.py tests/test_differential.py tests/test_virtual_property.py $(PYTEST_ARGS)
+		tests/property $(PYTEST_ARGS)
 
 lint: lint-imports lint-python lint-rust
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from support.process import environment
 from support.server import binary
 
-PROJECT = Path(__file__).parents[1]
+PROJECT = Path(__file__).parents[2]
 PAGES = [
     path for pattern in ["*.md", "docs/*.md", "migrations/*.md"] for path in PROJECT.glob(pattern)
 ]
