@@ -18,7 +18,17 @@ from lance_namespace import (
 
 from support import clients, codes
 from support.api import grant, refused
-from support.data import SCHEMA, encoded, ids, partition_values, partitioned, rows, rows_of
+from support.data import (
+    SCHEMA,
+    WIDE,
+    encoded,
+    ids,
+    partition_values,
+    partitioned,
+    rows,
+    rows_of,
+    unique,
+)
 from support.process import wait_until
 from support.roots import Directory
 
@@ -237,3 +247,9 @@ def test_a_root_that_is_itself_partitioned_is_served(serve, directory):
     assert ids(clients.dataset(acme, "tenant=acme").to_table()) == [0, 3]
     with refused(codes.DENIED):
         acme.count("tenant=globex")
+
+
+def test_a_misspelt_partition_by_makes_no_plain_namespace(admin):
+    properties = {"arrow_schema": encoded(WIDE), "partitioned_by": "tenant"}
+    with refused(codes.INVALID_INPUT, "partition_by"):
+        admin.namespace(unique(), "create", properties=properties)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from support import clients, codes
-from support.api import arrow_stream, grant, refused
+from support.api import arrow_stream, grant, path_id, refused
 from support.data import SCHEMA, ids, partition_values, partitioned, rows, rows_of
 from support.process import wait_until
 from support.roots import files_of
@@ -165,3 +165,15 @@ def test_drop_table_refuses_an_empty_selector_and_a_missing_partition(admin, con
     with refused(codes.TABLE_NOT_FOUND):
         admin.table([contexts, "tenant=acme", "agent=missing"], "drop")
     assert admin.count(contexts) == 1
+
+
+def test_a_drop_takes_no_more_than_it_names(admin):
+    name = partitioned(admin, "tenant, agent")
+    admin.insert(name, rows_of(("acme", "a"), ("acme", "b")))
+    with refused(codes.INVALID_INPUT, "selector", "twice"):
+        path = f"/v1/table/{path_id(name)}/drop"
+        admin.call("POST", path, {"selector": {"tenant": "acme"}}, selector={"agent": "a"})
+    with refused(codes.INVALID_INPUT, "empty"):
+        admin.with_key(grant(name, "admin", tenant="acme")).table(name, "drop")
+    admin.with_key(grant(name, "admin", tenant="acme", agent="a")).table(name, "drop")
+    assert partition_values(admin, name) == [("b", "acme")]

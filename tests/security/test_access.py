@@ -219,3 +219,19 @@ def test_each_grant_of_a_key_keeps_its_own_role(admin):
     with refused(codes.DENIED):
         key.insert([name, "tenant=globex"], rows([4], "globex"))
     assert [key.count([name, f"tenant={tenant}"]) for tenant in ["acme", "globex"]] == [2, 1]
+
+
+@pytest.mark.parametrize("header", [{"origin": "https://site.example"}, {"host": "site.example"}])
+def test_a_web_page_cannot_call_a_server_without_keys(open_server, header):
+    api, name = open_server.admin, unique()
+    error = ApiError(api.send("POST", f"/v1/namespace/{name}/create", {}, headers=header))
+    assert error.code == codes.DENIED
+    assert name not in api.namespaces()
+
+
+def test_a_selector_grant_on_a_parent_can_browse_to_its_partitions(admin, ns):
+    admin.namespace(f"{ns}$eu", "create")
+    admin.insert(partitioned(admin, name=f"{ns}$eu$memory"), rows_of(("acme", "a"), ("b", "a")))
+    acme = admin.with_key(grant(ns, "reader", tenant="acme"))
+    assert (acme.namespaces(ns), acme.namespaces(f"{ns}$eu")) == (["eu"], ["memory"])
+    assert acme.tables(f"{ns}$eu$memory") == ["tenant.acme"]

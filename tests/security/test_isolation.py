@@ -6,6 +6,7 @@ from lance_namespace import ListNamespacesRequest
 from support import clients, codes, contexts, routes
 from support.api import Api, grant, refused
 from support.contexts import Memory
+from support.data import partitioned, rows_of
 
 MARKER = "zq-marker-of-the-neighbour"
 ROLES = ["reader", "writer", "admin"]
@@ -170,3 +171,17 @@ def test_a_tenant_s_admin_cannot_adopt_a_neighbour_s_files(gateway_server):
     location = world.admin.table(world.neighbour.id, "describe")["location"]
     with refused(codes.DENIED, "location"):
         api.table(f"{world.name}$tenant=new", "register", location=location)
+
+
+def test_a_shared_bucket_shows_no_value_of_a_neighbour(admin):
+    name = partitioned(admin, "bucket(tenant, 1) AS shard, agent")
+    admin.insert(name, rows_of(("acme", "a"), ("globex", "merger")))
+    acme = admin.with_key(grant(name, "reader", tenant="acme"))
+    assert (acme.all_tables(), acme.tables(f"{name}$shard=0"), acme.partitions(name)) == (
+        [],
+        [],
+        [],
+    )
+    with refused(codes.NAMESPACE_NOT_FOUND):
+        acme.namespace(f"{name}$agent=merger", "exists")
+    assert acme.count(name) == 1

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from support import codes
-from support.api import arrow_stream, refused
-from support.data import partitioned, rows, rows_of, unique
+from support.api import arrow_stream, grant, refused
+from support.data import WIDE, partitioned, rows, rows_of, unique
 from support.roots import Directory
 from support.server import Server
 
@@ -22,6 +22,7 @@ LIMITS = {
     "--max-partitions": 5,
     "--max-new-partitions": 3,
 }
+ONE_LONG_TEXT = pa.DictionaryArray.from_arrays(pa.array([0] * 5000, pa.int8()), ["x" * 100_000])
 
 
 @pytest.fixture(scope="module")
@@ -143,3 +144,22 @@ def test_partitions_are_limited_per_request_and_per_namespace(api):
         api.table([name, "tenant=f"], "declare")
     api.table([name, "tenant=a"], "drop")
     api.table([name, "tenant=f"], "declare")
+
+
+@pytest.mark.parametrize(
+    "small",
+    [pa.table({"tenant": pa.nulls(7_000_000)}), pa.table({"text": ONE_LONG_TEXT})],
+    ids=["nulls", "dictionary"],
+)
+def test_a_batch_is_measured_as_it_will_be_once_filled_in(admin, small):
+    name = partitioned(admin, schema=WIDE)
+    with refused(codes.INVALID_INPUT, "--max-batch-bytes"):
+        admin.insert(name, small)
+    assert admin.partitions(name) == []
+
+
+def test_properties_and_grants_are_bounded(admin, ns):
+    with refused(codes.INVALID_INPUT, "64 KiB"):
+        admin.table(f"{ns}$t", "declare", properties={"note": "x" * 70_000})
+    with refused(codes.INVALID_INPUT, "--max-name-bytes"):
+        admin.with_key(grant("x" * 70_000, "reader"))

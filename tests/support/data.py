@@ -17,6 +17,7 @@ SCHEMA = pa.schema(
         ("vector", pa.list_(pa.float32(), 2)),
     ]
 )
+WIDE = pa.schema({"tenant": pa.string(), "text": pa.string(), "v": pa.list_(pa.float32(), 1536)})
 
 
 def unique(stem: str = "ns") -> str:
