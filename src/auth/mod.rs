@@ -2,16 +2,16 @@
 //!
 //! A [`Scope`] is the proof of both, and only this module can make one.
 
+mod authenticator;
 mod grant;
-mod keys;
 mod oidc;
 mod scope;
 mod signing;
 mod templates;
 mod tokens;
 
+pub use authenticator::{Authenticator, KeyInfo, NewKey};
 pub use grant::{Grant, Role};
-pub use keys::{Authenticator, KeyInfo, NewKey};
 pub use oidc::OidcOptions;
 pub use scope::{Proof, Scope, denied};
 pub use signing::signing_key;

@@ -8,8 +8,8 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::authenticator::MOST_GRANTS;
 use super::grant::{Grant, Role};
-use super::keys::MOST_GRANTS;
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, SelectorText};
 

@@ -3,18 +3,19 @@
 //! Reads and commits are linearizable across all processes that share the folder, an acknowledged
 //! commit is durable, and a read never writes. `docs/manifest.md` describes the protocol.
 
+mod attempt;
 mod codec;
 mod columns;
-mod commit;
+mod committer;
 mod compact;
-mod draft;
 mod edit;
 mod entry;
 mod folder;
 mod fragment;
 mod header;
-mod land;
 mod load;
+mod lock;
+mod pending;
 mod probes;
 mod prune;
 #[cfg(test)]
@@ -23,7 +24,6 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 mod tracker;
-mod turn;
 mod version;
 
 use std::sync::{Arc, OnceLock};
@@ -33,7 +33,7 @@ pub use edit::Edit;
 pub use entry::{Entry, Kind};
 pub use snapshot::Snapshot;
 
-use self::commit::Queue;
+use self::committer::Queue;
 use self::folder::Folder;
 use self::probes::Probes;
 use self::tracker::Tracker;

@@ -14,9 +14,9 @@ use sha2::Sha256;
 use tokio::sync::Mutex;
 
 use super::Access;
-use super::lease::with_expiry;
+use super::credentials::with_expiry;
+use super::issuer::{Issued, Issuer, Session};
 use super::options::VendingOptions;
-use super::sessions::{Issued, Issuer, Session};
 use crate::error::{Error, Result};
 use crate::outbound;
 use crate::storage::AzureSettings;

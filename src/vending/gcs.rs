@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Access;
-use super::lease::with_expiry;
+use super::credentials::with_expiry;
+use super::issuer::{Issued, Issuer, Session};
 use super::options::VendingOptions;
-use super::sessions::{Issued, Issuer, Session};
 use crate::error::{Error, Result};
 use crate::outbound;
 use crate::storage::GcsSettings;

@@ -4,13 +4,13 @@
 //! arranged the request fails: there is no fallback to wider credentials.
 
 mod azure;
+mod credentials;
 mod gateway;
 mod gcs;
-mod lease;
+mod issuer;
+mod mapping;
 mod options;
 mod policy;
-mod routes;
-mod sessions;
 mod sts;
 #[cfg(test)]
 mod tests;
@@ -23,12 +23,12 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 
 pub use gateway::Gateway;
+pub use mapping::Address;
 pub use options::VendingOptions;
-pub use routes::Address;
 
-use self::lease::Lease;
-use self::routes::{Mechanism, Route, Routes};
-use self::sessions::Session;
+use self::credentials::Lease;
+use self::issuer::Session;
+use self::mapping::{Mechanism, Route, Routes};
 use self::ticket::{Signer, Ticket};
 use crate::error::{Error, Result};
 use crate::secret::Secret;

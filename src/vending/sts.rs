@@ -9,10 +9,10 @@ use aws_sdk_sts::config::{BehaviorVersion, Region};
 use aws_sdk_sts::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_sts::operation::assume_role::AssumeRoleError;
 
-use super::lease::Lease;
+use super::credentials::Lease;
+use super::issuer::{Issued, Issuer, Session};
 use super::options::VendingOptions;
 use super::policy::Policy;
-use super::sessions::{Issued, Issuer, Session};
 use crate::error::{Error, Result};
 use crate::secret::Secret;
 use crate::storage::S3Settings;

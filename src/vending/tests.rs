@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use rand::Rng;
 use rand::rngs::StdRng;
 
-use super::lease::epoch_millis;
+use super::credentials::epoch_millis;
 use super::*;
 
 const HOLDER: Holder<'static> =

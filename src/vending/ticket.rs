@@ -11,7 +11,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::Access;
-use super::lease::epoch_millis;
+use super::credentials::epoch_millis;
 use crate::error::{Error, Result};
 use crate::secret::Secret;
 

@@ -2,9 +2,9 @@
 
 mod commits;
 mod failures;
-mod sharing;
+mod interop;
+mod maintenance;
 mod snapshots;
-mod upkeep;
 
 use std::ops::Range;
 use std::sync::Arc;

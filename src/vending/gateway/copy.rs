@@ -4,8 +4,8 @@ use object_store::path::Path;
 use object_store::{CopyMode, CopyOptions, ObjectStoreExt, PutMode};
 use s3s::S3Result;
 
-use super::door::Pass;
-use super::faults::{on_copy, on_read, on_write};
+use super::auth::Pass;
+use super::errors::{on_copy, on_read, on_write};
 use super::read::{Conditions, open};
 use super::write::Writer;
 use crate::storage::Backend;

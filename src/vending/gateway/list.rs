@@ -7,10 +7,10 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use s3s::dto::{CommonPrefix, ListObjectsV2Input, ListObjectsV2Output, Object};
 use s3s::{S3Result, s3_error};
 
-use super::door::Pass;
+use super::auth::Pass;
 use super::read::etag;
 use crate::storage::{Page, PageRequest};
-use crate::vending::routes::below;
+use crate::vending::mapping::below;
 
 const MAX_KEYS: i32 = 1000;
 

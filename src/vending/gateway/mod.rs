@@ -1,14 +1,14 @@
 //! Pennon's own S3 endpoint, which puts any root behind credentials for one prefix.
 //!
-//! `s3s` speaks the protocol and checks signatures. A request then gets a [`door::Pass`] for one
+//! `s3s` speaks the protocol and checks signatures. A request then gets a [`auth::Pass`] for one
 //! table, and the operations reach storage only through that. Nothing is kept between requests,
 //! so any replica can serve any of them.
 
+mod auth;
 mod body;
 mod budget;
 mod copy;
-mod door;
-mod faults;
+mod errors;
 mod list;
 mod operations;
 mod read;
@@ -24,12 +24,12 @@ use axum::response::{IntoResponse, Response};
 use s3s::config::{S3Config, StaticConfigProvider};
 use s3s::service::{S3Service, S3ServiceBuilder};
 
-use self::door::Door;
+use self::auth::Door;
 use self::operations::Operations;
 use self::uploads::Uploads;
 use self::write::Writer;
 use super::Standing;
-use super::routes::Routes;
+use super::mapping::Routes;
 use super::ticket::Signer;
 use crate::storage::{Backend, Location, Storage};
 
@@ -90,7 +90,7 @@ impl Gateway {
     }
 
     pub async fn serve(&self, request: Request) -> Response {
-        let screened = door::screen(&request);
+        let screened = auth::screen(&request);
         let (request, remainder) = body::metered(request);
         let reply = match screened {
             Ok(()) => self.service.call(request).await.ok(),

@@ -11,10 +11,10 @@ use s3s::dto::{self, ETagCondition};
 use s3s::{S3, S3Error, S3Request, S3Response, S3Result, s3_error};
 use tracing::Instrument;
 
+use super::auth::Pass;
 use super::body::Content;
 use super::copy::copy;
-use super::door::Pass;
-use super::faults::{on_copy, on_read};
+use super::errors::{on_copy, on_read};
 use super::list::list;
 use super::read::{Conditions, etag, open};
 use super::uploads::Uploads;

@@ -13,9 +13,9 @@ use object_store::{GetOptions, GetRange, GetResult, GetResultPayload, ObjectStor
 use s3s::dto::{self, ETag, ETagCondition, Timestamp, TimestampFormat};
 use s3s::{S3Error, S3Result};
 
+use super::auth::Pass;
 use super::body::Content;
-use super::door::Pass;
-use super::faults::{is_missing, on_read};
+use super::errors::{is_missing, on_read};
 use crate::error::{Error, Result};
 use crate::storage::Backend;
 

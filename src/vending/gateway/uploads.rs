@@ -16,16 +16,16 @@ use s3s::dto::{CompletedPart, ETag};
 use s3s::{S3Result, s3_error};
 use serde::{Deserialize, Serialize};
 
+use super::auth::Pass;
 use super::body::Content;
-use super::door::Pass;
-use super::faults::{invalid_part, is_missing, no_such_upload, on_upload, on_write};
+use super::errors::{invalid_part, is_missing, no_such_upload, on_upload, on_write};
 use super::read::etag;
 use super::write::Writer;
 use crate::error::{Error, Result};
 use crate::storage::Location;
 use crate::vending::Standing;
-use crate::vending::lease::epoch_millis;
-use crate::vending::routes::Routes;
+use crate::vending::credentials::epoch_millis;
+use crate::vending::mapping::Routes;
 
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 const SWEEP_EVERY: Duration = Duration::from_mins(10);

@@ -18,10 +18,10 @@ use object_store::{
 use s3s::dto::ETagCondition;
 use s3s::{S3Result, s3_error};
 
+use super::auth::Pass;
 use super::body::Content;
 use super::budget::{Budget, Space};
-use super::door::Pass;
-use super::faults::{is_missing, on_write};
+use super::errors::{is_missing, on_write};
 use super::read::condition_text;
 use crate::error::Error;
 use crate::storage::Backend;

@@ -18,7 +18,7 @@ use s3s::dto::CopySource;
 use s3s::{S3Error, S3Request, S3Result, s3_error};
 
 use crate::storage::Location;
-use crate::vending::routes::{Routes, below};
+use crate::vending::mapping::{Routes, below};
 use crate::vending::ticket::{Signer, Ticket};
 use crate::vending::{Access, Standing};
 

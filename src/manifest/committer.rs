@@ -10,13 +10,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::Instant;
 
+use super::attempt::{Landing, land};
 use super::compact::{self, Merge};
-use super::draft::Draft;
 use super::edit::Edit;
-use super::land::{Landing, land};
+use super::lock::Turn;
+use super::pending::Draft;
 use super::prune::Pruner;
 use super::tracker::{Tracker, View};
-use super::turn::Turn;
 use crate::error::{Error, Result};
 use crate::metrics::METRICS;
 

@@ -10,8 +10,8 @@ use sha2::{Digest, Sha256};
 
 use super::azure::Azure;
 use super::gcs::Gcs;
+use super::issuer::Sessions;
 use super::options::{Mode, VendingOptions};
-use super::sessions::Sessions;
 use super::sts::Sts;
 use crate::error::{Error, Result};
 use crate::storage::{Backend, Location, Storage, escape_path};

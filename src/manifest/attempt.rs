@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use futures::future::{join_all, join3};
 
-use super::draft::Draft;
 use super::folder::{Folder, Tag};
+use super::lock::Turn;
+use super::pending::Draft;
 use super::tracker::{Moment, Tracker, View};
-use super::turn::Turn;
 use super::version::Version;
 use crate::error::{Error, Result};
 
