@@ -6,53 +6,28 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
-use serde::{Deserialize, Serialize};
+use chrono::TimeDelta;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use utoipa::ToSchema;
 
 use super::grant::Grant;
+use super::key_info::KeyInfo;
+use super::new_key::{NewKey, beyond_own_grant};
 use super::oidc::{self, Oidc, OidcOptions};
 use super::scope::{Proof, Scope};
 use super::tokens::{self, NewToken, Tokens};
 use crate::error::{Error, Result};
-use crate::limits::Limits;
 use crate::manifest::{Entry, Kind, Manifest, ManifestOptions, Snapshot};
 use crate::secret::Secret;
 use crate::storage::Storage;
 
 /// How long a replica may go on accepting a key that another replica revoked.
 const REVOCATION_LAG: Duration = Duration::from_millis(1500);
-pub(super) const MOST_GRANTS: usize = 256;
 const RECOGNISED_KEYS: u64 = 10_000;
 /// The id of the administrator's key when it is given to the server instead of stored.
 const GIVEN_ADMIN: &str = "admin";
 
 type Hash = [u8; 32];
-
-/// All that is known of a key but its secret.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct KeyInfo {
-    pub id: String,
-    pub name: String,
-    pub grants: Vec<Grant>,
-    #[schema(value_type = String, format = DateTime)]
-    pub created_at: DateTime<Utc>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<String>, format = DateTime)]
-    pub expires_at: Option<DateTime<Utc>>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct NewKey {
-    pub name: String,
-    pub grants: Vec<Grant>,
-    /// Without it the key lasts as long as the caller's own.
-    #[schema(minimum = 1)]
-    pub ttl_seconds: Option<u32>,
-}
 
 pub struct Authenticator {
     stored: Manifest,
@@ -63,68 +38,6 @@ pub struct Authenticator {
     open_to_all: bool,
     tokens: Tokens,
     oidc: Option<Oidc>,
-}
-
-impl NewKey {
-    pub fn check(&self, caller: &Scope, limits: &Limits) -> Result<()> {
-        self.require_within(caller)?;
-        if !(1..=MOST_GRANTS).contains(&self.grants.len()) {
-            return Err(Error::invalid(format!("a key takes 1 to {MOST_GRANTS} grants")));
-        }
-        if self.grants.iter().any(|grant| grant.selector.0.len() > limits.max_id_segments) {
-            return Err(Error::invalid(
-                "a grant's selector has more keys than a namespace can have levels",
-            ));
-        }
-        if self.ttl_seconds == Some(0) {
-            return Err(Error::invalid("ttl_seconds must be at least 1, or left out"));
-        }
-        let names = self
-            .grants
-            .iter()
-            .flat_map(|grant| grant.namespace.iter().chain(grant.selector.0.keys()));
-        names.chain([&self.name]).try_for_each(|name| limits.check_name(name))
-    }
-
-    fn require_within(&self, caller: &Scope) -> Result<()> {
-        if caller.proof() == Proof::Token {
-            // Such a key would outlast the revocation of the token's own.
-            return Err(Error::Denied(
-                "a token cannot make keys; make a token with it instead".into(),
-            ));
-        }
-        let within = caller.is_admin_anywhere() && caller.administers(&self.grants);
-        within.then_some(()).ok_or_else(beyond_own_grant)
-    }
-}
-
-impl KeyInfo {
-    fn new(id: String, name: String, grants: Vec<Grant>) -> Self {
-        Self { id, name, grants, created_at: Utc::now().trunc_subsecs(3), expires_at: None }
-    }
-
-    pub(super) fn administrator(id: String) -> Self {
-        Self::new(id, "administrator".into(), vec![Grant::unrestricted()])
-    }
-
-    fn has_expired(&self) -> bool {
-        self.expires_at.is_some_and(|end| end <= Utc::now())
-    }
-
-    fn from_row(row: &Entry) -> Result<Self> {
-        serde_json::from_str(&row.property("key").unwrap_or_default())
-            .map_err(|cause| Error::internal(format!("key {} is damaged: {cause}", row.id())))
-    }
-
-    /// Draws a secret for this key, and gives the row that recognises it.
-    fn mint(&self) -> Result<(Secret, Entry)> {
-        let key = Secret::from(format!("pk_{}_{}", self.id, Secret::random().expose()));
-        let record = HashMap::from([
-            ("key".into(), serde_json::to_string(self).map_err(Error::internal)?),
-            ("sha256".into(), hex::encode(hash(key.expose()))),
-        ]);
-        Ok((key, Entry::namespace(&self.id).with_properties(&record)))
-    }
 }
 
 impl Authenticator {
@@ -157,7 +70,7 @@ impl Authenticator {
         {
             return Ok(None);
         }
-        let (key, row) = KeyInfo::administrator(random_id()).mint()?;
+        let (key, row) = generate_key(&KeyInfo::administrator(random_id()))?;
         let stored = self.stored.commit(move |keys| {
             if has_keys(keys) {
                 return Ok(false);
@@ -221,7 +134,7 @@ impl Authenticator {
         if !bool::from(stored.as_bytes().ct_eq(hex::encode(digest).as_bytes())) {
             return Ok(None);
         }
-        let scope = Scope::new(KeyInfo::from_row(&row)?, Proof::Key);
+        let scope = Scope::new(key_from_row(&row)?, Proof::Key);
         self.recognised.insert(digest, scope.clone());
         Ok(Some(scope))
     }
@@ -239,7 +152,7 @@ impl Authenticator {
         } else if let Some(subject) = id.strip_prefix(oidc::PREFIX) {
             self.oidc.as_ref().map(|_| KeyInfo::new(id.into(), subject.into(), grants.into()))
         } else {
-            self.row(id).await?.as_ref().map(KeyInfo::from_row).transpose()?
+            self.row(id).await?.as_ref().map(key_from_row).transpose()?
         };
         Ok(key
             .filter(|key| !key.has_expired())
@@ -263,7 +176,7 @@ impl Authenticator {
         let mut info = KeyInfo::new(random_id(), new.name, new.grants);
         let asked = new.ttl_seconds.map(|ttl| info.created_at + TimeDelta::seconds(ttl.into()));
         info.expires_at = asked.into_iter().chain(caller.key().expires_at).min();
-        let (key, row) = info.mint()?;
+        let (key, row) = generate_key(&info)?;
         self.stored.commit(move |keys| keys.put(row.clone())).await?;
         Ok((info.id, key))
     }
@@ -275,7 +188,7 @@ impl Authenticator {
         }
         let stored = self.stored.latest().await?;
         let rows = stored.children("", Kind::Namespace, None);
-        let mut keys = rows.map(KeyInfo::from_row).collect::<Result<Vec<_>>>()?;
+        let mut keys = rows.map(key_from_row).collect::<Result<Vec<_>>>()?;
         keys.retain(|key| caller.administers(&key.grants));
         keys.sort_by_key(|key| key.created_at);
         Ok(keys)
@@ -284,7 +197,7 @@ impl Authenticator {
     pub async fn revoke(&self, caller: &Scope, id: &str) -> Result<KeyInfo> {
         let (caller, id) = (caller.clone(), id.to_owned());
         let revoke = self.stored.commit(move |keys| {
-            match keys.remove(&id).as_ref().map(KeyInfo::from_row).transpose()? {
+            match keys.remove(&id).as_ref().map(key_from_row).transpose()? {
                 Some(key) if caller.administers(&key.grants) => Ok(key),
                 None if caller.is_unrestricted() => Err(Error::KeyNotFound(id.clone())),
                 _ => Err(beyond_own_grant()),
@@ -294,12 +207,19 @@ impl Authenticator {
     }
 }
 
-fn beyond_own_grant() -> Error {
-    Error::Denied(
-        "managing a key takes an admin grant that includes each of its grants; \
-         GET /v1/auth/whoami shows yours"
-            .into(),
-    )
+fn key_from_row(row: &Entry) -> Result<KeyInfo> {
+    serde_json::from_str(&row.property("key").unwrap_or_default())
+        .map_err(|cause| Error::internal(format!("key {} is damaged: {cause}", row.id())))
+}
+
+/// Generates the secret of a key. Returns the whole key, and the row that stores its hash.
+fn generate_key(info: &KeyInfo) -> Result<(Secret, Entry)> {
+    let key = Secret::from(format!("pk_{}_{}", info.id, Secret::random().expose()));
+    let record = HashMap::from([
+        ("key".into(), serde_json::to_string(info).map_err(Error::internal)?),
+        ("sha256".into(), hex::encode(hash(key.expose()))),
+    ]);
+    Ok((key, Entry::namespace(&info.id).with_properties(&record)))
 }
 
 fn hash(key: &str) -> Hash {

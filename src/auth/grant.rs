@@ -7,6 +7,9 @@ use utoipa::ToSchema;
 
 use crate::id::SelectorText;
 
+/// The most grants that a key or an OIDC caller can have.
+pub(super) const MOST_GRANTS: usize = 256;
+
 /// Each role includes the ones before it.
 #[derive(
     Debug,

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 use url::{Host, Url};
 
-use super::authenticator::KeyInfo;
+use super::key_info::KeyInfo;
 use super::scope::{Proof, Scope};
 use super::templates::Templates;
 use crate::error::{Error, Result};

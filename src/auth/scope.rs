@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::authenticator::KeyInfo;
 use super::grant::{Grant, Role};
+use super::key_info::KeyInfo;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone)]

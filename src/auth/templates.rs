@@ -8,8 +8,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::authenticator::MOST_GRANTS;
-use super::grant::{Grant, Role};
+use super::grant::{Grant, MOST_GRANTS, Role};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, SelectorText};
 

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use utoipa::ToSchema;
 
-use super::authenticator::KeyInfo;
 use super::grant::Grant;
+use super::key_info::KeyInfo;
 use super::scope::{Proof, Scope};
 use crate::error::{Error, Result};
 use crate::secret::Secret;

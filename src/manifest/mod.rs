@@ -10,6 +10,7 @@ mod committer;
 mod compact;
 mod edit;
 mod entry;
+mod file_names;
 mod folder;
 mod fragment;
 mod header;

@@ -11,10 +11,11 @@ use object_store::path::Path;
 use super::codec::{encode_deletions, encode_manifest};
 use super::compact::{Merge, absorb_small};
 use super::edit::Changes;
+use super::file_names::data_file_name;
 use super::folder::Folder;
 use super::fragment::Fragment;
 use super::header::Header;
-use super::prune::{announce_pruning, data_file_name};
+use super::prune::announce_pruning;
 use super::version::Version;
 use crate::error::{Error, Result};
 

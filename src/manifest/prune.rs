@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::codec::decode_manifest;
+use super::file_names::written_for;
 use super::folder::{DATA_DIR, Folder, Tag, parse_version};
 use super::tracker::{Tracker, View};
 use crate::error::Result;
@@ -60,23 +61,6 @@ fn announced_since(version: &LanceManifest) -> Option<u64> {
 /// file is deleted only if the version before it had the key.
 fn is_prunable(version: &LanceManifest) -> bool {
     announced_since(version).is_some_and(|since| since < version.version)
-}
-
-/// Names a commit's data file after its version, which tells pruning when it is an orphan.
-pub(super) fn data_file_name(version: u64) -> String {
-    format!("v{version}-{:016x}.lance", rand::random::<u64>())
-}
-
-/// The only version that can have introduced a file, if its name says.
-pub(super) fn written_for(path: &Path) -> Option<u64> {
-    let name = path.filename()?;
-    if let Some((version, _)) = name.strip_prefix('v').and_then(|n| n.split_once('-')) {
-        return version.parse().ok();
-    }
-    // A deletion file is `<fragment>-<version read>-<random>`.
-    let is_deletion = path.parts().any(|part| part.as_ref() == DELETIONS_DIR);
-    let read: u64 = name.split('-').nth(1)?.parse().ok()?;
-    read.checked_add(1).filter(|_| is_deletion)
 }
 
 /// The handle of the background task, which stops when this is dropped.

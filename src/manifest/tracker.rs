@@ -15,9 +15,9 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::file_names::written_for;
 use super::folder::{DATA_DIR, Folder, Tag, VersionFile};
 use super::load::load;
-use super::prune::written_for;
 use super::version::Version;
 use crate::error::{Error, Result};
 

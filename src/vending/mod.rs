@@ -3,6 +3,7 @@
 //! What is vended reaches the files below one location and nothing else. When that cannot be
 //! arranged the request fails: there is no fallback to wider credentials.
 
+mod access;
 mod azure;
 mod credentials;
 mod gateway;
@@ -20,8 +21,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use async_trait::async_trait;
-
+pub use access::{Access, Standing};
 pub use gateway::Gateway;
 pub use mapping::Address;
 pub use options::VendingOptions;
@@ -34,13 +34,6 @@ use crate::error::{Error, Result};
 use crate::secret::Secret;
 use crate::storage::{Location, Storage};
 
-/// What credentials allow. Writing includes reading.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
-pub enum Access {
-    Read,
-    Write,
-}
-
 /// Who is given credentials.
 #[derive(Clone, Copy, Debug)]
 pub struct Holder<'a> {
@@ -49,13 +42,6 @@ pub struct Holder<'a> {
     pub expires_at: Option<SystemTime>,
     /// How this client reaches Pennon, and so the gateway.
     pub server_url: &'a str,
-}
-
-/// What the gateway asks on every request, so that a revocation or a drop takes effect at once.
-#[async_trait]
-pub trait Standing: Send + Sync {
-    async fn key_is_valid(&self, key_id: &str) -> Result<bool>;
-    async fn table_is_live(&self, location: &Location) -> Result<bool>;
 }
 
 /// Tells clients where a table is and gives them credentials for it.
