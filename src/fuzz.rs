@@ -1,4 +1,4 @@
-//! A seeded mutation fuzzer for the tests named `fuzz_…`. `make fuzz` runs them for long.
+//! A seeded mutation fuzzer for the tests named `fuzz_…`. `make fuzz` runs many more iterations.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -52,7 +52,8 @@ impl Id {
         self.segments.last().map_or("", String::as_str)
     }
 
-    /// The key of this id's row, for an id outside every partitioned namespace.
+    /// The `object_id` of this id's manifest row. The id must lie outside every partitioned
+    /// namespace.
     pub fn object_id(&self) -> Result<String> {
         if let Some(name) = self.segments.iter().find(|name| name.contains(DELIMITER)) {
             return Err(Error::invalid(format!(

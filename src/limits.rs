@@ -1,4 +1,4 @@
-//! The bounds on what one request may ask. Each is a flag, and a refusal names that flag.
+//! Limits on what a request may ask for. Each is a flag, which the error for exceeding it names.
 
 use std::num::NonZeroU16;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The figures behind `/metrics`. No label ever holds a name that a user chose.
+//! The Prometheus metrics served at `/metrics`. No label ever holds a name that a user chose.
 
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
@@ -19,7 +19,7 @@ pub struct Metrics {
     pub requests: Family<Labels<2>, Histogram>,
     pub commit_batches: Histogram,
     pub commit_conflicts: Counter,
-    lookups: Family<Labels<2>, Counter>,
+    cache_lookups: Family<Labels<2>, Counter>,
     pub vends: Family<Labels<1>, Counter>,
     pub upkeep_lag: Gauge<f64, AtomicU64>,
 }
@@ -32,7 +32,7 @@ impl Metrics {
             }),
             commit_batches: Histogram::new(exponential_buckets(1.0, 4.0, 7)),
             commit_conflicts: Counter::default(),
-            lookups: Family::default(),
+            cache_lookups: Family::default(),
             vends: Family::default(),
             upkeep_lag: Gauge::default(),
         }
@@ -40,32 +40,32 @@ impl Metrics {
 
     pub fn look_up(&self, cache: &'static str, is_hit: bool) {
         let outcome = if is_hit { "hit" } else { "miss" };
-        self.lookups.get_or_create(&[("cache", cache), ("outcome", outcome)]).inc();
+        self.cache_lookups.get_or_create(&[("cache", cache), ("outcome", outcome)]).inc();
     }
 
     /// In the OpenMetrics text format.
     pub fn text(&self) -> Result<String> {
-        let mut all = Registry::with_prefix("pennon");
-        all.register("request_seconds", "Time until a reply begins", self.requests.clone());
-        all.register(
+        let mut registry = Registry::with_prefix("pennon");
+        registry.register("request_seconds", "Time until a reply begins", self.requests.clone());
+        registry.register(
             "commit_batch_size",
             "Changes in one catalog commit",
             self.commit_batches.clone(),
         );
-        all.register(
+        registry.register(
             "commit_conflicts",
             "Catalog commits lost to another writer",
             self.commit_conflicts.clone(),
         );
-        all.register("cache_lookups", "Look-ups in the caches", self.lookups.clone());
-        all.register("vends", "Credentials handed out", self.vends.clone());
-        all.register(
+        registry.register("cache_lookups", "Look-ups in the caches", self.cache_lookups.clone());
+        registry.register("vends", "Credentials handed out", self.vends.clone());
+        registry.register(
             "upkeep_lag_seconds",
             "Longest wait of a written partition for upkeep",
             self.upkeep_lag.clone(),
         );
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &all).map_err(Error::internal)?;
+        prometheus_client::encoding::text::encode(&mut text, &registry).map_err(Error::internal)?;
         Ok(text)
     }
 }

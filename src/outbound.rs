@@ -1,4 +1,6 @@
-//! Calls to services that the operator has named. No request chooses where they go.
+//! HTTP calls to external services, such as an identity provider or a cloud's token service.
+//!
+//! Their addresses come from the operator's configuration, never from a request.
 
 use std::time::Duration;
 
@@ -6,9 +8,9 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 
-const LARGEST_REPLY: usize = 64 << 20;
+const MAX_REPLY_BYTES: usize = 64 << 20;
 
-/// It follows no redirect, which would carry credentials elsewhere.
+/// An HTTP client that follows no redirects, since one could carry credentials elsewhere.
 pub fn client(timeout: Duration) -> Result<reqwest::Client> {
     let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
     builder
@@ -20,13 +22,13 @@ pub fn client(timeout: Duration) -> Result<reqwest::Client> {
 
 /// The body of a successful reply. An error never quotes one, since it may hold a secret.
 pub async fn body(request: reqwest::RequestBuilder) -> Result<Vec<u8>> {
-    let broken = |cause: reqwest::Error| {
+    let transport_error = |cause: reqwest::Error| {
         let cause = cause.without_url();
         let first: &dyn std::error::Error = &cause;
         let last = std::iter::successors(Some(first), |cause| cause.source()).last();
         Error::Unavailable(last.map(ToString::to_string).unwrap_or_default())
     };
-    let mut reply = request.send().await.map_err(broken)?;
+    let mut reply = request.send().await.map_err(transport_error)?;
     if !reply.status().is_success() {
         return Err(Error::Unavailable(format!(
             "{} answered {}",
@@ -35,9 +37,9 @@ pub async fn body(request: reqwest::RequestBuilder) -> Result<Vec<u8>> {
         )));
     }
     let mut body = Vec::new();
-    while let Some(chunk) = reply.chunk().await.map_err(broken)? {
+    while let Some(chunk) = reply.chunk().await.map_err(transport_error)? {
         body.extend_from_slice(&chunk);
-        if body.len() > LARGEST_REPLY {
+        if body.len() > MAX_REPLY_BYTES {
             return Err(Error::Unavailable("a service's reply is too large".into()));
         }
     }

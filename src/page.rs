@@ -1,4 +1,7 @@
-//! Paging by key: a token holds the last key shown, so a list stays whole while it changes.
+//! Keyset pagination for list routes.
+//!
+//! A page token holds the last key returned, so changes between pages neither skip nor repeat the
+//! items that stay.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -6,7 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use crate::error::{Error, Result};
 
 /// The size of a page when the caller asks for more, or sets no limit.
-const LARGEST_PAGE: usize = 10_000;
+const MAX_PAGE_SIZE: usize = 10_000;
 
 #[derive(Debug, Clone)]
 pub struct Paging {
@@ -25,9 +28,9 @@ impl Paging {
         let token = token.filter(|token| !token.is_empty());
         let after = token.map(|token| key_in(token).ok_or_else(bad_token)).transpose()?;
         let limit = limit
-            .map_or(Ok(LARGEST_PAGE), usize::try_from)
+            .map_or(Ok(MAX_PAGE_SIZE), usize::try_from)
             .map_err(|_| Error::invalid("limit must not be negative"))?
-            .min(LARGEST_PAGE);
+            .min(MAX_PAGE_SIZE);
         Ok(Self { after, limit })
     }
 

@@ -1,4 +1,4 @@
-//! Text that must never reach a log or an error.
+//! A wrapper for keys and passwords that keeps them out of logs and errors.
 
 use std::fmt;
 

@@ -1,7 +1,7 @@
-//! API keys: making, listing, revoking and recognising them.
+//! Authenticates callers, and creates, lists and revokes API keys.
 //!
-//! A key is `pk_<id>_<secret>`. Its record is a row of a manifest under `_pennon/`, which holds
-//! the SHA-256 of the key and never changes; revoking removes the row.
+//! A key is `pk_<id>_<secret>`. Its record is a row of the manifest in `_pennon/keys`, which holds
+//! the key's SHA-256 and never the key. A row never changes, and revoking the key deletes it.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 
 use super::grant::Grant;
 use super::key_info::KeyInfo;
-use super::new_key::{NewKey, beyond_own_grant};
+use super::new_key::{NewKey, cannot_manage_key};
 use super::oidc::{self, Oidc, OidcOptions};
 use super::scope::{Proof, Scope};
 use super::tokens::{self, NewToken, Tokens};
@@ -22,17 +22,17 @@ use crate::secret::Secret;
 use crate::storage::Storage;
 
 /// How long a replica may go on accepting a key that another replica revoked.
-const REVOCATION_LAG: Duration = Duration::from_millis(1500);
-const RECOGNISED_KEYS: u64 = 10_000;
+const MAX_REVOCATION_LAG: Duration = Duration::from_millis(1500);
+const MAX_CACHED_KEYS: u64 = 10_000;
 /// The id of the administrator's key when it is given to the server instead of stored.
-const GIVEN_ADMIN: &str = "admin";
+const ADMIN_KEY_ID: &str = "admin";
 
 type Hash = [u8; 32];
 
 pub struct Authenticator {
     stored: Manifest,
     /// Saves parsing a record on every request. A hit counts only while the row is there.
-    recognised: moka::sync::Cache<Hash, Scope>,
+    verified_keys: moka::sync::Cache<Hash, Scope>,
     admin: Scope,
     admin_hash: Option<Hash>,
     open_to_all: bool,
@@ -50,11 +50,11 @@ impl Authenticator {
         signing_key: &Secret,
         oidc: &OidcOptions,
     ) -> Result<Self> {
-        let options = ManifestOptions { max_staleness: REVOCATION_LAG, ..options.clone() };
+        let options = ManifestOptions { max_staleness: MAX_REVOCATION_LAG, ..options.clone() };
         Ok(Self {
             stored: Manifest::new(storage.state("keys"), options)?,
-            recognised: moka::sync::Cache::new(RECOGNISED_KEYS),
-            admin: Scope::new(KeyInfo::administrator(GIVEN_ADMIN.into()), Proof::Key),
+            verified_keys: moka::sync::Cache::new(MAX_CACHED_KEYS),
+            admin: Scope::new(KeyInfo::administrator(ADMIN_KEY_ID.into()), Proof::Key),
             admin_hash: admin_key.map(|key| hash(key.expose())),
             open_to_all,
             tokens: Tokens::new(signing_key)?,
@@ -104,7 +104,7 @@ impl Authenticator {
             return Ok(self.admin.clone());
         }
         let scope = match &self.oidc {
-            _ if key.starts_with(tokens::PREFIX) => match self.tokens.read(key) {
+            _ if key.starts_with(tokens::PREFIX) => match self.tokens.verify(key) {
                 Some(scope) if self.is_valid(&scope.key().id).await? => Some(scope),
                 _ => None,
             },
@@ -127,7 +127,7 @@ impl Authenticator {
         let Some(row) = self.row(id).await? else {
             return Ok(None);
         };
-        if let Some(scope) = self.recognised.get(&digest) {
+        if let Some(scope) = self.verified_keys.get(&digest) {
             return Ok(Some(scope));
         }
         let stored = row.property("sha256").unwrap_or_default();
@@ -135,7 +135,7 @@ impl Authenticator {
             return Ok(None);
         }
         let scope = Scope::new(key_from_row(&row)?, Proof::Key);
-        self.recognised.insert(digest, scope.clone());
+        self.verified_keys.insert(digest, scope.clone());
         Ok(Some(scope))
     }
 
@@ -144,10 +144,10 @@ impl Authenticator {
         Ok(self.resume(id, &[]).await?.is_some())
     }
 
-    /// The scope for work that a caller asked for with `grants`, if its key would be accepted now.
-    /// An identity provider is not asked again.
+    /// Rebuilds the scope of background work from the key id and grants of the caller who asked for
+    /// it. `None` if the key is no longer valid. An identity provider is not asked again.
     pub async fn resume(&self, id: &str, grants: &[Grant]) -> Result<Option<Scope>> {
-        let key = if id == GIVEN_ADMIN {
+        let key = if id == ADMIN_KEY_ID {
             (self.open_to_all || self.admin_hash.is_some()).then(|| self.admin.key().clone())
         } else if let Some(subject) = id.strip_prefix(oidc::PREFIX) {
             self.oidc.as_ref().map(|_| KeyInfo::new(id.into(), subject.into(), grants.into()))
@@ -184,7 +184,7 @@ impl Authenticator {
     /// The keys that the caller could have made, oldest first.
     pub async fn list(&self, caller: &Scope) -> Result<Vec<KeyInfo>> {
         if !caller.is_admin_anywhere() {
-            return Err(beyond_own_grant());
+            return Err(cannot_manage_key());
         }
         let stored = self.stored.latest().await?;
         let rows = stored.children("", Kind::Namespace, None);
@@ -195,12 +195,13 @@ impl Authenticator {
     }
 
     pub async fn revoke(&self, caller: &Scope, id: &str) -> Result<KeyInfo> {
-        let (caller, id) = (caller.clone(), id.to_owned());
+        let caller = caller.clone();
+        let id = id.to_owned();
         let revoke = self.stored.commit(move |keys| {
             match keys.remove(&id).as_ref().map(key_from_row).transpose()? {
                 Some(key) if caller.administers(&key.grants) => Ok(key),
                 None if caller.is_unrestricted() => Err(Error::KeyNotFound(id.clone())),
-                _ => Err(beyond_own_grant()),
+                _ => Err(cannot_manage_key()),
             }
         });
         revoke.await

@@ -1,4 +1,4 @@
-//! Grants: a role over everything below a namespace, perhaps narrowed to some partitions.
+//! Grants: a role over a namespace and all below it, optionally narrowed to some partitions.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::id::SelectorText;
 
 /// The most grants that a key or an OIDC caller can have.
-pub(super) const MOST_GRANTS: usize = 256;
+pub(super) const MAX_GRANTS: usize = 256;
 
 /// Each role includes the ones before it.
 #[derive(
@@ -62,7 +62,7 @@ impl Grant {
     }
 
     /// What both grants allow, if anything.
-    pub(super) fn shared_with(&self, other: &Self) -> Option<Self> {
+    pub(super) fn intersection(&self, other: &Self) -> Option<Self> {
         let mut shared = Self {
             namespace: self.namespace.clone().max(other.namespace.clone()),
             selector: self.selector.clone(),
@@ -113,13 +113,13 @@ mod tests {
         let own = grant(&["a"], &json!({"tenant": "acme"}), "admin");
         let both = grant(&["a", "b"], &json!({"tenant": "acme", "n": 1}), "reader");
         let other = grant(&["a", "b"], &json!({"n": 1}), "reader");
-        assert_eq!(own.shared_with(&other), Some(both.clone()));
-        assert_eq!(other.shared_with(&own), Some(both));
+        assert_eq!(own.intersection(&other), Some(both.clone()));
+        assert_eq!(other.intersection(&own), Some(both));
         for apart in [
             grant(&["b"], &json!({}), "admin"),
             grant(&["a"], &json!({"tenant": "globex"}), "admin"),
         ] {
-            assert_eq!(own.shared_with(&apart), None);
+            assert_eq!(own.intersection(&apart), None);
         }
     }
 

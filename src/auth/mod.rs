@@ -1,6 +1,7 @@
-//! Who is calling and what they may touch.
+//! Authentication and authorization: who is calling, and what they may do.
 //!
-//! A [`Scope`] is the proof of both, and only this module can make one.
+//! [`Authenticator`] turns an API key, a token or an OIDC JWT into a [`Scope`]. Only this module
+//! can construct one, so holding a `Scope` shows that the caller was authenticated.
 
 mod authenticator;
 mod grant;

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::grant::{Grant, MOST_GRANTS};
+use super::grant::{Grant, MAX_GRANTS};
 use super::scope::{Proof, Scope};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -23,8 +23,8 @@ pub struct NewKey {
 impl NewKey {
     pub fn check(&self, caller: &Scope, limits: &Limits) -> Result<()> {
         self.require_within(caller)?;
-        if !(1..=MOST_GRANTS).contains(&self.grants.len()) {
-            return Err(Error::invalid(format!("a key takes 1 to {MOST_GRANTS} grants")));
+        if !(1..=MAX_GRANTS).contains(&self.grants.len()) {
+            return Err(Error::invalid(format!("a key takes 1 to {MAX_GRANTS} grants")));
         }
         if self.grants.iter().any(|grant| grant.selector.0.len() > limits.max_id_segments) {
             return Err(Error::invalid(
@@ -49,11 +49,11 @@ impl NewKey {
             ));
         }
         let within = caller.is_admin_anywhere() && caller.administers(&self.grants);
-        within.then_some(()).ok_or_else(beyond_own_grant)
+        within.then_some(()).ok_or_else(cannot_manage_key)
     }
 }
 
-pub(super) fn beyond_own_grant() -> Error {
+pub(super) fn cannot_manage_key() -> Error {
     Error::Denied(
         "managing a key takes an admin grant that includes each of its grants; \
          GET /v1/auth/whoami shows yours"

@@ -1,4 +1,6 @@
-//! Callers who bring a JWT from an OpenID Connect provider.
+//! Authenticates JWTs from an OpenID Connect provider, against its published keys (JWKS).
+//!
+//! Only public-key signatures are accepted, and the caller's grants come from `--oidc-grants`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,14 +19,14 @@ use super::templates::Templates;
 use crate::error::{Error, Result};
 use crate::outbound;
 
-/// Starts the id of such a caller. No key's id has a colon.
+/// The prefix of an OIDC caller's id. No API key's id has a colon, so the two cannot collide.
 pub(super) const PREFIX: &str = "oidc:";
 /// After this long the keys are fetched again, so one that the provider withdrew stops working.
-const FRESH: Duration = Duration::from_mins(5);
-/// How long they still serve while the provider is down.
-const USABLE: Duration = Duration::from_hours(1);
+const JWKS_REFRESH_INTERVAL: Duration = Duration::from_mins(5);
+/// How long cached keys stay in use while the provider is down.
+const MAX_JWKS_AGE: Duration = Duration::from_hours(1);
 /// Unknown key ids, which anyone can send, cause no more than one fetch in this time.
-const BETWEEN_FETCHES: Duration = Duration::from_secs(2);
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
 const CLOCK_SKEW_SECONDS: u64 = 30;
 
 #[derive(Debug, Clone, clap::Args)]
@@ -61,7 +63,7 @@ impl Oidc {
                 oidc_audience: Some(audience),
                 oidc_grants: Some(templates),
             } => {
-                trusted(&issuer).map_err(|_| {
+                parse_secure_url(&issuer).map_err(|_| {
                     Error::invalid("--oidc-issuer must be an https:// URL, or http:// on loopback")
                 })?;
                 let http = outbound::client(Duration::from_secs(5))?;
@@ -90,7 +92,8 @@ impl Oidc {
         let jwk =
             self.key(header.kid.as_deref()).await?.ok_or_else(|| refuse(&"its key is unknown"))?;
         let key = DecodingKey::from_jwk(&jwk).map_err(|_| refuse(&"its key is unusable"))?;
-        // The key says which algorithm is used. A published secret would let anyone sign.
+        // The algorithm must be the one that the key declares. HMAC is refused, because anyone
+        // could sign with a published secret.
         let is_declared = jwk
             .common
             .key_algorithm
@@ -102,7 +105,8 @@ impl Oidc {
         rules.set_issuer(&[&self.issuer]);
         rules.set_audience(&[&self.audience]);
         rules.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
-        (rules.validate_nbf, rules.leeway) = (true, CLOCK_SKEW_SECONDS);
+        rules.validate_nbf = true;
+        rules.leeway = CLOCK_SKEW_SECONDS;
         let claims: Value =
             jsonwebtoken::decode(token, &key, &rules).map_err(|cause| refuse(&cause))?.claims;
 
@@ -110,7 +114,8 @@ impl Oidc {
         let end = claims["exp"].as_i64().and_then(|seconds| DateTime::from_timestamp(seconds, 0));
         let (subject, end) =
             subject.zip(end).ok_or_else(|| refuse(&"its sub or exp is malformed"))?;
-        let (id, grants) = (format!("{PREFIX}{subject}"), self.templates.fill(&claims));
+        let id = format!("{PREFIX}{subject}");
+        let grants = self.templates.fill(&claims);
         let key = KeyInfo {
             id,
             name: subject.into(),
@@ -128,11 +133,11 @@ impl Oidc {
                 keys.1.iter().filter(|key| id.is_none() || key.common.key_id.as_deref() == id);
             Some(fitting.next().filter(|_| fitting.next().is_none()).cloned())
         };
-        if let Some(Some(key)) = known(FRESH) {
+        if let Some(Some(key)) = known(JWKS_REFRESH_INTERVAL) {
             return Ok(Some(key));
         }
         let mut last_fetch = self.last_fetch.lock().await;
-        if last_fetch.is_none_or(|at| at.elapsed() >= BETWEEN_FETCHES) {
+        if last_fetch.is_none_or(|at| at.elapsed() >= MIN_FETCH_INTERVAL) {
             match self.fetch().await {
                 Ok(keys) => self.keys.store(Some(Arc::new((Instant::now(), keys)))),
                 Err(cause) => {
@@ -141,13 +146,14 @@ impl Oidc {
             }
             *last_fetch = Some(Instant::now());
         }
-        known(USABLE).ok_or_else(|| {
+        known(MAX_JWKS_AGE).ok_or_else(|| {
             Error::Upstream("the identity provider cannot be reached; try again shortly".into())
         })
     }
 
     async fn fetch(&self) -> Result<Vec<Jwk>> {
-        let get = async |url: &str| outbound::json::<Value>(self.http.get(trusted(url)?)).await;
+        let get =
+            async |url: &str| outbound::json::<Value>(self.http.get(parse_secure_url(url)?)).await;
         let discovery =
             get(&format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/')))
                 .await?;
@@ -165,7 +171,7 @@ impl Oidc {
 }
 
 /// Keys that came over plain HTTP from another machine could be anyone's.
-fn trusted(text: &str) -> Result<Url> {
+fn parse_secure_url(text: &str) -> Result<Url> {
     let url = Url::parse(text).map_err(Error::invalid)?;
     let is_loopback = match url.host() {
         Some(Host::Ipv4(address)) => address.is_loopback(),

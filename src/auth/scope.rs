@@ -1,4 +1,4 @@
-//! What an authenticated caller may touch.
+//! [`Scope`]: an authenticated caller, and the checks of what its grants allow.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 #[derive(Debug, Clone)]
 pub struct Scope(Arc<KeyInfo>, Proof);
 
-/// What the caller showed.
+/// The kind of credential that the caller presented.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Proof {
@@ -41,14 +41,14 @@ impl Scope {
         &self.0
     }
 
-    /// This caller, with only what `grants` allow as well.
+    /// The same caller, restricted to what both its own grants and `grants` allow.
     #[must_use]
     pub fn within(&self, grants: &[Grant]) -> Self {
         if grants == self.0.grants {
             return self.clone();
         }
         let own = self.0.grants.iter();
-        let shared = own.flat_map(|own| grants.iter().filter_map(|other| own.shared_with(other)));
+        let shared = own.flat_map(|own| grants.iter().filter_map(|other| own.intersection(other)));
         Self::new(KeyInfo { grants: shared.collect(), ..self.key().clone() }, self.1)
     }
 
@@ -66,18 +66,18 @@ impl Scope {
 
     /// The caller's role in `namespace`, which must be `role` or a higher one to act on `id`.
     pub fn require(&self, role: Role, namespace: &[String], id: &impl Display) -> Result<Role> {
-        let held = self.role_in(namespace).filter(|held| *held >= role);
-        held.ok_or_else(|| denied(role, id))
+        let granted = self.role_in(namespace).filter(|granted| *granted >= role);
+        granted.ok_or_else(|| denied(role, id))
     }
 
     /// Whether a grant lies at or below `path`, so that the caller may browse its way there.
-    fn leads_through(&self, path: &[String]) -> bool {
+    fn has_grant_below(&self, path: &[String]) -> bool {
         self.0.grants.iter().any(|grant| grant.namespace.starts_with(path))
     }
 
     /// Whether the caller may know of a namespace: a grant lies on it, above it or below it.
     pub fn can_browse(&self, path: &[String]) -> bool {
-        self.leads_through(path) || self.grants_over(path).next().is_some()
+        self.has_grant_below(path) || self.grants_over(path).next().is_some()
     }
 
     pub fn is_unrestricted(&self) -> bool {

@@ -14,8 +14,9 @@ use crate::error::{Error, Result};
 use crate::secret::Secret;
 use crate::storage::Storage;
 
-/// The key given, else one derived from the administrator's, else one kept in a local root.
-/// Failing all three it is random, and what it signs is good for this process alone.
+/// Returns the first that exists of: the configured key, one derived from the administrator's key,
+/// and one stored in a local root. Otherwise the key is random, and only this process accepts what
+/// it signs.
 pub async fn signing_key(
     given: Option<&Secret>,
     admin_key: Option<&Secret>,
@@ -32,7 +33,7 @@ pub async fn signing_key(
         return Ok(hex::encode(derived.into_bytes()).into());
     }
     let kept = match storage.state("signing-key").local_dir() {
-        Some(file) => tokio::task::spawn_blocking(move || kept_in(&file, read_only)).await?,
+        Some(file) => tokio::task::spawn_blocking(move || read_or_create(&file, read_only)).await?,
         None => Err(io::Error::other("the root is a bucket")),
     };
     Ok(kept.unwrap_or_else(|cause| {
@@ -41,17 +42,19 @@ pub async fn signing_key(
     }))
 }
 
-fn kept_in(file: &Path, read_only: bool) -> io::Result<Secret> {
+fn read_or_create(file: &Path, read_only: bool) -> io::Result<Secret> {
     if !read_only && !file.try_exists()? {
         file.parent().map(fs::create_dir_all).transpose()?;
-        // Linking a finished file lets replicas that start together agree on one whole key.
-        let draft = file.with_extension(uuid::Uuid::new_v4().simple().to_string());
-        let mut out = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        // A hard link is atomic and never replaces a file, so replicas that start together all read
+        // the same complete key.
+        let temporary = file.with_extension(uuid::Uuid::new_v4().simple().to_string());
+        let mut out =
+            fs::File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
         let linked = out
             .write_all(Secret::random().expose().as_bytes())
             .and_then(|()| out.sync_all())
-            .and_then(|()| fs::hard_link(&draft, file));
-        fs::remove_file(draft)?;
+            .and_then(|()| fs::hard_link(&temporary, file));
+        fs::remove_file(temporary)?;
         match linked {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}

@@ -1,6 +1,6 @@
-//! Grant templates, which the claims of an identity token fill in.
+//! The grant templates of `--oidc-grants`, which are filled in from the claims of a JWT.
 //!
-//! A claim becomes a whole name or value and is never parsed. One that is missing grants nothing.
+//! A claim becomes a whole name or value and is never parsed. A missing claim grants nothing.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -8,7 +8,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::grant::{Grant, MOST_GRANTS, Role};
+use super::grant::{Grant, MAX_GRANTS, Role};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, SelectorText};
 
@@ -22,7 +22,7 @@ struct Template {
     #[serde(default)]
     selector: SelectorText,
     role: Role,
-    /// Claims that must have, or hold, these values.
+    /// The template applies only if each of these claims equals, or is a list with, its value.
     #[serde(default)]
     when: BTreeMap<String, Value>,
 }
@@ -48,14 +48,14 @@ impl FromStr for Templates {
 
 impl Templates {
     pub(super) fn fill(&self, claims: &Value) -> Vec<Grant> {
-        self.0.iter().flat_map(|template| template.fill(claims)).take(MOST_GRANTS).collect()
+        self.0.iter().flat_map(|template| template.fill(claims)).take(MAX_GRANTS).collect()
     }
 }
 
 impl Template {
     /// A claim that is a list gives one grant for each of its items.
     fn fill(&self, claims: &Value) -> Vec<Grant> {
-        if !self.when.iter().all(|(name, wanted)| items(claims, name).contains(wanted)) {
+        if !self.when.iter().all(|(name, wanted)| claim_items(claims, name).contains(wanted)) {
             return Vec::new();
         }
         let mut grants = vec![Grant {
@@ -64,15 +64,16 @@ impl Template {
             role: self.role,
         }];
         for name in &self.namespace {
-            let mut names = texts(claims, name);
+            let mut names = expand(claims, name);
             names.retain(|name| !name.contains(DELIMITER));
-            grants = multiply(&grants, &names, |grant, name| grant.namespace.push(name.clone()));
+            grants =
+                cross_product(&grants, &names, |grant, name| grant.namespace.push(name.clone()));
         }
         for (key, value) in &self.selector.0 {
             let values = value
                 .as_ref()
-                .map_or(vec![None], |it| texts(claims, it).into_iter().map(Some).collect());
-            grants = multiply(&grants, &values, |grant, value| {
+                .map_or(vec![None], |it| expand(claims, it).into_iter().map(Some).collect());
+            grants = cross_product(&grants, &values, |grant, value| {
                 grant.selector.0.insert(key.clone(), value.clone());
             });
         }
@@ -80,14 +81,18 @@ impl Template {
     }
 }
 
-fn multiply<T>(grants: &[Grant], choices: &[T], narrow: impl Fn(&mut Grant, &T)) -> Vec<Grant> {
+fn cross_product<T>(
+    grants: &[Grant],
+    choices: &[T],
+    narrow: impl Fn(&mut Grant, &T),
+) -> Vec<Grant> {
     let pairs =
         grants.iter().flat_map(|grant| choices.iter().map(move |choice| (grant.clone(), choice)));
     let narrowed = |(mut grant, choice)| {
         narrow(&mut grant, choice);
         grant
     };
-    pairs.take(MOST_GRANTS).map(narrowed).collect()
+    pairs.take(MAX_GRANTS).map(narrowed).collect()
 }
 
 fn placeholder(text: &str) -> Option<&str> {
@@ -95,7 +100,7 @@ fn placeholder(text: &str) -> Option<&str> {
 }
 
 /// A claim by its name or by a dotted path, as a list.
-fn items<'a>(claims: &'a Value, name: &str) -> &'a [Value] {
+fn claim_items<'a>(claims: &'a Value, name: &str) -> &'a [Value] {
     let nested = || name.split('.').try_fold(claims, |parent, name| parent.get(name));
     match claims.get(name).or_else(nested) {
         Some(Value::Array(items)) => items,
@@ -104,7 +109,8 @@ fn items<'a>(claims: &'a Value, name: &str) -> &'a [Value] {
     }
 }
 
-fn texts(claims: &Value, template: &str) -> Vec<String> {
+/// The values of a `{claim}` placeholder, or the text itself if it is not one.
+fn expand(claims: &Value, template: &str) -> Vec<String> {
     let Some(name) = placeholder(template) else {
         return vec![template.into()];
     };
@@ -113,7 +119,7 @@ fn texts(claims: &Value, template: &str) -> Vec<String> {
         Value::Number(number) => Some(number.to_string()),
         _ => None,
     };
-    items(claims, name).iter().filter_map(text).collect()
+    claim_items(claims, name).iter().filter_map(text).collect()
 }
 
 #[cfg(test)]

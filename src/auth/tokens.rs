@@ -1,4 +1,6 @@
-//! Tokens: short-lived, signed and not stored. One never allows more than the key that it came from.
+//! Tokens: short-lived credentials that are signed and not stored.
+//!
+//! A token never allows more than the key that issued it, and stops working with that key.
 
 use chrono::{DateTime, Utc};
 use hmac::{Hmac, KeyInit, Mac};
@@ -14,9 +16,9 @@ use crate::error::{Error, Result};
 use crate::secret::Secret;
 
 pub(super) const PREFIX: &str = "pt_";
-const LONGEST_SECONDS: u32 = 24 * 3600;
-/// What proxies take in one header.
-const LONGEST_TOKEN: usize = 8000;
+const MAX_TTL_SECONDS: u32 = 24 * 3600;
+/// The size of one header that common proxies accept.
+const MAX_TOKEN_BYTES: usize = 8000;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -38,26 +40,26 @@ struct Claims {
 }
 
 pub(super) struct Tokens {
-    signing: EncodingKey,
-    checking: DecodingKey,
+    encoding_key: EncodingKey,
+    decoding_key: DecodingKey,
 }
 
 impl Tokens {
     pub fn new(signing_key: &Secret) -> Result<Self> {
-        // A key of its own, so that nothing else that is signed can pass for a token.
+        // A derived key, so that nothing else that the server signs can pass for a token.
         let mac = Hmac::<Sha256>::new_from_slice(signing_key.expose().as_bytes());
         let own =
             mac.map_err(Error::internal)?.chain_update("pennon tokens").finalize().into_bytes();
         Ok(Self {
-            signing: EncodingKey::from_secret(&own).map_err(Error::internal)?,
-            checking: DecodingKey::from_secret(&own).map_err(Error::internal)?,
+            encoding_key: EncodingKey::from_secret(&own).map_err(Error::internal)?,
+            decoding_key: DecodingKey::from_secret(&own).map_err(Error::internal)?,
         })
     }
 
     pub fn issue(&self, caller: &Scope, new: NewToken) -> Result<Secret> {
-        if new.grants.is_empty() || !(1..=LONGEST_SECONDS).contains(&new.ttl_seconds) {
+        if new.grants.is_empty() || !(1..=MAX_TTL_SECONDS).contains(&new.ttl_seconds) {
             return Err(Error::invalid(format!(
-                "a token takes at least one grant, and ttl_seconds from 1 to {LONGEST_SECONDS}"
+                "a token takes at least one grant, and ttl_seconds from 1 to {MAX_TTL_SECONDS}"
             )));
         }
         let key = caller.key();
@@ -71,20 +73,24 @@ impl Tokens {
             .min(key.expires_at.map_or(i64::MAX, |end| end.timestamp()));
         let claims =
             Claims { sub: key.id.clone(), name: key.name.clone(), grants: new.grants, iat, exp };
-        let token = jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &self.signing);
+        let token =
+            jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &self.encoding_key);
         let token = PREFIX.to_owned() + &token.map_err(Error::internal)?;
-        if token.len() > LONGEST_TOKEN {
+        if token.len() > MAX_TOKEN_BYTES {
             return Err(Error::invalid("the token would not fit a header; give it fewer grants"));
         }
         Ok(token.into())
     }
 
-    /// The caller must still check that the token has not expired, and that its key stands.
-    pub fn read(&self, token: &str) -> Option<Scope> {
+    /// Checks the signature only. The caller must check the expiry, and that the key is still
+    /// valid.
+    pub fn verify(&self, token: &str) -> Option<Scope> {
         let mut rules = Validation::new(Algorithm::HS256);
         rules.validate_exp = false;
         let claims: Claims =
-            jsonwebtoken::decode(token.strip_prefix(PREFIX)?, &self.checking, &rules).ok()?.claims;
+            jsonwebtoken::decode(token.strip_prefix(PREFIX)?, &self.decoding_key, &rules)
+                .ok()?
+                .claims;
         let key = KeyInfo {
             id: claims.sub,
             name: claims.name,
@@ -101,7 +107,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn fuzz_no_altered_token_is_read() {
+    fn fuzz_no_altered_token_is_accepted() {
         let tokens = Tokens::new(&Secret::random()).unwrap();
         let caller = Scope::new(KeyInfo::administrator("admin".into()), Proof::Key);
         let new = NewToken { grants: vec![Grant::unrestricted()], ttl_seconds: 60 };
@@ -110,7 +116,7 @@ mod tests {
         let unsigned =
             format!("{PREFIX}eyJhbGciOiJub25lIn0.{}.", claims.split('.').next().unwrap());
         crate::fuzz::run(&[token.expose(), &unsigned], |text| {
-            assert_eq!(tokens.read(text).is_some(), text == token.expose());
+            assert_eq!(tokens.verify(text).is_some(), text == token.expose());
         });
     }
 }

@@ -1,7 +1,7 @@
-//! Lance's three kinds of file, to and from bytes in memory.
+//! Encodes and decodes Lance's data, deletion and version files in memory.
 //!
-//! Nothing here touches storage, so each file costs exactly one request. Everything here blocks:
-//! call it from `spawn_blocking`.
+//! Nothing here touches storage, so each file costs its caller exactly one request. Every function
+//! blocks: call it from `spawn_blocking`.
 
 use std::collections::BTreeMap;
 use std::io::{self, Cursor};
@@ -54,7 +54,8 @@ pub(super) fn encode_data(
 ) -> Result<(DataFile, Bytes)> {
     let buffer = Buffer::default();
     Handle::current().block_on(async {
-        let (sink, options) = (Box::new(buffer.clone()), FileWriterOptions::default());
+        let sink = Box::new(buffer.clone());
+        let options = FileWriterOptions::default();
         let mut writer = create_writer(version, sink, schema.clone(), options)?;
         for batch in batches {
             writer.write_batch(&batch?).await?;
@@ -81,14 +82,17 @@ pub(super) fn decode_data(
         .collect();
     let projection = reader_projection_from_field_ids(file.file_version()?, &schema, &columns)?;
     Handle::current().block_on(async {
-        let (store, path) = (Arc::new(ObjectStore::memory()), Path::from("file"));
+        let store = Arc::new(ObjectStore::memory());
+        let path = Path::from("file");
         store.inner.put(&path, bytes.into()).await?;
         let config = SchedulerConfig::max_bandwidth(&store).with_lite_scheduler();
         let scheduler = ScanScheduler::new(store, config);
         let input = scheduler.open_file(&path, &CachedFileSize::unknown()).await?;
-        let (cache, options) = (LanceCache::no_cache(), FileReaderOptions::default());
+        let cache = LanceCache::no_cache();
+        let options = FileReaderOptions::default();
         let reader = FileReader::try_open(input, Some(projection), Arc::default(), &cache, options);
-        let (all, unfiltered) = (ReadBatchParams::RangeFull, FilterExpression::no_filter());
+        let all = ReadBatchParams::RangeFull;
+        let unfiltered = FilterExpression::no_filter();
         let reader = reader.await?;
         let batches = reader.read_stream(all, BATCH_ROWS, 1, unfiltered).await?;
         Ok(batches.try_collect().await?)
@@ -116,9 +120,11 @@ pub(super) fn decode_deletions(format: &DeletionFileType, bytes: Bytes) -> Resul
     Ok(deleted)
 }
 
-/// No two calls give the same bytes, which is how a writer recognizes its own version.
+/// Encodes a version file. Each call embeds a new transaction id, so a writer can recognize its own
+/// version by comparing bytes.
 pub(super) fn encode_manifest(manifest: &mut LanceManifest) -> Result<Bytes> {
-    // Recorded as an overwrite, so that a plain Lance writer that lost to it does not rebase.
+    // Lance workaround: a Lance writer that loses a race rebases onto the winner if their
+    // transactions look compatible. Recording an overwrite makes it report a conflict instead.
     let operation = Operation::Overwrite {
         fragments: manifest.fragments.to_vec(),
         schema: manifest.schema.clone(),

@@ -1,4 +1,4 @@
-//! Entries to Arrow batches and back.
+//! Converts between manifest rows ([`Entry`]) and Arrow record batches, keeping every column.
 
 use std::sync::Arc;
 
@@ -49,8 +49,10 @@ pub(super) fn to_entries(parts: &[RecordBatch], rows: usize) -> Result<Vec<Entry
             None => Ok(StringArray::new_null(rows)),
         }
     };
-    let (ids, types) = (text(OBJECT_ID)?, text(OBJECT_TYPE)?);
-    let (locations, metadata) = (text(LOCATION)?, text(METADATA)?);
+    let ids = text(OBJECT_ID)?;
+    let types = text(OBJECT_TYPE)?;
+    let locations = text(LOCATION)?;
+    let metadata = text(METADATA)?;
     let mut others: Vec<(Arc<str>, &ArrayRef)> = parts
         .iter()
         .flat_map(|part| std::iter::zip(part.schema_ref().fields(), part.columns()))

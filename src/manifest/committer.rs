@@ -1,7 +1,7 @@
-//! The one writer of a manifest in this process. It commits queued changes in batches.
+//! Group commit: the one task in this process that writes a manifest, in batches of queued changes.
 //!
-//! Each change is judged against the version that its batch lands on. After a lost race the whole
-//! batch is judged again, and nothing is ever rebased.
+//! Each change is checked against the version that its batch is committed on. After a conflict the
+//! whole batch is applied again to the newer version. Nothing is ever rebased.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,39 +10,39 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::Instant;
 
-use super::attempt::{Landing, land};
+use super::attempt::{CommitOutcome, try_commit};
 use super::compact::{self, Merge};
 use super::edit::Edit;
-use super::lock::Turn;
-use super::pending::Draft;
+use super::lock::AdvisoryLock;
+use super::pending::PendingCommit;
 use super::prune::Pruner;
-use super::tracker::{Tracker, View};
+use super::tracker::{HeadView, Tracker};
 use crate::error::{Error, Result};
 use crate::metrics::METRICS;
 
-/// Changes that may wait, and also the most in one batch.
-const QUEUE_LENGTH: usize = 8192;
+/// The length of the queue, and also the size of the largest batch.
+const MAX_QUEUED_CHANGES: usize = 8192;
 /// How long a batch keeps trying against other writers.
-const CONTENTION_LIMIT: Duration = Duration::from_secs(30);
+const CONTENTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// A version that was the latest this recently is built on without asking storage first.
-const OPTIMISM: Duration = Duration::from_secs(1);
+const OPTIMISTIC_WINDOW: Duration = Duration::from_secs(1);
 
-/// The way in to the committer, which stops when this is dropped.
-pub(super) struct Queue(mpsc::Sender<Box<dyn Job>>);
+/// The sending end of the committer's queue. The committer stops when this is dropped.
+pub(super) struct Queue(mpsc::Sender<Box<dyn QueuedChange>>);
 
 impl Queue {
     /// `seed` decides the pauses between attempts.
     pub fn start(tracker: Arc<Tracker>, seed: u64) -> Self {
-        let (sender, jobs) = mpsc::channel(QUEUE_LENGTH);
+        let (sender, changes) = mpsc::channel(MAX_QUEUED_CHANGES);
         let committer = Committer {
-            turn: Turn::new(tracker.folder.clone(), seed),
+            lock: AdvisoryLock::new(tracker.folder.clone(), seed),
             pruner: Pruner::start(tracker.clone()),
             tracker,
-            jobs,
+            changes,
             batch: Vec::new(),
             merging: JoinSet::new(),
             merge: None,
-            last_loss: None,
+            last_conflict: None,
         };
         tokio::spawn(committer.run());
         Self(sender)
@@ -53,10 +53,10 @@ impl Queue {
         change: impl FnMut(&mut Edit) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        let job = Box::new(Submitted { change, outcome: None, reply });
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.0.try_send(job) {
+        let queued = Box::new(Submitted { change, outcome: None, reply });
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.0.try_send(queued) {
             return Err(Error::Throttled(format!(
-                "{QUEUE_LENGTH} changes to the catalog are already waiting; try again shortly"
+                "{MAX_QUEUED_CHANGES} changes to the catalog are already waiting; try again shortly"
             )));
         }
         answer.await.unwrap_or_else(|_| Err(dropped()))
@@ -68,7 +68,7 @@ fn dropped() -> Error {
 }
 
 /// A change, with the type of its result erased.
-trait Job: Send {
+trait QueuedChange: Send {
     fn apply(&mut self, edit: &mut Edit);
     /// Replies with the outcome of the last `apply`, unless the batch failed.
     fn finish(self: Box<Self>, batch: Result<()>);
@@ -80,9 +80,9 @@ struct Submitted<F, T> {
     reply: oneshot::Sender<Result<T>>,
 }
 
-impl<F: FnMut(&mut Edit) -> Result<T> + Send, T: Send> Job for Submitted<F, T> {
+impl<F: FnMut(&mut Edit) -> Result<T> + Send, T: Send> QueuedChange for Submitted<F, T> {
     fn apply(&mut self, edit: &mut Edit) {
-        self.outcome = Some(edit.isolate(&mut self.change));
+        self.outcome = Some(edit.apply_isolated(&mut self.change));
     }
 
     fn finish(self: Box<Self>, batch: Result<()>) {
@@ -94,15 +94,15 @@ impl<F: FnMut(&mut Edit) -> Result<T> + Send, T: Send> Job for Submitted<F, T> {
 
 struct Committer {
     tracker: Arc<Tracker>,
-    jobs: mpsc::Receiver<Box<dyn Job>>,
-    batch: Vec<Box<dyn Job>>,
-    turn: Turn,
+    changes: mpsc::Receiver<Box<dyn QueuedChange>>,
+    batch: Vec<Box<dyn QueuedChange>>,
+    lock: AdvisoryLock,
     pruner: Pruner,
     /// At most one merge that is being written.
     merging: JoinSet<Result<Merge>>,
     /// A written merge, for the next commit to include.
     merge: Option<Arc<Merge>>,
-    last_loss: Option<Instant>,
+    last_conflict: Option<Instant>,
 }
 
 impl Committer {
@@ -120,39 +120,42 @@ impl Committer {
                         }
                     }
                 }
-                job = self.jobs.recv() => match job {
-                    Some(job) => self.batch.push(job),
+                queued = self.changes.recv() => match queued {
+                    Some(queued) => self.batch.push(queued),
                     None => return,
                 },
             }
             let outcome = self.commit().await;
-            for job in self.batch.drain(..) {
-                job.finish(outcome.clone());
+            for queued in self.batch.drain(..) {
+                queued.finish(outcome.clone());
             }
-            // Pruning removes the file of a merge that did not get in.
+            // If the commit did not include the merge, pruning deletes the merge's file.
             self.merge = None;
-            self.turn.release().await;
+            self.lock.release().await;
         }
     }
 
     async fn commit(&mut self) -> Result<()> {
         let began = Instant::now();
-        let mut take_turn = self.turn.is_wanted_elsewhere();
-        let mut optimistic = !take_turn && self.last_loss.is_none_or(|at| at.elapsed() > OPTIMISM);
-        while began.elapsed() < CONTENTION_LIMIT {
-            if take_turn {
-                self.turn.take().await;
+        let mut needs_lock = self.lock.is_contended();
+        let mut optimistic =
+            !needs_lock && self.last_conflict.is_none_or(|at| at.elapsed() > OPTIMISTIC_WINDOW);
+        while began.elapsed() < CONTENTION_TIMEOUT {
+            if needs_lock {
+                self.lock.acquire().await;
             }
-            // Before the refresh, so that a fresh version is fresh for the whole batch.
+            // Fill first: the base must be read after every change of the batch arrived.
             self.fill_batch();
-            let recent = |view: &View| optimistic && view.confirmed.age() < OPTIMISM;
+            let recent =
+                |view: &HeadView| optimistic && view.confirmed_at.age() < OPTIMISTIC_WINDOW;
             let (base, fresh) = match self.tracker.view().filter(recent) {
                 Some(view) => (view, false),
                 None => (self.tracker.refresh().await?, true),
             };
             optimistic = false;
-            let Some(draft) = self.draft(&base).await? else {
-                // No write will prove that the changes were judged against the latest version.
+            let Some(pending) = self.prepare(&base).await? else {
+                // There is nothing to write, so no put-if-absent will show that the base was the
+                // latest version. The outcomes stand only if it was just read from storage.
                 if fresh {
                     return Ok(());
                 }
@@ -161,18 +164,18 @@ impl Committer {
             self.tracker.folder.check_conditional_writes().await?;
             // Also for an attempt that fails: on a full disk, pruning is what makes room.
             self.pruner.wake();
-            match land(&self.tracker, &mut self.turn, &base, &draft).await? {
-                Landing::Won => {
+            match try_commit(&self.tracker, &mut self.lock, &base, &pending).await? {
+                CommitOutcome::Committed => {
                     METRICS
                         .commit_batches
                         .observe(u32::try_from(self.batch.len()).map_or(f64::MAX, f64::from));
-                    self.start_merge(&draft);
+                    self.start_merge(&pending);
                     return Ok(());
                 }
-                Landing::Lost => {
+                CommitOutcome::Conflict => {
                     METRICS.commit_conflicts.inc();
-                    self.last_loss = Some(Instant::now());
-                    take_turn = fresh || self.turn.is_wanted_elsewhere();
+                    self.last_conflict = Some(Instant::now());
+                    needs_lock = fresh || self.lock.is_contended();
                 }
             }
         }
@@ -183,35 +186,40 @@ impl Committer {
     }
 
     fn fill_batch(&mut self) {
-        let room = QUEUE_LENGTH.saturating_sub(self.batch.len());
-        let waiting = std::iter::from_fn(|| self.jobs.try_recv().ok());
+        let room = MAX_QUEUED_CHANGES.saturating_sub(self.batch.len());
+        let waiting = std::iter::from_fn(|| self.changes.try_recv().ok());
         self.batch.extend(waiting.take(room));
     }
 
-    async fn draft(&mut self, base: &View) -> Result<Option<Draft>> {
-        let (tracker, base) = (self.tracker.clone(), base.version.clone());
+    /// Applies the batch to `base` and encodes the next version. `None` if nothing changed.
+    async fn prepare(&mut self, base: &HeadView) -> Result<Option<PendingCommit>> {
+        let tracker = self.tracker.clone();
+        let base = base.version.clone();
         let merge = self.merge.clone();
         let merge = merge.filter(|merge| tracker.within_lease(merge.began));
         let mut batch = std::mem::take(&mut self.batch);
-        let drafting = spawn_blocking(move || {
+        let preparing = spawn_blocking(move || {
             let mut edit = Edit::new((*base.snapshot).clone());
-            for job in &mut batch {
-                job.apply(&mut edit);
+            for queued in &mut batch {
+                queued.apply(&mut edit);
             }
-            let (folder, retention) = (&tracker.folder, tracker.retention);
-            let draft = Draft::new(folder, retention, &base, edit.finish(), merge.as_deref());
-            (batch, draft)
+            let folder = &tracker.folder;
+            let retention = tracker.retention;
+            let pending =
+                PendingCommit::new(folder, retention, &base, edit.finish(), merge.as_deref());
+            (batch, pending)
         });
-        let draft;
-        (self.batch, draft) = drafting.await?;
-        draft
+        let (batch, pending) = preparing.await?;
+        self.batch = batch;
+        pending
     }
 
-    fn start_merge(&mut self, committed: &Draft) {
+    fn start_merge(&mut self, committed: &PendingCommit) {
         if self.merging.is_empty()
             && let Some(sources) = compact::plan(&committed.version.fragments)
         {
-            let (folder, version) = (self.tracker.folder.clone(), committed.version.clone());
+            let folder = self.tracker.folder.clone();
+            let version = committed.version.clone();
             self.merging.spawn(Merge::write(folder, version, sources));
         }
     }

@@ -1,9 +1,9 @@
-//! Keeps the fragments few, so that a commit costs the same however large the catalog is.
+//! Compaction: keeps the fragments few, so that a commit costs the same in a catalog of any size.
 //!
-//! Fragments fall into tiers that grow by a factor of four, and four of a tier become one. A commit
-//! does that for the small tiers inside the one file that it writes anyway. Larger merges are
-//! written in the background and ride on a later commit. Neither competes for a version of its own
-//! while there are writes, so contention cannot starve them.
+//! Fragments fall into size tiers that grow by a factor of four, and four of one tier are merged. A
+//! commit merges the small tiers into the data file that it writes anyway. Larger merges are
+//! written in the background and included in the next commit. Neither needs a version of its own
+//! while there are writes, so contention cannot starve compaction.
 
 use std::sync::Arc;
 
@@ -21,18 +21,18 @@ const FAN_IN: usize = 4;
 /// Up to this many rows, rewriting a fragment costs less than a file of its own.
 const TINY_ROWS: u64 = 64;
 /// Up to this many rows, rewriting a fragment costs less than a deletion file.
-const REWRITE_ROWS: u64 = 256;
+const MAX_REWRITE_ROWS: u64 = 256;
 /// Smaller fragments are merged by a commit itself.
-const INLINE_ROWS: u64 = 1024;
+const MAX_INLINE_ROWS: u64 = 1024;
 /// Larger fragments are not merged, because other replicas' reads wait while they load the result.
-const FULL_ROWS: u64 = 128 * 1024;
+const MAX_MERGE_SOURCE_ROWS: u64 = 128 * 1024;
 
 fn tier(rows: u64) -> u32 {
     rows.max(1).ilog(FAN_IN as u64)
 }
 
 /// Moves the rows of small fragments into `rows`, which the commit is about to write.
-pub(super) fn absorb_small(fragments: &mut Vec<Fragment>, rows: &mut Vec<Entry>) {
+pub(super) fn merge_small_fragments(fragments: &mut Vec<Fragment>, rows: &mut Vec<Entry>) {
     let mut absorb = |rows: &mut Vec<Entry>, at_least, wanted: &dyn Fn(&Fragment) -> bool| {
         let enough = fragments.iter().filter(|f| wanted(f)).count() >= at_least;
         if enough {
@@ -43,7 +43,7 @@ pub(super) fn absorb_small(fragments: &mut Vec<Fragment>, rows: &mut Vec<Entry>)
         enough
     };
     absorb(rows, 1, &|f| {
-        f.live_rows() == 0 || (f.needs_deletion_file() && f.live_rows() <= REWRITE_ROWS)
+        f.live_rows() == 0 || (f.needs_deletion_file() && f.live_rows() <= MAX_REWRITE_ROWS)
     });
     if rows.is_empty() {
         return;
@@ -51,7 +51,7 @@ pub(super) fn absorb_small(fragments: &mut Vec<Fragment>, rows: &mut Vec<Entry>)
     absorb(rows, 1, &|f| f.live_rows() < TINY_ROWS);
     loop {
         let ours = tier(rows.len() as u64);
-        let is_peer = |f: &Fragment| f.live_rows() < INLINE_ROWS && tier(f.live_rows()) <= ours;
+        let is_peer = |f: &Fragment| f.live_rows() < MAX_INLINE_ROWS && tier(f.live_rows()) <= ours;
         if !absorb(rows, FAN_IN - 1, &is_peer) {
             return;
         }
@@ -60,19 +60,19 @@ pub(super) fn absorb_small(fragments: &mut Vec<Fragment>, rows: &mut Vec<Entry>)
 
 /// The fragments to merge in the background next, if any.
 pub(super) fn plan(fragments: &[Fragment]) -> Option<Vec<Fragment>> {
-    let crowded = (tier(INLINE_ROWS)..=tier(FULL_ROWS)).find_map(|level| {
+    let crowded = (tier(MAX_INLINE_ROWS)..=tier(MAX_MERGE_SOURCE_ROWS)).find_map(|level| {
         let mut rows = 0;
         let members: Vec<&Fragment> = (fragments.iter())
-            .filter(|f| f.live_rows() < FULL_ROWS && tier(f.live_rows()) == level)
+            .filter(|f| f.live_rows() < MAX_MERGE_SOURCE_ROWS && tier(f.live_rows()) == level)
             .take_while(|f| {
                 rows += f.live_rows();
-                rows <= FULL_ROWS * FAN_IN as u64
+                rows <= MAX_MERGE_SOURCE_ROWS * FAN_IN as u64
             })
             .collect();
         (members.len() >= FAN_IN).then_some(members)
     });
     let mostly_deleted = || {
-        let wasteful = |f: &&Fragment| f.deleted.len() > f.live_rows().max(REWRITE_ROWS);
+        let wasteful = |f: &&Fragment| f.deleted.len() > f.live_rows().max(MAX_REWRITE_ROWS);
         fragments.iter().find(wasteful).map(|f| vec![f])
     };
     let chosen = crowded.or_else(mostly_deleted)?;
@@ -84,7 +84,7 @@ pub(super) struct Merge {
     sources: Vec<Fragment>,
     header: Arc<Header>,
     merged: Fragment,
-    /// Pruning takes the file for an orphan one retention window after this.
+    /// When the file was written. One retention window later, pruning may delete it as an orphan.
     pub began: Moment,
 }
 
@@ -109,13 +109,13 @@ impl Merge {
     pub fn apply(&self, header: &Header, fragments: &mut Vec<Fragment>) -> Option<Fragment> {
         let mut merged = self.merged.clone();
         for source in &self.sources {
-            let now = fragments.iter().find(|f| f.has_files_of(&source.stored))?;
+            let now = fragments.iter().find(|f| f.has_same_files(&source.stored))?;
             if !source.deleted.is_subset(&now.deleted) {
                 return None;
             }
             for offset in &*now.deleted - &*source.deleted {
                 let row = source.at(offset)?;
-                // Of an id that was stored twice, it is not known which copy this is.
+                // If the id is stored twice, there is no telling which copy was deleted.
                 if merged.find(row).count() != 1 {
                     return None;
                 }
@@ -125,7 +125,7 @@ impl Merge {
         if !header.extends(&self.header) {
             return None;
         }
-        fragments.retain(|f| !self.sources.iter().any(|s| s.has_files_of(&f.stored)));
+        fragments.retain(|f| !self.sources.iter().any(|s| s.has_same_files(&f.stored)));
         Some(merged)
     }
 }

@@ -1,4 +1,6 @@
-//! What a change works on: the latest snapshot plus the earlier changes of its batch.
+//! The mutable view that a change works on: the latest snapshot plus its batch's earlier changes.
+//!
+//! A change that fails or panics is undone, and does not affect the rest of its batch.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -50,7 +52,7 @@ impl Edit {
     /// Inserts the row, or replaces the one with its id.
     pub fn put(&mut self, entry: Entry) -> Result<()> {
         self.header.check(&entry)?;
-        if let Some(old) = self.get_like(&entry).cloned() {
+        if let Some(old) = self.get_same_id(&entry).cloned() {
             self.delete(old);
         }
         self.snapshot.insert(&entry);
@@ -102,8 +104,12 @@ impl Edit {
     }
 
     /// Runs one change of a batch. If it fails or panics, it leaves nothing behind.
-    pub(super) fn isolate<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (steps, header) = (self.steps.len(), self.header.clone());
+    pub(super) fn apply_isolated<T>(
+        &mut self,
+        change: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let steps = self.steps.len();
+        let header = self.header.clone();
         let outcome = catch_unwind(AssertUnwindSafe(|| change(self)))
             .unwrap_or_else(|_| Err(Error::internal("a change to the catalog panicked")));
         if outcome.is_err() {
@@ -127,7 +133,8 @@ impl Edit {
                 Step::Deleted(old) => net.entry(old.id()).or_insert((Some(old), None)).1 = None,
             }
         }
-        let (mut removed, mut added) = (Vec::new(), Vec::new());
+        let mut removed = Vec::new();
+        let mut added = Vec::new();
         for (before, after) in net.into_values().filter(|(before, after)| before != after) {
             removed.extend(before.cloned());
             added.extend(after.cloned());

@@ -1,4 +1,6 @@
-//! One row of the manifest. It keeps every column, so that a rewrite loses none.
+//! One row of the manifest: a namespace, a table, or another writer's kind of object.
+//!
+//! An entry keeps every column that it was read with, so rewriting a row loses nothing.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
@@ -196,7 +198,8 @@ fn name_start(id: &str) -> usize {
 
 impl PartialEq for Entry {
     fn eq(&self, other: &Self) -> bool {
-        let (a, b) = (&self.0, &other.0);
+        let a = &self.0;
+        let b = &other.0;
         Arc::ptr_eq(a, b)
             || (a.id == b.id
                 && a.object_type == b.object_type

@@ -12,7 +12,7 @@ pub(super) fn data_file_name(version: u64) -> String {
 }
 
 /// The only version that can have introduced a file, if its name says.
-pub(super) fn written_for(path: &Path) -> Option<u64> {
+pub(super) fn intended_version(path: &Path) -> Option<u64> {
     let name = path.filename()?;
     if let Some((version, _)) = name.strip_prefix('v').and_then(|n| n.split_once('-')) {
         return version.parse().ok();

@@ -1,4 +1,6 @@
-//! The `__manifest` folder: where its files are, and requests for them that cannot hang.
+//! Storage access for the `__manifest` folder: the paths of its files, and requests for them.
+//!
+//! Every request has a timeout, so a store that hangs cannot stall the catalog.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -21,14 +23,14 @@ const READ_TIMEOUT: Duration = Duration::from_secs(6);
 /// Longer than a read's, because a busy disk can take seconds to sync.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A large file gets more time, at this rate.
-const SLOWEST_BYTES_PER_MILLI: u64 = 1000;
+const MIN_BYTES_PER_MILLI: u64 = 1000;
 
-/// What a store says to tell one write of a path from another.
+/// A file's ETag, which tells one write of a path from another. Some stores give none.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tag(Option<String>);
+pub(super) struct ETag(Option<String>);
 
-impl Tag {
-    /// A store that gives no tags cannot contradict one.
+impl ETag {
+    /// A missing ETag matches any other.
     pub fn matches(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
             (Some(ours), Some(theirs)) => ours == theirs,
@@ -42,7 +44,7 @@ pub(super) struct VersionFile {
     pub number: u64,
     pub naming: ManifestNamingScheme,
     pub bytes: Bytes,
-    pub tag: Tag,
+    pub e_tag: ETag,
 }
 
 #[derive(Clone)]
@@ -89,7 +91,7 @@ impl Folder {
     }
 
     /// Logs a file that cannot be understood, and gives the error for the callers.
-    pub fn damaged(&self, path: &Path, cause: &dyn Display) -> Error {
+    pub fn report_damage(&self, path: &Path, cause: &dyn Display) -> Error {
         tracing::error!(manifest = %self.location, %path, %cause, "a manifest is damaged");
         let name = path.filename().unwrap_or_default();
         Error::InvalidState(format!(
@@ -98,13 +100,13 @@ impl Folder {
         ))
     }
 
-    pub async fn get(&self, path: &Path) -> Result<Option<(Bytes, Tag)>> {
-        let Some(found) = optional(within(READ_TIMEOUT, self.store.get(path)).await?)? else {
+    pub async fn get(&self, path: &Path) -> Result<Option<(Bytes, ETag)>> {
+        let Some(found) = optional(with_timeout(READ_TIMEOUT, self.store.get(path)).await?)? else {
             return Ok(None);
         };
-        let tag = Tag(found.meta.e_tag.clone());
+        let e_tag = ETag(found.meta.e_tag.clone());
         let limit = READ_TIMEOUT + transfer_time(found.meta.size);
-        Ok(Some((within(limit, found.bytes()).await??, tag)))
+        Ok(Some((with_timeout(limit, found.bytes()).await??, e_tag)))
     }
 
     pub async fn get_version(
@@ -113,33 +115,33 @@ impl Folder {
         number: u64,
     ) -> Result<Option<VersionFile>> {
         let found = self.get(&self.version_path(naming, number)).await?;
-        Ok(found.map(|(bytes, tag)| VersionFile { number, naming, bytes, tag }))
+        Ok(found.map(|(bytes, e_tag)| VersionFile { number, naming, bytes, e_tag }))
     }
 
-    pub async fn head(&self, path: &Path) -> Result<Option<Tag>> {
-        let found = optional(within(READ_TIMEOUT, self.store.head(path)).await?)?;
-        Ok(found.map(|meta| Tag(meta.e_tag)))
+    pub async fn head(&self, path: &Path) -> Result<Option<ETag>> {
+        let found = optional(with_timeout(READ_TIMEOUT, self.store.head(path)).await?)?;
+        Ok(found.map(|meta| ETag(meta.e_tag)))
     }
 
-    /// Whether the write of `path` that got `tag` is still there.
-    pub async fn still_has(&self, path: &Path, tag: &Tag) -> Result<bool> {
-        Ok(self.head(path).await?.is_some_and(|now| now.matches(tag)))
+    /// Whether `path` still holds the write that returned `e_tag`.
+    pub async fn still_has(&self, path: &Path, e_tag: &ETag) -> Result<bool> {
+        Ok(self.head(path).await?.is_some_and(|now| now.matches(e_tag)))
     }
 
     /// Writes a file whose name is unique.
     pub async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
         let limit = WRITE_TIMEOUT + transfer_time(bytes.len() as u64);
-        within(limit, self.store.put(path, bytes.into())).await??;
+        with_timeout(limit, self.store.put(path, bytes.into())).await??;
         Ok(())
     }
 
-    /// Writes a file if it is absent. `None` means that it was not, though the store's client
-    /// retries, so that the file in the way can be this very write.
-    pub async fn create(&self, path: &Path, bytes: Bytes) -> Result<Option<Tag>> {
+    /// Put-if-absent. `None` means that the file exists. The store's client retries, so the
+    /// existing file may come from an earlier try of this same call.
+    pub async fn create(&self, path: &Path, bytes: Bytes) -> Result<Option<ETag>> {
         let limit = WRITE_TIMEOUT + transfer_time(bytes.len() as u64);
         let mode = PutMode::Create.into();
-        match within(limit, self.store.put_opts(path, bytes.into(), mode)).await? {
-            Ok(written) => Ok(Some(Tag(written.e_tag))),
+        match with_timeout(limit, self.store.put_opts(path, bytes.into(), mode)).await? {
+            Ok(written) => Ok(Some(ETag(written.e_tag))),
             Err(StoreError::AlreadyExists { .. } | StoreError::Precondition { .. }) => Ok(None),
             Err(error) => Err(error.into()),
         }
@@ -148,19 +150,19 @@ impl Folder {
     /// Refuses a store that would let two replicas both write one version.
     pub async fn check_conditional_writes(&self) -> Result<()> {
         let trial = self.location.require_conditional_writes();
-        within(WRITE_TIMEOUT * 2, trial).await?
+        with_timeout(WRITE_TIMEOUT * 2, trial).await?
     }
 
     /// Deletes files, whether or not they exist.
     pub async fn delete(&self, paths: Vec<Path>) -> Result<()> {
         let mut outcomes = self.store.delete_stream(stream::iter(paths).map(Ok).boxed());
-        while let Some(outcome) = within(WRITE_TIMEOUT, outcomes.next()).await? {
+        while let Some(outcome) = with_timeout(WRITE_TIMEOUT, outcomes.next()).await? {
             optional(outcome)?;
         }
         Ok(())
     }
 
-    /// Deletes files that do no harm if they stay.
+    /// Best-effort delete, for files that do no harm if they stay.
     pub async fn discard(&self, paths: Vec<Path>) {
         if let Err(cause) = self.delete(paths).await {
             tracing::debug!(manifest = %self.location, %cause, "unused files stay for now");
@@ -171,7 +173,7 @@ impl Folder {
     pub fn list(&self, name: &str) -> impl Stream<Item = Result<Path>> + Unpin + use<> {
         let files = self.store.list(Some(&self.path(name)));
         Box::pin(stream::try_unfold(files, |mut files| async {
-            let next = within(READ_TIMEOUT, files.try_next()).await??;
+            let next = with_timeout(READ_TIMEOUT, files.try_next()).await??;
             Ok(next.map(|file| (file.location, files)))
         }))
     }
@@ -193,7 +195,7 @@ impl Folder {
             if latest.is_none_or(|(_, highest)| number > highest) {
                 latest = Some((naming, number));
             }
-            // These names count down, so the first is the latest.
+            // V2 names sort from the newest version to the oldest.
             if lists_in_order && naming == ManifestNamingScheme::V2 {
                 break;
             }
@@ -209,10 +211,10 @@ pub(super) fn parse_version(path: &Path) -> Option<(ManifestNamingScheme, u64)> 
 }
 
 fn transfer_time(bytes: u64) -> Duration {
-    Duration::from_millis(bytes / SLOWEST_BYTES_PER_MILLI)
+    Duration::from_millis(bytes / MIN_BYTES_PER_MILLI)
 }
 
-async fn within<T>(limit: Duration, request: impl Future<Output = T>) -> Result<T> {
+async fn with_timeout<T>(limit: Duration, request: impl Future<Output = T>) -> Result<T> {
     let late = |_| Error::Unavailable(format!("no answer within {} s", limit.as_secs()));
     tokio::time::timeout(limit, request).await.map_err(late)
 }

@@ -1,7 +1,7 @@
 //! A Lance fragment together with its decoded rows.
 //!
-//! Holding the rows lets a commit find what to delete, and compaction rewrite it, without reading
-//! storage. They are the entries that the snapshot holds, so they cost little more memory.
+//! With the rows in memory, a commit finds what to delete and compaction rewrites it without
+//! reading storage. The rows are shared with the snapshot, so they cost little extra memory.
 
 use std::sync::Arc;
 
@@ -56,9 +56,11 @@ impl Fragment {
         Ok((Self::new(stored, entries), bytes))
     }
 
-    /// Whether `other` has these rows. Paths tell, and ids do not: stock writers reuse them.
-    pub fn has_files_of(&self, other: &LanceFragment) -> bool {
-        let (ours, theirs) = (self.stored.files.iter(), other.files.iter());
+    /// Whether `other` has the same data files. Fragment ids cannot tell, as stock writers reuse
+    /// them.
+    pub fn has_same_files(&self, other: &LanceFragment) -> bool {
+        let ours = self.stored.files.iter();
+        let theirs = other.files.iter();
         ours.map(|file| (&file.path, &file.fields))
             .eq(theirs.map(|file| (&file.path, &file.fields)))
     }
@@ -92,8 +94,8 @@ impl Fragment {
             .filter(|&offset| !self.deleted.contains(offset))
     }
 
-    /// Marks the rows with the id of `entry` as deleted. Their deletion file is then out of date,
-    /// so it is forgotten.
+    /// Marks the rows with the id of `entry` as deleted, and clears the reference to the deletion
+    /// file, which is now out of date.
     pub fn delete(&mut self, entry: &Entry) {
         let offsets: Vec<u32> = self.find(entry).collect();
         if !offsets.is_empty() {

@@ -1,6 +1,6 @@
-//! All that a version says apart from its rows: schema, table metadata and feature flags.
+//! The part of a version that is not rows: schema, table metadata and feature flags.
 //!
-//! This is where a manifest that Pennon cannot read or write safely is refused.
+//! A manifest that Pennon cannot read or write safely is refused here.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,19 +22,19 @@ pub(super) const CORE_COLUMNS: [&str; 4] = [OBJECT_ID, OBJECT_TYPE, LOCATION, ME
 
 const READER_FLAGS: &str = "lance.namespace.manifest.reader_feature_flags";
 const WRITER_FLAGS: &str = "lance.namespace.manifest.writer_feature_flags";
-/// In table metadata, which a stock writer carries over, and not in the config, which it edits.
+/// Stored in the table metadata, which stock writers preserve. They edit the config.
 const FORMAT_KEY: &str = "pennon.format_version";
-const BOOKKEEPING: [&str; 3] = [READER_FLAGS, WRITER_FLAGS, FORMAT_KEY];
+const RESERVED_KEYS: [&str; 3] = [READER_FLAGS, WRITER_FLAGS, FORMAT_KEY];
 
 const FORMAT_VERSION: u64 = 1;
-/// The writer flag that stock writers do not know, and therefore stop at.
+/// A writer feature flag that stock writers do not know, so they refuse to write the manifest.
 const PENNON_WRITERS_ONLY: u64 = 1 << 62;
 
 #[derive(Clone, Debug)]
 pub(super) struct Header {
     pub schema: Schema,
     pub arrow: SchemaRef,
-    /// Without the bookkeeping keys.
+    /// The table metadata without [`RESERVED_KEYS`].
     pub metadata: HashMap<String, String>,
     writer_flags: u64,
     /// Files may still hold the ids of dropped columns, so a new column starts above this.
@@ -63,14 +63,14 @@ impl Header {
     }
 
     pub fn read(manifest: &LanceManifest) -> Result<Self> {
-        let format = number(manifest, FORMAT_KEY)?;
+        let format = metadata_number(manifest, FORMAT_KEY)?;
         if format > FORMAT_VERSION {
             return Err(Error::Unsupported(format!(
                 "the catalog is stored in format {format} and this Pennon knows format \
                  {FORMAT_VERSION}; upgrade Pennon"
             )));
         }
-        let flags = number(manifest, READER_FLAGS)?;
+        let flags = metadata_number(manifest, READER_FLAGS)?;
         if flags != 0 {
             return Err(unknown_feature(&format!("reader feature flags {flags}")));
         }
@@ -89,19 +89,19 @@ impl Header {
             )));
         }
         let mut metadata = manifest.table_metadata.clone();
-        metadata.retain(|key, _| !BOOKKEEPING.contains(&key.as_str()));
+        metadata.retain(|key, _| !RESERVED_KEYS.contains(&key.as_str()));
         Ok(Self {
             schema: manifest.schema.clone(),
             arrow: Arc::new(arrow),
             metadata,
-            writer_flags: number(manifest, WRITER_FLAGS)?,
+            writer_flags: metadata_number(manifest, WRITER_FLAGS)?,
             max_field_id: manifest.max_field_id(),
         })
     }
 
     /// Refuses to build on a version with features that a commit would have to maintain.
     pub fn check_writable(manifest: &LanceManifest) -> Result<()> {
-        let flags = number(manifest, WRITER_FLAGS)? & !PENNON_WRITERS_ONLY;
+        let flags = metadata_number(manifest, WRITER_FLAGS)? & !PENNON_WRITERS_ONLY;
         if flags != 0 {
             return Err(unknown_feature(&format!("writer feature flags {flags}")));
         }
@@ -111,7 +111,7 @@ impl Header {
         Ok(ensure_can_write_manifest(manifest)?)
     }
 
-    /// The table metadata to store, bookkeeping included.
+    /// The table metadata to store, with the format version and the writer flags.
     pub fn table_metadata(&self) -> HashMap<String, String> {
         let mut stored = self.metadata.clone();
         stored.insert(FORMAT_KEY.into(), FORMAT_VERSION.to_string());
@@ -134,7 +134,7 @@ impl Header {
     }
 
     pub fn set_metadata(&mut self, key: &str, value: &str) {
-        if !BOOKKEEPING.contains(&key) {
+        if !RESERVED_KEYS.contains(&key) {
             self.metadata.insert(key.into(), value.into());
         }
     }
@@ -202,7 +202,7 @@ impl Header {
     }
 }
 
-fn number(manifest: &LanceManifest, key: &str) -> Result<u64> {
+fn metadata_number(manifest: &LanceManifest, key: &str) -> Result<u64> {
     let Some(text) = manifest.table_metadata.get(key) else {
         return Ok(0);
     };

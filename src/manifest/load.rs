@@ -1,4 +1,7 @@
-//! Moves from one version to any other, reading only the files that the first does not have.
+//! Loads a version into memory, starting from one that is already loaded.
+//!
+//! Only the files that the loaded version lacks are read. A file that is missing or cannot be
+//! decoded is reported as damage, never skipped.
 
 use std::sync::Arc;
 
@@ -20,22 +23,22 @@ use super::snapshot::Snapshot;
 use super::version::Version;
 use crate::error::{Error, Result};
 
-const FRAGMENTS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_FRAGMENTS: usize = 16;
 
 pub(super) async fn load(folder: &Folder, from: Arc<Version>, to: &VersionFile) -> Result<Version> {
     let path = folder.version_path(to.naming, to.number);
     let stored = match decode_manifest(&to.bytes) {
         Ok(stored) if stored.version == to.number => stored,
-        Ok(_) => return Err(folder.damaged(&path, &"it holds another version")),
+        Ok(_) => return Err(folder.report_damage(&path, &"it holds another version")),
         Err(newer @ Error::Unsupported(_)) => return Err(newer),
-        Err(cause) => return Err(folder.damaged(&path, &cause)),
+        Err(cause) => return Err(folder.report_damage(&path, &cause)),
     };
     let header = Arc::new(Header::read(&stored)?);
     let from =
         if header.extends(&from.snapshot.header) { from } else { Arc::new(Version::absent()?) };
     let loader = Loader { folder, header: &header, from: &from };
     let loading: Vec<_> = stored.fragments.iter().map(|f| loader.load(f)).collect();
-    let loading = stream::iter(loading).buffered(FRAGMENTS_AT_ONCE);
+    let loading = stream::iter(loading).buffered(MAX_CONCURRENT_FRAGMENTS);
     let fragments: Vec<Fragment> = loading.try_collect().await?;
     let naming = to.naming;
     let version = spawn_blocking(move || {
@@ -56,7 +59,7 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     async fn load(&self, stored: &LanceFragment) -> Result<Fragment> {
-        let known = self.from.fragments.iter().find(|f| f.has_files_of(stored));
+        let known = self.from.fragments.iter().find(|f| f.has_same_files(stored));
         let rows = async {
             match known {
                 Some(known) => Ok(known.clone()),
@@ -73,7 +76,8 @@ impl Loader<'_> {
         let paths: Vec<Path> =
             (stored.files.iter()).map(|file| self.folder.data_path(&file.path)).collect();
         let contents = try_join_all(paths.iter().map(|path| self.read(path))).await?;
-        let (stored, header) = (stored.clone(), self.header.clone());
+        let stored = stored.clone();
+        let header = self.header.clone();
         let known = self.from.snapshot.clone();
         let path = paths.first().unwrap_or(self.folder.location.path());
         self.decode(path, move || decode_rows(stored, contents, &header, &known)).await
@@ -104,18 +108,20 @@ impl Loader<'_> {
 
     async fn read(&self, path: &Path) -> Result<Bytes> {
         let found = self.folder.get(path).await?;
-        let (bytes, _) = found.ok_or_else(|| self.folder.damaged(path, &"it does not exist"))?;
+        let (bytes, _) =
+            found.ok_or_else(|| self.folder.report_damage(path, &"it does not exist"))?;
         Ok(bytes)
     }
 
-    /// Decoding works on bytes in memory, so whatever goes wrong, a panic too, is in those bytes.
+    /// Runs a decoder off the runtime. It does no I/O, so any failure or panic means a damaged
+    /// file.
     async fn decode<T: Send + 'static>(
         &self,
         path: &Path,
         decode: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let decoded = spawn_blocking(decode).await.map_err(Error::from).flatten();
-        decoded.map_err(|cause| self.folder.damaged(path, &cause))
+        decoded.map_err(|cause| self.folder.report_damage(path, &cause))
     }
 }
 
@@ -138,7 +144,7 @@ fn decode_rows(
         let parts: Vec<_> = files.iter_mut().filter_map(Iterator::next).collect();
         let Some(first) = parts.first() else { break };
         // Compaction rewrites rows that are already in memory. Those are shared, not held twice.
-        let shared = |entry: Entry| match known.get_like(&entry) {
+        let shared = |entry: Entry| match known.get_same_id(&entry) {
             Some(same) if *same == entry => same.clone(),
             _ => entry,
         };
@@ -152,41 +158,43 @@ fn decode_rows(
 
 /// Turns the snapshot of the fragments `old` into that of `new`.
 fn apply_difference(snapshot: &mut Snapshot, old: &[Fragment], new: &[Fragment]) {
-    let (mut left, mut arrived): (Vec<&Entry>, Vec<&Entry>) = Default::default();
+    let mut removed: Vec<&Entry> = Vec::new();
+    let mut incoming: Vec<&Entry> = Vec::new();
     for before in old {
-        match new.iter().find(|f| f.has_files_of(&before.stored)) {
+        match new.iter().find(|f| f.has_same_files(&before.stored)) {
             Some(after) if Arc::ptr_eq(&before.deleted, &after.deleted) => {}
             Some(after) => {
-                let (was, is) = (&*before.deleted, &*after.deleted);
-                left.extend((is - was).iter().filter_map(|offset| before.at(offset)));
-                arrived.extend((was - is).iter().filter_map(|offset| after.at(offset)));
+                let deleted = &*after.deleted - &*before.deleted;
+                let restored = &*before.deleted - &*after.deleted;
+                removed.extend(deleted.iter().filter_map(|offset| before.at(offset)));
+                incoming.extend(restored.iter().filter_map(|offset| after.at(offset)));
             }
-            None => left.extend(before.live()),
+            None => removed.extend(before.live()),
         }
     }
-    let is_new = |fragment: &&Fragment| !old.iter().any(|f| f.has_files_of(&fragment.stored));
-    arrived.extend(new.iter().filter(is_new).flat_map(Fragment::live));
+    let is_new = |fragment: &&Fragment| !old.iter().any(|f| f.has_same_files(&fragment.stored));
+    incoming.extend(new.iter().filter(is_new).flat_map(Fragment::live));
 
     // Both lists are a few sorted runs, which the stable sort merges.
-    arrived.sort_by_key(|entry| entry.key());
-    arrived.dedup_by_key(|entry| entry.id());
-    left.sort_by_key(|entry| entry.key());
-    let mut arriving = arrived.iter().peekable();
-    for entry in left {
-        while arriving.next_if(|next| next.key() < entry.key()).is_some() {}
-        if arriving.peek().is_some_and(|next| next.id() == entry.id()) {
+    incoming.sort_by_key(|entry| entry.key());
+    incoming.dedup_by_key(|entry| entry.id());
+    removed.sort_by_key(|entry| entry.key());
+    let mut next_incoming = incoming.iter().peekable();
+    for entry in removed {
+        while next_incoming.next_if(|next| next.key() < entry.key()).is_some() {}
+        if next_incoming.peek().is_some_and(|next| next.id() == entry.id()) {
             continue;
         }
-        if let Some(present) = snapshot.get_like(entry).cloned() {
+        if let Some(present) = snapshot.get_same_id(entry).cloned() {
             snapshot.delete(&present);
         }
-        if let Some(twin) = new.iter().find_map(|f| f.at(f.find(entry).next()?)) {
-            snapshot.insert(twin);
+        if let Some(duplicate) = new.iter().find_map(|f| f.at(f.find(entry).next()?)) {
+            snapshot.insert(duplicate);
         }
     }
     let mut added = Vec::new();
-    for entry in arrived {
-        match snapshot.get_like(entry).cloned() {
+    for entry in incoming {
+        match snapshot.get_same_id(entry).cloned() {
             Some(present) if present == *entry => continue,
             Some(present) => snapshot.delete(&present),
             None => {}

@@ -1,9 +1,9 @@
-//! Keeps one replica from starving the others.
+//! An advisory lock that keeps one replica's commits from starving the others.
 //!
-//! A replica that loses a race has to catch up before it tries again, while the winner starts its
-//! next commit at once, so the winner would keep winning. The loser therefore leaves a marker file,
-//! and whoever sees it waits for a turn of its own. The marker is a courtesy: no commit depends on
-//! it to be correct, and any failure here is ignored.
+//! A replica that loses a race must catch up before it retries, while the winner starts its next
+//! commit at once and so would keep winning. The loser therefore creates a lock file, and replicas
+//! that see it acquire the lock before they commit. Correctness never depends on the lock, so every
+//! failure here is ignored.
 
 use std::time::Duration;
 
@@ -16,47 +16,46 @@ use tokio::time::{Instant, sleep};
 use super::folder::Folder;
 use crate::error::Result;
 
-const MARKER: &str = "_turn";
-/// A marker that stays this long was left by a replica that died.
+const LOCK_FILE: &str = "_turn";
+/// A lock file that stays unchanged this long is taken to belong to a dead replica.
 const ABANDONED_AFTER: Duration = Duration::from_secs(2);
-/// The longest wait for a turn, after which the commit is tried without one.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// After this long, the commit is tried without the lock.
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest pause. It does not grow, as that would favour the replica that came last.
 const MAX_PAUSE_MICROS: u64 = 8000;
 
-pub(super) struct Turn {
+pub(super) struct AdvisoryLock {
     folder: Folder,
     path: Path,
     jitter: StdRng,
     held: bool,
-    /// Whether another replica's marker was there at the last look.
-    wanted_elsewhere: bool,
+    /// Whether another replica held the lock at the last check.
+    contended: bool,
 }
 
-impl Turn {
+impl AdvisoryLock {
     pub fn new(folder: Folder, seed: u64) -> Self {
         Self {
-            path: folder.path(MARKER),
+            path: folder.path(LOCK_FILE),
             folder,
             jitter: StdRng::seed_from_u64(seed),
             held: false,
-            wanted_elsewhere: false,
+            contended: false,
         }
     }
 
-    pub fn is_wanted_elsewhere(&self) -> bool {
-        self.wanted_elsewhere
+    pub fn is_contended(&self) -> bool {
+        self.contended
     }
 
-    /// Notes whether another replica is waiting.
-    pub async fn look(&mut self) {
-        self.wanted_elsewhere =
-            !self.held && matches!(self.folder.head(&self.path).await, Ok(Some(_)));
+    /// Records whether another replica holds the lock.
+    pub async fn check_contention(&mut self) {
+        self.contended = !self.held && matches!(self.folder.head(&self.path).await, Ok(Some(_)));
     }
 
-    /// Waits until the other replicas hold back. With the turn in hand, it only pauses.
-    pub async fn take(&mut self) {
-        self.wanted_elsewhere = false;
+    /// Waits for the lock. If it is already held, pauses so that commits under way can finish.
+    pub async fn acquire(&mut self) {
+        self.contended = false;
         if self.held {
             return self.pause().await;
         }
@@ -73,7 +72,7 @@ impl Turn {
         let ours = Bytes::from(uuid::Uuid::new_v4().to_string());
         let began = Instant::now();
         let mut holder = (Bytes::new(), began);
-        while began.elapsed() < PATIENCE {
+        while began.elapsed() < ACQUIRE_TIMEOUT {
             match self.folder.get(&self.path).await? {
                 None => {
                     let created = self.folder.create(&self.path, ours.clone()).await?;
@@ -81,8 +80,8 @@ impl Turn {
                         return Ok(true);
                     }
                 }
-                Some((marker, _)) if marker == ours => return Ok(true),
-                Some((marker, _)) if marker != holder.0 => holder = (marker, Instant::now()),
+                Some((owner, _)) if owner == ours => return Ok(true),
+                Some((owner, _)) if owner != holder.0 => holder = (owner, Instant::now()),
                 Some(_) if holder.1.elapsed() > ABANDONED_AFTER => {
                     self.folder.delete(vec![self.path.clone()]).await?;
                 }

@@ -1,7 +1,13 @@
-//! The `__manifest` table of a Lance directory catalog: snapshots, commits and upkeep.
+//! The catalog's storage: the `__manifest` table of a Lance directory catalog.
 //!
 //! Reads and commits are linearizable across all processes that share the folder, an acknowledged
 //! commit is durable, and a read never writes. `docs/manifest.md` describes the protocol.
+//!
+//! A read goes through `probes` to `tracker`, which finds the latest version, and `load`, which
+//! turns it into a [`Snapshot`]. A change is queued to `committer`, encoded by `pending` and
+//! written by `attempt`. `compact` merges fragments, and `prune` deletes old versions.
+//!
+//! A "stock" client or writer is Lance's own `DirectoryNamespace`, which may share the folder.
 
 mod attempt;
 mod codec;
@@ -113,7 +119,7 @@ impl Manifest {
         if !limit.is_zero()
             && let Some(view) = self.0.tracker.view()
         {
-            let age = view.confirmed.age();
+            let age = view.confirmed_at.age();
             if age < limit {
                 if age >= limit / 2 {
                     self.0.probes.refresh_ahead();

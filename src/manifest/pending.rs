@@ -1,4 +1,6 @@
-//! Turns a batch of changes into the files of the next version, without touching storage.
+//! Prepares a commit: encodes a batch of changes as the files of the next version.
+//!
+//! Nothing here touches storage, so a prepared commit can be dropped at no cost.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -9,7 +11,7 @@ use lance_table::format::{DeletionFile, DeletionFileType, Manifest as LanceManif
 use object_store::path::Path;
 
 use super::codec::{encode_deletions, encode_manifest};
-use super::compact::{Merge, absorb_small};
+use super::compact::{Merge, merge_small_fragments};
 use super::edit::Changes;
 use super::file_names::data_file_name;
 use super::folder::Folder;
@@ -20,15 +22,15 @@ use super::version::Version;
 use crate::error::{Error, Result};
 
 /// Version N+1, ready to be written.
-pub(super) struct Draft {
+pub(super) struct PendingCommit {
     pub version: Arc<Version>,
-    /// At most one data file, and the deletion files. They go first.
+    /// At most one data file, and the deletion files. They are written before the version file.
     pub files: Vec<(Path, Bytes)>,
     /// The version's own file, whose creation is the commit.
     pub bytes: Bytes,
 }
 
-impl Draft {
+impl PendingCommit {
     /// `None` if there is nothing to write. This blocks.
     pub fn new(
         folder: &Folder,
@@ -49,12 +51,12 @@ impl Draft {
         Header::check_writable(&base.stored)?;
 
         let mut ids = free_fragment_ids(&base.stored);
-        let mut identified = |mut fragment: Fragment| -> Result<Fragment> {
+        let mut assign_id = |mut fragment: Fragment| -> Result<Fragment> {
             let id = ids.next();
             fragment.stored.id = id.ok_or_else(|| Error::internal("no fragment id is free"))?;
             Ok(fragment)
         };
-        fragments.extend(merged.map(&mut identified).transpose()?);
+        fragments.extend(merged.map(&mut assign_id).transpose()?);
         for fragment in &mut fragments {
             for entry in &removed {
                 fragment.delete(entry);
@@ -63,7 +65,7 @@ impl Draft {
         for fragment in fragments.extract_if(.., |it| purges && !it.deleted.is_empty()) {
             added.extend(fragment.live().cloned());
         }
-        absorb_small(&mut fragments, &mut added);
+        merge_small_fragments(&mut fragments, &mut added);
 
         snapshot.version = base.number() + 1;
         let mut files = Vec::new();
@@ -71,7 +73,7 @@ impl Draft {
             let name = data_file_name(snapshot.version);
             let path = folder.data_path(&name);
             let (fragment, bytes) = Fragment::encode(name, &header, base.file_format(), added)?;
-            fragments.push(identified(fragment)?);
+            fragments.push(assign_id(fragment)?);
             files.push((path, bytes));
         }
         for fragment in fragments.iter_mut().filter(|f| f.needs_deletion_file()) {
@@ -79,7 +81,7 @@ impl Draft {
         }
         fragments.sort_by_key(|fragment| fragment.stored.id);
 
-        let mut stored = successor(&base.stored, &header, &fragments, retention)?;
+        let mut stored = next_manifest(&base.stored, &header, &fragments, retention)?;
         let bytes = encode_manifest(&mut stored)?;
         let version = Arc::new(Version {
             snapshot: Arc::new(snapshot),
@@ -91,10 +93,11 @@ impl Draft {
     }
 }
 
-/// Lance's ids have 32 bits, which months of commits at full rate use up. They then start over,
-/// which is safe because no index refers to them.
+/// The unused fragment ids, in order. Lance's ids have 32 bits, which months of commits at full
+/// rate use up. They then wrap around, which is safe because no index refers to them.
 fn free_fragment_ids(base: &LanceManifest) -> impl Iterator<Item = u64> {
-    let (next, end) = (base.max_fragment_id().map_or(0, |id| id + 1), u32::MAX);
+    let next = base.max_fragment_id().map_or(0, |id| id + 1);
+    let end = u32::MAX;
     let ids = (next..end.into()).chain(0..end.into());
     ids.filter(|&id| base.fragments.iter().all(|fragment| fragment.id != id))
 }
@@ -112,8 +115,9 @@ fn add_deletion_file(folder: &Folder, base: u64, fragment: &mut Fragment) -> Res
     Ok((path, encode_deletions(&fragment.deleted)?))
 }
 
-/// The indexes that a stock writer built are left out. Stock readers scan without them.
-fn successor(
+/// The Lance manifest that follows `base`. It leaves out any index that a stock writer built, and
+/// stock readers then scan.
+fn next_manifest(
     base: &LanceManifest,
     header: &Header,
     fragments: &[Fragment],

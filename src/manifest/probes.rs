@@ -1,7 +1,7 @@
-//! Lets concurrent reads share one check for a newer version.
+//! Shares one probe (a request to storage for version N+1) among concurrent reads.
 //!
-//! A read joins a probe that has not begun yet, so it sees every commit acknowledged before it
-//! arrived. Nothing runs while nobody reads.
+//! A read joins only a probe that has not begun, so it sees every commit that was acknowledged
+//! before it arrived. No probe runs while nobody reads.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,28 +15,28 @@ use crate::error::{Error, Result};
 
 /// How long a probe waits for the one before it. On a disk that one ends sooner. On a bucket they
 /// overlap, so that a read waits for one round trip and not for two.
-const SPACING: Duration = Duration::from_millis(3);
-const MAX_OVERLAP: usize = 32;
+const MAX_PROBE_DELAY: Duration = Duration::from_millis(3);
+const MAX_CONCURRENT_PROBES: usize = 32;
 
-type Answer = watch::Receiver<Option<Result<Arc<Snapshot>>>>;
+type ProbeReceiver = watch::Receiver<Option<Result<Arc<Snapshot>>>>;
 
 pub(super) struct Probes {
     tracker: Arc<Tracker>,
     queue: Mutex<Queue>,
-    overlap: Semaphore,
+    permits: Semaphore,
 }
 
 #[derive(Default)]
 struct Queue {
     /// The probe that has not begun.
-    next: Option<Answer>,
+    next: Option<ProbeReceiver>,
     /// The probe that began last, until it ends.
-    running: Option<Answer>,
+    running: Option<ProbeReceiver>,
 }
 
 impl Probes {
     pub fn new(tracker: Arc<Tracker>) -> Self {
-        Self { tracker, queue: Mutex::default(), overlap: Semaphore::new(MAX_OVERLAP) }
+        Self { tracker, queue: Mutex::default(), permits: Semaphore::new(MAX_CONCURRENT_PROBES) }
     }
 
     pub async fn latest(self: &Arc<Self>) -> Result<Arc<Snapshot>> {
@@ -54,7 +54,7 @@ impl Probes {
         }
     }
 
-    fn join(self: &Arc<Self>, queue: &mut Queue) -> Answer {
+    fn join(self: &Arc<Self>, queue: &mut Queue) -> ProbeReceiver {
         if let Some(next) = &queue.next {
             return next.clone();
         }
@@ -66,13 +66,13 @@ impl Probes {
 
     async fn probe(
         self: Arc<Self>,
-        previous: Option<Answer>,
+        previous: Option<ProbeReceiver>,
         sender: watch::Sender<Option<Result<Arc<Snapshot>>>>,
     ) {
         if let Some(mut previous) = previous {
-            drop(tokio::time::timeout(SPACING, previous.wait_for(Option::is_some)).await);
+            drop(tokio::time::timeout(MAX_PROBE_DELAY, previous.wait_for(Option::is_some)).await);
         }
-        let _permit = self.overlap.acquire().await;
+        let _permit = self.permits.acquire().await;
         {
             let mut queue = self.queue.lock();
             queue.running = queue.next.take();

@@ -1,8 +1,8 @@
-//! Deletes old versions, and the files that only they need.
+//! Garbage collection for the manifest: deletes old versions, and the files that only they need.
 //!
-//! A version is noted as a *mark*. One retention window later, on this process's own clock, all
-//! that is older than the mark goes. So no version is deleted within a window of being replaced,
-//! and no two clocks are ever compared. Pruning runs only in the wake of this process's commits.
+//! The task *marks* the current version, and one retention window later *sweeps* all that is older
+//! than the mark. So no version is deleted within a window of being replaced. The window is timed
+//! on this process's clock alone, and pruning runs only after this process has committed.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -18,13 +18,14 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::codec::decode_manifest;
-use super::file_names::written_for;
-use super::folder::{DATA_DIR, Folder, Tag, parse_version};
-use super::tracker::{Tracker, View};
+use super::file_names::intended_version;
+use super::folder::{DATA_DIR, ETag, Folder, parse_version};
+use super::tracker::{HeadView, Tracker};
 use crate::error::Result;
 
-/// Stock clients list the versions, in place of probing for the next, while a key with this prefix
-/// is in the config. Without an `interval` beside it, it makes no Lance writer clean up.
+/// Lance workaround: a stock client finds new versions by probing for N+1, which fails once N+1 is
+/// pruned. It lists them instead while the config has a `lance.auto_cleanup.` key. This key alone
+/// starts no cleanup, as Lance also needs `lance.auto_cleanup.interval` for that.
 const AUTO_CLEANUP: &str = "lance.auto_cleanup.older_than";
 /// The first version of the unbroken run that has had [`AUTO_CLEANUP`].
 const ANNOUNCED_SINCE: &str = "pennon.pruning_announced_since";
@@ -35,13 +36,13 @@ const SWEPT_DIRS: [&str; 4] = [DATA_DIR, DELETIONS_DIR, "_indices", "_transactio
 const REFS_DIR: &str = "_refs";
 const VERSION_HINT: &str = "latest_version_hint.json";
 const SWEEPS_PER_WINDOW: u32 = 4;
-const READS_AT_ONCE: usize = 8;
+const MAX_CONCURRENT_READS: usize = 8;
 
-/// Sets the config of a new version, which holds that of the version before.
+/// Adds the pruning keys to the config that `next` inherited from the version before it.
 pub(super) fn announce_pruning(next: &mut LanceManifest, retention: Duration) {
     let number = next.version.to_string();
     if announced_since(next).is_none() {
-        // Nobody can be waiting for version 1 with a probe.
+        // No client probes for version 1, so it is prunable from the start.
         let since = if next.version == 1 { "0" } else { &number };
         next.config.insert(ANNOUNCED_SINCE.into(), since.into());
     }
@@ -56,9 +57,9 @@ fn announced_since(version: &LanceManifest) -> Option<u64> {
     version.config.get(ANNOUNCED_SINCE)?.parse().ok()
 }
 
-/// A stock writer erases [`AUTO_CLEANUP`]. An idle stock client that holds such a version looks
-/// only for the next one, for ever, and would commit in its place if it were gone. So a version's
-/// file is deleted only if the version before it had the key.
+/// Lance workaround: a stock writer erases [`AUTO_CLEANUP`]. An idle stock client that holds such a
+/// version probes only for the next one, and would commit in its place if it were gone. So a
+/// version file is deleted only if the version before it had the key.
 fn is_prunable(version: &LanceManifest) -> bool {
     announced_since(version).is_some_and(|since| since < version.version)
 }
@@ -72,14 +73,14 @@ pub(super) struct Pruner {
 impl Pruner {
     pub fn start(tracker: Arc<Tracker>) -> Self {
         let (wake, woken) = watch::channel(());
-        let sweeper = Sweeper {
+        let task = PruneTask {
             folder: tracker.folder.clone(),
             tracker,
             marks: VecDeque::new(),
-            strays: HashMap::new(),
+            unreferenced: HashMap::new(),
             examined: 0,
         };
-        Self { wake, _task: AbortOnDropHandle::new(tokio::spawn(sweeper.run(woken))) }
+        Self { wake, _task: AbortOnDropHandle::new(tokio::spawn(task.run(woken))) }
     }
 
     /// Says that there may be something new to prune.
@@ -88,32 +89,34 @@ impl Pruner {
     }
 }
 
-/// A version that existed at some moment.
+/// The version that was current at `at`. One retention window later, all before it can be deleted.
 struct Mark {
     at: Instant,
     stored: LanceManifest,
     path: Path,
-    tag: Tag,
+    e_tag: ETag,
 }
 
-/// A file that no version was seen to need, and whose name does not say which one might.
+/// What is known of a file that no kept version refers to.
 #[derive(Clone, Copy)]
-enum Stray {
+enum Unreferenced {
+    /// When it was first listed. Its name does not say which version it was written for.
     SeenAt(Instant),
-    /// A writer has a window to commit a file. After that, one last attempt can be in flight.
+    /// The last version that could adopt the file. A writer has one retention window to commit it,
+    /// after which one last attempt can still be in flight.
     DecidedBy(u64),
 }
 
-struct Sweeper {
+struct PruneTask {
     tracker: Arc<Tracker>,
     folder: Folder,
     marks: VecDeque<Mark>,
-    strays: HashMap<Path, Stray>,
-    /// Versions up to here were read once, and those that remain have to stay.
+    unreferenced: HashMap<Path, Unreferenced>,
+    /// Versions up to this one were checked with [`is_prunable`], and need not be read again.
     examined: u64,
 }
 
-impl Sweeper {
+impl PruneTask {
     async fn run(mut self, mut woken: watch::Receiver<()>) {
         let window = self.tracker.retention;
         while woken.changed().await.is_ok() {
@@ -136,13 +139,13 @@ impl Sweeper {
         }
     }
 
-    fn mark(&mut self, view: &View) {
+    fn mark(&mut self, view: &HeadView) {
         let version = &view.version;
         self.marks.push_back(Mark {
             at: Instant::now(),
             stored: version.stored.clone(),
             path: self.folder.version_path(version.naming, version.number()),
-            tag: view.tag.clone(),
+            e_tag: view.e_tag.clone(),
         });
     }
 
@@ -156,97 +159,103 @@ impl Sweeper {
             files.extend(self.folder.list(name).try_collect::<Vec<_>>().await?);
         }
         // Another replica has pruned further, or the folder is no longer the one that was marked.
-        if !self.folder.still_has(&mark.path, &mark.tag).await? {
+        if !self.folder.still_has(&mark.path, &mark.e_tag).await? {
             return Ok(());
         }
         let mut needed = vec![mark.stored.clone(), latest.stored.clone()];
-        for number in self.pinned().await? {
+        for number in self.pinned_versions().await? {
             versions.retain(|path| parse_version(path).is_none_or(|(_, n)| n != number));
             let path = self.folder.version_path(latest.naming, number);
             needed.extend(self.read_version(&path).await?);
         }
-        let (old_versions, examined) = self.old_versions(versions, &mark.stored).await?;
-        self.folder.delete(old_versions).await?;
+        let (prunable_versions, examined) = self.prunable_versions(versions, &mark.stored).await?;
+        self.folder.delete(prunable_versions).await?;
         self.examined = examined;
 
         let kept: HashSet<Path> = needed.iter().flat_map(|v| self.folder.files_of(v)).collect();
-        // Which index and transaction files a version needs is not worked out.
+        // The index and transaction files of a version are not tracked, so all of them stay while a
+        // kept version might have any.
         let only_data = needed.len() > 2 || !needed.iter().all(is_self_contained);
-        let (data, deletions) = (self.folder.path(DATA_DIR), self.folder.path(DELETIONS_DIR));
+        let data = self.folder.path(DATA_DIR);
+        let deletions = self.folder.path(DELETIONS_DIR);
         files.retain(|path| {
             let is_data = path.prefix_matches(&data) || path.prefix_matches(&deletions);
             !kept.contains(path) && (is_data || !only_data)
         });
-        let unused = self.unused(files, mark, began, latest.number());
-        self.folder.delete(unused).await
+        let orphans = self.orphans(files, mark, began, latest.number());
+        self.folder.delete(orphans).await
     }
 
-    /// The version files to delete, and how far that leaves the versions examined.
-    async fn old_versions(
+    /// The version files to delete, and the new value of `examined`.
+    async fn prunable_versions(
         &self,
         listed: Vec<Path>,
         mark: &LanceManifest,
     ) -> Result<(Vec<Path>, u64)> {
         let first = mark.config.get(FIRST_VERSION).and_then(|n| n.parse().ok());
-        let (Some(since), Some(first)) = (announced_since(mark), first) else {
+        let Some((since, first)) = announced_since(mark).zip(first) else {
             return Ok((Vec::new(), self.examined));
         };
-        let (mut old, mut doubtful) = (Vec::new(), Vec::new());
+        let mut old = Vec::new();
+        let mut to_check = Vec::new();
         for path in listed {
             match parse_version(&path) {
                 Some((_, number)) if number >= mark.version || number < first => {}
                 Some((_, number)) if number > since => old.push(path),
-                Some((_, number)) if number > self.examined => doubtful.push(path),
-                // Lance probes upward from a stock writer's hint, and would stop at the first gap.
+                Some((_, number)) if number > self.examined => to_check.push(path),
+                // Lance workaround: Lance probes upward from the version in this hint file and
+                // stops at the first gap, so after pruning the hint would hide the latest version.
                 None if path.filename() == Some(VERSION_HINT) => {
                     self.folder.delete(vec![path]).await?;
                 }
                 _ => {}
             }
         }
-        let verdicts = stream::iter(doubtful).map(|path| async {
+        let verdicts = stream::iter(to_check).map(|path| async {
             let version = self.read_version(&path).await?;
             Result::<_>::Ok(version.is_some_and(|v| is_prunable(&v)).then_some(path))
         });
-        let verdicts: Vec<_> = verdicts.buffered(READS_AT_ONCE).try_collect().await?;
+        let verdicts: Vec<_> = verdicts.buffered(MAX_CONCURRENT_READS).try_collect().await?;
         old.extend(verdicts.into_iter().flatten());
         Ok((old, since))
     }
 
-    /// Of the files that neither the mark nor the latest version needs, those that none ever will.
-    fn unused(&mut self, files: Vec<Path>, mark: &Mark, began: Instant, latest: u64) -> Vec<Path> {
-        let earlier = std::mem::take(&mut self.strays);
-        let mut unused = Vec::new();
+    /// Picks, from unreferenced `files`, those that no version can refer to any more.
+    fn orphans(&mut self, files: Vec<Path>, mark: &Mark, began: Instant, latest: u64) -> Vec<Path> {
+        let earlier = std::mem::take(&mut self.unreferenced);
+        let mut orphans = Vec::new();
         for path in files {
-            let stray = match (written_for(&path), earlier.get(&path)) {
+            let state = match (intended_version(&path), earlier.get(&path)) {
                 (Some(version), _) if version > mark.stored.version => continue,
-                (Some(version), _) => Stray::DecidedBy(version),
-                (None, Some(&Stray::SeenAt(at))) if began >= at + self.tracker.retention => {
-                    Stray::DecidedBy(latest + 1)
+                (Some(version), _) => Unreferenced::DecidedBy(version),
+                (None, Some(&Unreferenced::SeenAt(at))) if began >= at + self.tracker.retention => {
+                    Unreferenced::DecidedBy(latest + 1)
                 }
-                (None, Some(&stray)) => stray,
-                (None, None) => Stray::SeenAt(Instant::now()),
+                (None, Some(&state)) => state,
+                (None, None) => Unreferenced::SeenAt(Instant::now()),
             };
-            match stray {
-                Stray::DecidedBy(version) if version <= mark.stored.version => unused.push(path),
-                _ => drop(self.strays.insert(path, stray)),
+            match state {
+                Unreferenced::DecidedBy(version) if version <= mark.stored.version => {
+                    orphans.push(path);
+                }
+                _ => drop(self.unreferenced.insert(path, state)),
             }
         }
-        unused
+        orphans
     }
 
     /// The versions that Lance tags and branches refer to.
-    async fn pinned(&self) -> Result<Vec<u64>> {
-        let mut pinned = Vec::new();
+    async fn pinned_versions(&self) -> Result<Vec<u64>> {
+        let mut pinned_versions = Vec::new();
         let mut refs = self.folder.list(REFS_DIR);
         while let Some(path) = refs.try_next().await? {
             if let Some((bytes, _)) = self.folder.get(&path).await? {
                 let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
                 let number = |key| json.get(key)?.as_u64();
-                pinned.extend(number("version").or_else(|| number("parentVersion")));
+                pinned_versions.extend(number("version").or_else(|| number("parentVersion")));
             }
         }
-        Ok(pinned)
+        Ok(pinned_versions)
     }
 
     async fn read_version(&self, path: &Path) -> Result<Option<LanceManifest>> {

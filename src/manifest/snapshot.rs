@@ -1,7 +1,7 @@
-//! The catalog at one version, in memory.
+//! The catalog at one version, in memory, indexed by id, location and partition values.
 //!
-//! The maps are persistent: the next snapshot shares all that a commit did not touch, so neither a
-//! lookup nor a change costs more than the logarithm of the catalog's size.
+//! The maps are persistent: the next snapshot shares all that a commit did not touch, so lookups
+//! and changes take logarithmic time.
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
@@ -69,7 +69,7 @@ impl Snapshot {
     }
 
     /// The row that has the id of `entry`.
-    pub(super) fn get_like(&self, entry: &Entry) -> Option<&Entry> {
+    pub(super) fn get_same_id(&self, entry: &Entry) -> Option<&Entry> {
         self.find(&ById(entry.clone()))
     }
 
@@ -87,7 +87,8 @@ impl Snapshot {
         after: Option<&str>,
     ) -> impl Iterator<Item = &'a Entry> + use<'a> {
         let prefix = prefix_below(parent);
-        // No name holds the delimiter, so start at what precedes one and skip the few in between.
+        // A delimiter in `after` would be read as a deeper level. So seek to the part before it,
+        // and skip the few names in between.
         let after = after.map(str::to_owned);
         let from = after.as_deref().and_then(|a| a.split(DELIMITER).next());
         let start = ById::at(&format!("{prefix}{}", from.unwrap_or_default()));
@@ -128,7 +129,7 @@ impl Snapshot {
     /// A table whose stored location starts with `location/`.
     pub fn table_below(&self, location: &str) -> Option<&Entry> {
         let folder = format!("{}/", location.trim_end_matches('/'));
-        // The probe's own slash would be trimmed, so it ends in the least character.
+        // Search keys lose a trailing slash, so append the lowest character to keep it.
         let found = self.first_located_from(&format!("{folder}\0"))?;
         found.key().0.starts_with(&folder).then_some(&found.0)
     }
@@ -315,7 +316,7 @@ impl ById {
 }
 
 impl ByLocation {
-    /// With the id, because other writers let two tables share a location.
+    /// The id breaks ties, because other writers let two tables share a location.
     fn key(&self) -> (&str, &str) {
         (located_at(&self.0), self.0.id())
     }

@@ -1,8 +1,8 @@
-//! Knows the latest version, and when it was last seen to be the latest.
+//! Tracks the head: the latest version, and when it was last confirmed to be the latest.
 //!
 //! Version N is the latest if N+1 is absent, unless N+1 was pruned. No version is pruned within the
-//! retention window of its commit, so that test holds for a *lease*: most of a window from the last
-//! moment at which N was known to be the latest. After that the versions are listed again.
+//! retention window of its commit, so probing for N+1 is sound during a *lease*: three quarters of
+//! a window from the last confirmation of N. After the lease, the versions are listed again.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -15,17 +15,17 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::file_names::written_for;
-use super::folder::{DATA_DIR, Folder, Tag, VersionFile};
+use super::file_names::intended_version;
+use super::folder::{DATA_DIR, ETag, Folder, VersionFile};
 use super::load::load;
 use super::version::Version;
 use crate::error::{Error, Result};
 
 /// How often a probe also checks that the folder was not deleted or replaced.
-const VERIFY_EVERY: Duration = Duration::from_secs(1);
+const VERIFY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A point in time on both clocks. The monotonic one stops while the machine is suspended, and the
-/// other can be set back.
+/// A time on both the monotonic and the system clock. Neither is safe alone: the first stops while
+/// the machine is suspended, and the second can be set back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Moment(Instant, SystemTime);
 
@@ -34,7 +34,7 @@ impl Moment {
         Self(Instant::now(), SystemTime::now())
     }
 
-    /// The age by the clock that says more.
+    /// The greater of the ages by the two clocks.
     pub fn age(self) -> Duration {
         self.0.elapsed().max(self.1.elapsed().unwrap_or_default())
     }
@@ -44,29 +44,31 @@ impl Moment {
     }
 }
 
+/// The latest version as this process last saw it.
 #[derive(Clone)]
-pub(super) struct View {
+pub(super) struct HeadView {
     pub version: Arc<Version>,
-    /// Of the version's file.
-    pub tag: Tag,
+    /// The ETag of the version file.
+    pub e_tag: ETag,
     /// No later version existed at this moment.
-    pub confirmed: Moment,
+    pub confirmed_at: Moment,
     /// The version's file still existed at this moment.
-    verified: Moment,
+    verified_at: Moment,
 }
 
-impl View {
-    pub fn new(version: Arc<Version>, tag: Tag, confirmed: Moment) -> Self {
-        Self { version, tag, confirmed, verified: confirmed }
+impl HeadView {
+    pub fn new(version: Arc<Version>, e_tag: ETag, confirmed_at: Moment) -> Self {
+        Self { version, e_tag, confirmed_at, verified_at: confirmed_at }
     }
 }
 
 pub(super) struct Tracker {
     pub folder: Folder,
     pub retention: Duration,
-    view: Mutex<Option<View>>,
-    /// The version that this process is committing, so that a probe that finds it reads no more.
+    view: Mutex<Option<HeadView>>,
+    /// The version that this process is committing. A probe that finds it need not load it.
     in_flight: Mutex<Option<(Bytes, Arc<Version>)>>,
+    /// Lets one task load at a time. It holds the last failure, which waiting tasks share.
     catching_up: tokio::sync::Mutex<Option<(Moment, Error)>>,
 }
 
@@ -81,7 +83,7 @@ impl Tracker {
         }
     }
 
-    pub fn view(&self) -> Option<View> {
+    pub fn view(&self) -> Option<HeadView> {
         self.view.lock().clone()
     }
 
@@ -94,17 +96,18 @@ impl Tracker {
         *self.in_flight.lock() = commit;
     }
 
-    /// Records what was learned, starting from `base`. Of two racing calls the later version stays.
-    /// An earlier one replaces only its own base, which is how a replaced folder takes effect.
-    pub fn publish(&self, base: Option<&Arc<Version>>, mut learned: View) -> View {
+    /// Stores `learned`, which was found starting from `base`, and returns the resulting head. If
+    /// two calls race, the higher version wins. A lower version replaces only its own `base`, which
+    /// happens when the folder was deleted or replaced.
+    pub fn publish(&self, base: Option<&Arc<Version>>, mut learned: HeadView) -> HeadView {
         let mut slot = self.view.lock();
         if let Some(current) = &*slot {
-            let confirmed = current.confirmed.max(learned.confirmed);
+            let confirmed_at = current.confirmed_at.max(learned.confirmed_at);
             let undisturbed = base.is_some_and(|base| Arc::ptr_eq(base, &current.version));
             if !undisturbed && learned.version.number() <= current.version.number() {
                 learned = current.clone();
             }
-            learned.confirmed = confirmed;
+            learned.confirmed_at = confirmed_at;
         }
         let replaced = slot.replace(learned.clone());
         // Freeing the old version can take a while, and readers wait for this lock.
@@ -114,55 +117,55 @@ impl Tracker {
     }
 
     /// A view that holds every commit made before this call.
-    pub async fn refresh(&self) -> Result<View> {
+    pub async fn refresh(&self) -> Result<HeadView> {
         let began = Moment::now();
         let Some(mut view) = self.view().filter(|view| self.can_probe(view)) else {
             return self.catch_up(began, None).await;
         };
         let base = view.version.clone();
         let next = self.folder.get_version(base.naming, base.number() + 1);
-        let (next, intact) = if view.verified.age() < VERIFY_EVERY {
+        let (next, still_stored) = if view.verified_at.age() < VERIFY_INTERVAL {
             (next.await?, true)
         } else {
-            view.verified = began;
-            try_join(next, self.is_intact(&view)).await?
+            view.verified_at = began;
+            try_join(next, self.is_still_stored(&view)).await?
         };
-        if !intact || !self.can_probe(&view) {
+        if !still_stored || !self.can_probe(&view) {
             return self.catch_up(began, None).await;
         }
         if next.is_some() {
             return self.catch_up(began, next).await;
         }
-        view.confirmed = began;
+        view.confirmed_at = began;
         Ok(self.publish(Some(&base), view))
     }
 
     /// As [`Tracker::refresh`], for when the version in memory may no longer be in storage.
-    pub async fn relist(&self) -> Result<View> {
+    pub async fn relist(&self) -> Result<HeadView> {
         self.catch_up(Moment::now(), None).await
     }
 
     /// Whether the file of this version is still the one that was read.
-    pub async fn is_intact(&self, view: &View) -> Result<bool> {
+    pub async fn is_still_stored(&self, view: &HeadView) -> Result<bool> {
         let version = &view.version;
         if version.number() == 0 {
             return Ok(true);
         }
         let path = self.folder.version_path(version.naming, version.number());
-        self.folder.still_has(&path, &view.tag).await
+        self.folder.still_has(&path, &view.e_tag).await
     }
 
-    /// Without a version, it is not known how the next one will be named.
-    fn can_probe(&self, view: &View) -> bool {
-        view.version.number() > 0 && self.within_lease(view.confirmed)
+    /// Probing needs a valid lease, and an existing version to show the naming scheme.
+    fn can_probe(&self, view: &HeadView) -> bool {
+        view.version.number() > 0 && self.within_lease(view.confirmed_at)
     }
 
     /// Finds and loads the latest version: onward from `next`, or else by listing.
-    async fn catch_up(&self, asked: Moment, next: Option<VersionFile>) -> Result<View> {
+    async fn catch_up(&self, asked: Moment, next: Option<VersionFile>) -> Result<HeadView> {
         let mut last_failure = self.catching_up.lock().await;
         let view = self.view();
-        // Whoever held the lock may have found the answer, or that there is none for now.
-        if let Some(view) = view.as_ref().filter(|view| view.verified.is_after(asked)) {
+        // While this task waited, the previous holder of the lock may have loaded it, or failed to.
+        if let Some(view) = view.as_ref().filter(|view| view.verified_at.is_after(asked)) {
             return Ok(view.clone());
         }
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.is_after(asked)) {
@@ -173,7 +176,7 @@ impl Tracker {
         outcome
     }
 
-    async fn advance(&self, view: Option<View>, next: Option<VersionFile>) -> Result<View> {
+    async fn advance(&self, view: Option<HeadView>, next: Option<VersionFile>) -> Result<HeadView> {
         let began = Moment::now();
         let base = view.as_ref().map(|view| &view.version);
         let mut latest = None;
@@ -181,29 +184,31 @@ impl Tracker {
             let found = self.search_from(view, next).await?;
             if self.can_probe(view) {
                 if found.is_none() {
-                    let same = View::new(view.version.clone(), view.tag.clone(), began);
+                    let same = HeadView::new(view.version.clone(), view.e_tag.clone(), began);
                     return Ok(self.publish(base, same));
                 }
                 latest = found;
             }
         }
         if latest.is_none() {
-            latest = self.fetch_listed().await?;
+            latest = self.read_latest_listed().await?;
         }
         if latest.is_none() && self.had_versions(base).await? {
             // The first versions may have been committed since that listing.
             let lost = || {
                 let cause = "it has data files and no version; restore it, or delete it whole";
-                self.folder.damaged(&self.folder.path(VERSIONS_DIR), &cause)
+                self.folder.report_damage(&self.folder.path(VERSIONS_DIR), &cause)
             };
-            latest = Some(self.fetch_listed().await?.ok_or_else(lost)?);
+            latest = Some(self.read_latest_listed().await?.ok_or_else(lost)?);
         }
         let learned = match (latest, &view) {
             (None, Some(view)) if view.version.number() == 0 => {
-                View::new(view.version.clone(), Tag::default(), began)
+                HeadView::new(view.version.clone(), ETag::default(), began)
             }
-            (None, _) => View::new(Arc::new(Version::absent()?), Tag::default(), began),
-            (Some(file), _) => View::new(self.open(base, &file, began).await?, file.tag, began),
+            (None, _) => HeadView::new(Arc::new(Version::absent()?), ETag::default(), began),
+            (Some(file), _) => {
+                HeadView::new(self.open(base, &file, began).await?, file.e_tag, began)
+            }
         };
         Ok(self.publish(base, learned))
     }
@@ -217,16 +222,17 @@ impl Tracker {
         }
         let is_proof = |path: Path| match &needed {
             Some(needed) => ready(needed.contains(&path)),
-            // A file for version 1 can be that of a first commit that never landed.
-            None => ready(written_for(&path).is_some_and(|version| version > 1)),
+            // A file for version 1 may be left from a first commit that failed.
+            None => ready(intended_version(&path).is_some_and(|version| version > 1)),
         };
         self.folder.list(DATA_DIR).try_any(is_proof).await
     }
 
     /// The last of the unbroken run of versions after `view`, if there is any. The steps double
     /// and then halve, so a replica that is far behind a fast writer still gets there.
-    async fn search_from(&self, view: &View, next: VersionFile) -> Result<Option<VersionFile>> {
-        let (naming, start) = (view.version.naming, view.version.number());
+    async fn search_from(&self, view: &HeadView, next: VersionFile) -> Result<Option<VersionFile>> {
+        let naming = view.version.naming;
+        let start = view.version.number();
         let mut latest = Some(next).filter(|next| next.number > start);
         let mut absent = None;
         loop {
@@ -243,7 +249,7 @@ impl Tracker {
         }
     }
 
-    async fn fetch_listed(&self) -> Result<Option<VersionFile>> {
+    async fn read_latest_listed(&self) -> Result<Option<VersionFile>> {
         let began = Moment::now();
         // A second try, in case the folder was being deleted during the first.
         for _ in 0..2 {
@@ -258,7 +264,7 @@ impl Tracker {
                 return Ok(Some(file));
             }
         }
-        Err(outpaced())
+        Err(pruned_while_reading())
     }
 
     async fn open(
@@ -278,12 +284,12 @@ impl Tracker {
         match load(&self.folder, from, file).await {
             Ok(version) => Ok(Arc::new(version)),
             // What looks like damage may be pruning by now.
-            Err(Error::InvalidState(_)) if !self.within_lease(began) => Err(outpaced()),
+            Err(Error::InvalidState(_)) if !self.within_lease(began) => Err(pruned_while_reading()),
             Err(error) => Err(error),
         }
     }
 }
 
-fn outpaced() -> Error {
+fn pruned_while_reading() -> Error {
     Error::Unavailable("versions of __manifest were removed faster than they could be read".into())
 }

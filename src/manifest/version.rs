@@ -1,4 +1,4 @@
-//! One version of a manifest, whole: as Lance stores it and as requests read it.
+//! One loaded version of a manifest: Lance's stored form, its fragments and its [`Snapshot`].
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,6 @@
-//! One configured prefix of a directory or bucket, and the client that reaches it.
+//! A storage area: the root or an `--allow-location` prefix, with the client that reaches it.
+//!
+//! The server touches no file outside its areas.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,15 +28,15 @@ pub struct Area {
     pub(super) backend: Backend,
     pub(super) store: Arc<dyn ObjectStore>,
     /// The same client as `store`, when that is a bucket's.
-    pub(super) cloud: Option<Arc<dyn Cloud>>,
+    pub(super) cloud: Option<Arc<dyn BucketStore>>,
     /// Whether put-if-absent has been seen to work.
     pub(super) honours_conditions: AtomicBool,
 }
 
-/// What every bucket can do and a directory cannot.
-pub(super) trait Cloud: ObjectStore + MultipartStore + PaginatedListStore {}
+/// An object store with multipart uploads and paginated listing, which a local directory lacks.
+pub(super) trait BucketStore: ObjectStore + MultipartStore + PaginatedListStore {}
 
-impl<T: ObjectStore + MultipartStore + PaginatedListStore> Cloud for T {}
+impl<T: ObjectStore + MultipartStore + PaginatedListStore> BucketStore for T {}
 
 #[derive(Debug, Clone)]
 pub enum Backend {
@@ -53,9 +55,9 @@ pub enum Backend {
 impl Area {
     pub(super) async fn open(uri: &str, options: &StorageOptions) -> Result<Self> {
         let (origin, mut path) = split_uri(uri)?;
-        let (backend, cloud): (_, Option<Arc<dyn Cloud>>) = match origin.split_once("://") {
+        let (backend, cloud): (_, Option<Arc<dyn BucketStore>>) = match origin.split_once("://") {
             Some(("file", _)) => {
-                // Overlap is judged by comparing paths, so two spellings must become one.
+                // Locations are compared by path, so resolve symbolic links first.
                 if let Ok(real) = tokio::fs::canonicalize(local_path(&path)).await {
                     path = Path::from_absolute_path(real).map_err(Error::invalid)?;
                 }

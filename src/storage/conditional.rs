@@ -1,7 +1,7 @@
-//! Refuses a store on which two replicas could both write one version.
+//! Tests that a store honours put-if-absent, without which two replicas could write one version.
 //!
 //! Some S3-compatible stores accept `If-None-Match` and ignore it, so the only way to know is to
-//! try. An area that has passed is not tried again while the process runs.
+//! try. An area that has passed is not tested again while the process runs.
 
 use std::sync::atomic::Ordering;
 
@@ -20,7 +20,8 @@ impl Location {
             return Ok(());
         }
         let name = format!("{}.probe", uuid::Uuid::new_v4().simple());
-        let (store, path) = (self.store(), self.path().clone().join("data").join(name));
+        let store = self.store();
+        let path = self.path().clone().join("data").join(name);
         let is_written = async |content: &'static str| {
             let put = store.put_opts(&path, content.into(), PutMode::Create.into());
             match put.await {
@@ -34,7 +35,7 @@ impl Location {
                 Err(error) => Err(error.into()),
             }
         };
-        // The client retries, so even the first write can find itself in the way.
+        // The first result says nothing: a retried put can collide with its own earlier try.
         is_written("first").await?;
         let is_overwritten = is_written("second").await;
         if let Err(cause) = store.delete(&path).await {

@@ -19,12 +19,12 @@ use object_store::{
 use crate::error::Error;
 
 #[derive(Debug, Clone)]
-pub(super) struct Confined {
+pub(super) struct ConfinedStore {
     inner: Arc<dyn ObjectStore>,
     prefix: Path,
 }
 
-/// What a request gets when the dataset that it reads points elsewhere.
+/// The error for a dataset whose manifest refers to a path outside its location.
 pub(super) fn points_outside() -> Error {
     Error::InvalidState(
         "the table refers to files outside its own location, which the server does not follow; \
@@ -33,12 +33,12 @@ pub(super) fn points_outside() -> Error {
     )
 }
 
-impl Confined {
+impl ConfinedStore {
     pub(super) fn new(inner: Arc<dyn ObjectStore>, prefix: Path) -> Self {
         Self { inner, prefix }
     }
 
-    pub(super) fn admit<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
+    pub(super) fn check_path<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
         path.filter(|path| path.prefix_matches(&self.prefix)).ok_or_else(|| {
             object_store::Error::PermissionDenied {
                 path: path.map(ToString::to_string).unwrap_or_default(),
@@ -48,16 +48,16 @@ impl Confined {
     }
 }
 
-impl fmt::Display for Confined {
+impl fmt::Display for ConfinedStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Confined({})", self.prefix)
     }
 }
 
 #[async_trait]
-impl ObjectStore for Confined {
+impl ObjectStore for ConfinedStore {
     async fn put_opts(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
-        let path = self.admit(Some(path))?;
+        let path = self.check_path(Some(path))?;
         self.inner.put_opts(path, data, opts).await
     }
 
@@ -66,16 +66,16 @@ impl ObjectStore for Confined {
         path: &Path,
         opts: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        let path = self.admit(Some(path))?;
+        let path = self.check_path(Some(path))?;
         self.inner.put_multipart_opts(path, opts).await
     }
 
     async fn get_opts(&self, path: &Path, opts: GetOptions) -> Result<GetResult> {
-        self.inner.get_opts(self.admit(Some(path))?, opts).await
+        self.inner.get_opts(self.check_path(Some(path))?, opts).await
     }
 
     async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        self.inner.get_ranges(self.admit(Some(path))?, ranges).await
+        self.inner.get_ranges(self.check_path(Some(path))?, ranges).await
     }
 
     fn delete_stream(
@@ -83,12 +83,12 @@ impl ObjectStore for Confined {
         paths: BoxStream<'static, Result<Path>>,
     ) -> BoxStream<'static, Result<Path>> {
         let this = self.clone();
-        let admitted = paths.map(move |path| this.admit(Some(&path?)).cloned());
+        let admitted = paths.map(move |path| this.check_path(Some(&path?)).cloned());
         self.inner.delete_stream(admitted.boxed())
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        match self.admit(prefix) {
+        match self.check_path(prefix) {
             Ok(prefix) => self.inner.list(Some(prefix)),
             Err(refusal) => stream::iter([Err(refusal)]).boxed(),
         }
@@ -99,24 +99,26 @@ impl ObjectStore for Confined {
         prefix: Option<&Path>,
         offset: &Path,
     ) -> BoxStream<'static, Result<ObjectMeta>> {
-        match self.admit(prefix) {
+        match self.check_path(prefix) {
             Ok(prefix) => self.inner.list_with_offset(Some(prefix), offset),
             Err(refusal) => stream::iter([Err(refusal)]).boxed(),
         }
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        let prefix = self.admit(prefix)?;
+        let prefix = self.check_path(prefix)?;
         self.inner.list_with_delimiter(Some(prefix)).await
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, opts: CopyOptions) -> Result<()> {
-        let (from, to) = (self.admit(Some(from))?, self.admit(Some(to))?);
+        let from = self.check_path(Some(from))?;
+        let to = self.check_path(Some(to))?;
         self.inner.copy_opts(from, to, opts).await
     }
 
     async fn rename_opts(&self, from: &Path, to: &Path, opts: RenameOptions) -> Result<()> {
-        let (from, to) = (self.admit(Some(from))?, self.admit(Some(to))?);
+        let from = self.check_path(Some(from))?;
+        let to = self.check_path(Some(to))?;
         self.inner.rename_opts(from, to, opts).await
     }
 }
@@ -132,9 +134,10 @@ mod tests {
     #[tokio::test]
     async fn no_operation_reaches_a_sibling() {
         let whole = Arc::new(InMemory::new());
-        let (own, other) = (Path::from("t/file"), Path::from("t2/file"));
+        let own = Path::from("t/file");
+        let other = Path::from("t2/file");
         whole.put(&other, "theirs".into()).await.unwrap();
-        let store = Confined::new(whole.clone(), "t".into());
+        let store = ConfinedStore::new(whole.clone(), "t".into());
         store.put(&own, "ours".into()).await.unwrap();
 
         let refusals = [

@@ -1,11 +1,11 @@
-//! How Lance reaches a location: through its confined store, and in no other way.
+//! Configures Lance to reach a dataset only through the confined store of its location.
 //!
-//! Lance opens base paths and external blobs through its session's registry, and reads `file`
-//! stores directly, past any wrapper and without fsync. So each location gets a session whose
-//! registry serves that location alone, with a store that Lance does not take for a local one.
+//! Lance opens base paths and external blobs through its session's store registry. So each location
+//! gets a session whose registry serves that location alone.
 //!
 //! Lance also writes a dataset's URI into the manifests of its branches, where clients must be able
-//! to follow it. So it is given the URI that they know, and the registry maps that to the location.
+//! to follow it. So Lance is given the URI that clients know, and the registry maps that URI to the
+//! real location.
 
 use std::sync::Arc;
 
@@ -47,11 +47,11 @@ impl LanceCaches {
 #[derive(Debug, Clone)]
 pub struct LanceAccess {
     pub location: Location,
-    /// As clients know it.
+    /// The dataset's URI as clients know it, which may be an address on the gateway.
     pub uri: String,
     pub session: Arc<Session>,
     pub store: Arc<ObjectStore>,
-    provider: Arc<OnlyLocation>,
+    provider: Arc<ConfinedProvider>,
 }
 
 impl LanceAccess {
@@ -62,9 +62,10 @@ impl LanceAccess {
 
     pub fn known_as(location: &Location, uri: String, caches: &LanceCaches) -> Result<Self> {
         let parse = |uri: &str| Url::parse(uri).map_err(Error::internal);
-        let (real, known) = (parse(&location.uri())?, parse(&uri)?);
+        let real = parse(&location.uri())?;
+        let known = parse(&uri)?;
         let store = lance_store(location, &real)?;
-        let provider = Arc::new(OnlyLocation {
+        let provider = Arc::new(ConfinedProvider {
             location: location.clone(),
             known_as: split_uri(&uri)?,
             store: store.clone(),
@@ -122,8 +123,10 @@ impl LanceAccess {
 
 fn lance_store(location: &Location, url: &Url) -> Result<ObjectStore> {
     let local = matches!(location.backend(), Backend::Local);
-    // `memory` is the scheme for which Lance assumes cheap small reads yet uses the store given.
-    let (posing_as, block_size, parallelism) = if local {
+    // Lance workaround: Lance reads and writes a `file` store directly, bypassing any wrapper and
+    // fsync. Under the `memory` scheme it uses the store that it is given, and still assumes that
+    // small reads are cheap.
+    let (store_url, block_size, parallelism) = if local {
         let memory = Url::parse("memory:///").map_err(Error::internal)?;
         (memory, Some(4096), DEFAULT_LOCAL_IO_PARALLELISM)
     } else {
@@ -132,7 +135,7 @@ fn lance_store(location: &Location, url: &Url) -> Result<ObjectStore> {
     let lists_in_order = !local;
     let mut store = ObjectStore::new(
         location.store(),
-        posing_as,
+        store_url,
         block_size,
         None,
         false,
@@ -145,15 +148,16 @@ fn lance_store(location: &Location, url: &Url) -> Result<ObjectStore> {
     Ok(store)
 }
 
+/// The only entry in a session's store registry. It refuses every URI outside `location`.
 #[derive(Debug)]
-struct OnlyLocation {
+struct ConfinedProvider {
     location: Location,
     /// The origin and path that clients have for `location`.
     known_as: (String, Path),
     store: ObjectStore,
 }
 
-impl OnlyLocation {
+impl ConfinedProvider {
     /// The path in the store of a URI inside the location, in either of its spellings.
     fn path_of(&self, uri: &str) -> Result<Path> {
         let (origin, path) = split_uri(uri).map_err(|_| points_outside())?;
@@ -169,7 +173,7 @@ impl OnlyLocation {
 }
 
 #[async_trait]
-impl ObjectStoreProvider for OnlyLocation {
+impl ObjectStoreProvider for ConfinedProvider {
     async fn new_store(&self, url: Url, _: &ObjectStoreParams) -> lance::Result<ObjectStore> {
         self.extract_path(&url).map(|_| self.store.clone())
     }

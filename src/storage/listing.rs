@@ -1,7 +1,7 @@
-//! One page of a location's files, in the order of their keys, whatever the store.
+//! Paginated listing of a location's files in key order, for buckets and local directories alike.
 //!
-//! A page costs about as much as it holds: a bucket pages by itself, and of a directory only the
-//! names are read, and the details of those that are on the page.
+//! A bucket paginates by itself. In a directory the names are read and sorted, and only the files
+//! on the page are asked for their metadata.
 
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
@@ -21,8 +21,8 @@ pub struct PageRequest {
     pub prefix: String,
     /// Only names greater than this.
     pub after: String,
-    /// Whether a folder below the prefix is one entry in place of its files.
-    pub by_folder: bool,
+    /// Whether to list a subfolder as one entry in place of its files, like S3's `/` delimiter.
+    pub use_delimiter: bool,
     pub limit: usize,
 }
 
@@ -79,7 +79,7 @@ impl Location {
         let prefix = format!("{base}{}", request.prefix);
         let mut options = PaginatedListOptions {
             offset: (!request.after.is_empty()).then(|| format!("{base}{}", request.after)),
-            delimiter: request.by_folder.then(|| "/".into()),
+            delimiter: request.use_delimiter.then(|| "/".into()),
             max_keys: Some(request.limit),
             ..PaginatedListOptions::default()
         };
@@ -135,18 +135,19 @@ fn walk(
     found: &mut Vec<Entry>,
 ) -> io::Result<()> {
     let mut names = Vec::new();
-    for child in unless_gone(fs::read_dir(dir))?.into_iter().flatten() {
+    for child in ignore_missing(fs::read_dir(dir))?.into_iter().flatten() {
         let child = child?;
-        let (own, Some(kind)) = (child.file_name(), unless_gone(child.file_type())?) else {
+        let file_name = child.file_name();
+        let Some(kind) = ignore_missing(child.file_type())? else {
             continue;
         };
-        let Some(own) = own.to_str().filter(|own| !own.contains(char::is_control)) else {
+        let Some(file_name) = file_name.to_str().filter(|it| !it.contains(char::is_control)) else {
             continue;
         };
         let is_folder = kind.is_dir() || (kind.is_symlink() && child.path().is_dir());
         // With its slash, a folder sorts exactly where its files do.
-        let name = format!("{folder}{own}{}", if is_folder { "/" } else { "" });
-        let holds_start = is_folder && !request.by_folder && request.after.starts_with(&name);
+        let name = format!("{folder}{file_name}{}", if is_folder { "/" } else { "" });
+        let holds_start = is_folder && !request.use_delimiter && request.after.starts_with(&name);
         if name.starts_with(&request.prefix)
             && (name > request.after || holds_start)
             && !is_unfinished(&name)
@@ -161,11 +162,11 @@ fn walk(
         }
         let path = dir.join(name.strip_prefix(folder).unwrap_or(&name));
         if !name.ends_with('/') {
-            if let Some(metadata) = unless_gone(fs::metadata(path))?.filter(Metadata::is_file) {
+            if let Some(metadata) = ignore_missing(fs::metadata(path))?.filter(Metadata::is_file) {
                 let file = Some(details(&metadata)?);
                 found.push(Entry { name, file });
             }
-        } else if !request.by_folder {
+        } else if !request.use_delimiter {
             walk(&path, &name, request, found)?;
         } else if has_a_file(&path)? {
             found.push(Entry { name, file: None });
@@ -176,7 +177,7 @@ fn walk(
 
 /// A bucket has no empty folders, so a directory must not show any.
 fn has_a_file(dir: &std::path::Path) -> io::Result<bool> {
-    for child in unless_gone(fs::read_dir(dir))?.into_iter().flatten() {
+    for child in ignore_missing(fs::read_dir(dir))?.into_iter().flatten() {
         let path = child?.path();
         let found = if path.is_dir() {
             has_a_file(&path)?
@@ -190,7 +191,7 @@ fn has_a_file(dir: &std::path::Path) -> io::Result<bool> {
     Ok(false)
 }
 
-fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+fn ignore_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     use ErrorKind::{InvalidFilename, NotADirectory, NotFound};
 
     match outcome {
@@ -203,7 +204,8 @@ fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 
 /// The same details, ETag included, that the local store gives for the file.
 fn details(metadata: &Metadata) -> io::Result<FileDetails> {
-    let (size, modified) = (metadata.len(), metadata.modified()?);
+    let size = metadata.len();
+    let modified = metadata.modified()?;
     let micros = modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
     Ok(FileDetails {
         size,
@@ -238,7 +240,8 @@ mod tests {
 
     #[tokio::test]
     async fn pages_of_a_directory_are_those_of_a_sorted_set_of_keys() {
-        let (dir, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(4));
+        let dir = tempfile::tempdir().unwrap();
+        let mut random = StdRng::seed_from_u64(4);
         let root = root_in(&dir).await;
         let keys: BTreeSet<String> = (0..60).map(|_| format!("{}.f", name(&mut random))).collect();
         for key in keys.iter().map(String::as_str).chain(["a/unfinished#1", "c/d/only#2"]) {
@@ -253,12 +256,12 @@ mod tests {
             let mut request = PageRequest {
                 prefix: start_of(4),
                 after: start_of(6),
-                by_folder: random.random(),
+                use_delimiter: random.random(),
                 limit: random.random_range(1..9),
             };
             let shown = |key: &String| {
                 let slash =
-                    key.strip_prefix(&request.prefix)?.find('/').filter(|_| request.by_folder);
+                    key.strip_prefix(&request.prefix)?.find('/').filter(|_| request.use_delimiter);
                 Some(slash.map_or(&**key, |at| &key[..=request.prefix.len() + at]).to_owned())
             };
             let expected: BTreeSet<String> =
@@ -285,8 +288,12 @@ mod tests {
         root.store().put(file.path(), "text".into()).await.unwrap();
         let stored = root.store().head(file.path()).await.unwrap();
 
-        let request =
-            PageRequest { prefix: String::new(), after: String::new(), by_folder: false, limit: 1 };
+        let request = PageRequest {
+            prefix: String::new(),
+            after: String::new(),
+            use_delimiter: false,
+            limit: 1,
+        };
         let listed = root.list_page(request).await.unwrap().entries.remove(0).file.unwrap();
         assert_eq!(
             (listed.size, listed.modified, listed.e_tag),

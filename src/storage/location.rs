@@ -1,4 +1,6 @@
-//! A prefix in storage that is known to lie inside a configured area.
+//! [`Location`]: a folder in storage, and operations on all the files below it.
+//!
+//! A location always lies inside a configured area, and its store reaches nothing outside it.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -13,8 +15,8 @@ use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::io::AsyncWriteExt;
 
-use super::area::{Area, Backend, Cloud, local_path};
-use super::confined::Confined;
+use super::area::{Area, Backend, BucketStore, local_path};
+use super::confined::ConfinedStore;
 use crate::error::{Error, Result};
 
 const ESCAPED_IN_URI: &AsciiSet =
@@ -125,11 +127,11 @@ impl Location {
         Arc::new(self.confined())
     }
 
-    pub(super) fn confined(&self) -> Confined {
-        Confined::new(self.area.store.clone(), self.path.clone())
+    pub(super) fn confined(&self) -> ConfinedStore {
+        ConfinedStore::new(self.area.store.clone(), self.path.clone())
     }
 
-    pub(super) fn cloud(&self) -> Option<&Arc<dyn Cloud>> {
+    pub(super) fn cloud(&self) -> Option<&Arc<dyn BucketStore>> {
         self.area.cloud.as_ref()
     }
 

@@ -1,4 +1,4 @@
-//! Roots, locations and confined object stores.
+//! Access to local directories and buckets.
 //!
 //! Every byte that Pennon reads or writes goes through the store of a [`Location`], which refuses
 //! paths outside that location and makes a local write durable before it returns.
@@ -62,8 +62,8 @@ impl Storage {
         self.root.child(STATE_DIR).child(name)
     }
 
-    /// Reads a location as a manifest or a caller writes it: a path relative to `base`, an
-    /// absolute path or a URI.
+    /// Resolves a location from a manifest or a request: a path relative to `base`, an absolute
+    /// path or a URI. It must lie inside a configured area.
     pub fn locate(&self, base: &Location, text: &str) -> Result<Location> {
         if !text.starts_with('/') && !text.contains("://") {
             return base.join(text);

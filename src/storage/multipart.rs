@@ -7,25 +7,28 @@ use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{MultipartId, PutPayload, PutResult, Result};
 
-use super::confined::Confined;
+use super::confined::ConfinedStore;
 use super::location::Location;
 
 impl Location {
     /// Uploads by id, which another process can continue. A directory has none.
     pub fn multipart(&self) -> Option<Arc<dyn MultipartStore>> {
-        Some(Arc::new(ConfinedUploads { inner: self.cloud()?.clone(), bounds: self.confined() }))
+        Some(Arc::new(ConfinedUploads {
+            inner: self.cloud()?.clone(),
+            confinement: self.confined(),
+        }))
     }
 }
 
 struct ConfinedUploads {
     inner: Arc<dyn MultipartStore>,
-    bounds: Confined,
+    confinement: ConfinedStore,
 }
 
 #[async_trait]
 impl MultipartStore for ConfinedUploads {
     async fn create_multipart(&self, path: &Path) -> Result<MultipartId> {
-        let path = self.bounds.admit(Some(path))?;
+        let path = self.confinement.check_path(Some(path))?;
         self.inner.create_multipart(path).await
     }
 
@@ -36,7 +39,7 @@ impl MultipartStore for ConfinedUploads {
         index: usize,
         data: PutPayload,
     ) -> Result<PartId> {
-        let path = self.bounds.admit(Some(path))?;
+        let path = self.confinement.check_path(Some(path))?;
         self.inner.put_part(path, id, index, data).await
     }
 
@@ -46,12 +49,12 @@ impl MultipartStore for ConfinedUploads {
         id: &MultipartId,
         parts: Vec<PartId>,
     ) -> Result<PutResult> {
-        let path = self.bounds.admit(Some(path))?;
+        let path = self.confinement.check_path(Some(path))?;
         self.inner.complete_multipart(path, id, parts).await
     }
 
     async fn abort_multipart(&self, path: &Path, id: &MultipartId) -> Result<()> {
-        let path = self.bounds.admit(Some(path))?;
+        let path = self.confinement.check_path(Some(path))?;
         self.inner.abort_multipart(path, id).await
     }
 }

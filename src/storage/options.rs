@@ -61,7 +61,7 @@ pub struct AzureSettings {
     pub is_configured: bool,
 }
 
-/// A provider would print the token that it holds.
+/// Implements `Debug` as the type's name alone, since a credential provider would print its token.
 macro_rules! opaque_debug {
     ($($name:ident),*) => {$(
         impl std::fmt::Debug for $name {
@@ -206,7 +206,8 @@ async fn default_chain(
     (config.credentials_provider(), region)
 }
 
-/// Lends the SDK's credentials to `object_store`, asking again only when they near their end.
+/// Adapts the AWS SDK's credentials to `object_store`, and refreshes them shortly before they
+/// expire.
 #[derive(Debug)]
 struct CachedCredentials {
     provider: SharedCredentialsProvider,
@@ -220,9 +221,9 @@ impl CredentialProvider for CachedCredentials {
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let mut current = self.current.lock().await;
         let soon = SystemTime::now() + Duration::from_mins(5);
-        let lasting = |held: &Credentials| held.expiry().is_none_or(|end| end > soon);
-        let credentials = match current.take().filter(lasting) {
-            Some(held) => held,
+        let is_fresh = |cached: &Credentials| cached.expiry().is_none_or(|end| end > soon);
+        let credentials = match current.take().filter(is_fresh) {
+            Some(cached) => cached,
             None => self.provider.provide_credentials().await.map_err(|error| {
                 object_store::Error::Generic { store: "S3", source: error.into() }
             })?,

@@ -12,7 +12,8 @@ pub enum Access {
     Write,
 }
 
-/// What the gateway asks on every request, so that a revocation or a drop takes effect at once.
+/// Whether a key and a table still exist. The gateway asks on every request, so that a revocation
+/// or a drop takes effect at once.
 #[async_trait]
 pub trait Standing: Send + Sync {
     async fn key_is_valid(&self, key_id: &str) -> Result<bool>;

@@ -1,6 +1,7 @@
-//! Azure: a user delegation SAS for one directory of an account with a hierarchical namespace.
+//! Vending on Azure: a user delegation SAS for one directory of a Data Lake Storage account.
 //!
-//! The maintained crates sign for blobs and containers only, or need Azure's whole SDK.
+//! The SAS is signed here, because the maintained crates sign only for blobs and containers, or
+//! need Azure's whole SDK.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,13 +16,13 @@ use tokio::sync::Mutex;
 
 use super::Access;
 use super::credentials::with_expiry;
-use super::issuer::{Issued, Issuer, Session};
+use super::issuer::{IssuedCredentials, Issuer, Session};
 use super::options::VendingOptions;
 use crate::error::{Error, Result};
 use crate::outbound;
 use crate::storage::AzureSettings;
 
-/// The fields of the signed text depend on this.
+/// The storage service version. It determines which fields [`sign`] must include.
 const VERSION: &str = "2020-12-06";
 const CLOCK_SKEW: Duration = Duration::from_mins(5);
 /// How much longer than one SAS a delegation key lasts. Azure allows seven days in all.
@@ -62,8 +63,8 @@ impl Azure {
     }
 
     async fn key_lasting_until(&self, end: SystemTime) -> Result<DelegationKey> {
-        let mut held = self.key.lock().await;
-        if let Some((_, key)) = held.as_ref().filter(|(expiry, _)| *expiry >= end) {
+        let mut cached = self.key.lock().await;
+        if let Some((_, key)) = cached.as_ref().filter(|(expiry, _)| *expiry >= end) {
             return Ok(key.clone());
         }
         let own = self.settings.credentials.get_credential().await?;
@@ -72,7 +73,8 @@ impl Azure {
                 "--vending azure needs a Microsoft Entra identity, not an account key or SAS",
             ));
         };
-        let (start, expiry) = (SystemTime::now() - CLOCK_SKEW, end + KEY_REUSE);
+        let start = SystemTime::now() - CLOCK_SKEW;
+        let expiry = end + KEY_REUSE;
         let body = format!(
             r#"<?xml version="1.0" encoding="utf-8"?><KeyInfo><Start>{}</Start><Expiry>{}</Expiry></KeyInfo>"#,
             time(start),
@@ -84,13 +86,13 @@ impl Azure {
         let reply = outbound::body(request.header("content-type", "application/xml")).await?;
         let key: DelegationKey = quick_xml::de::from_reader(reply.as_slice())
             .map_err(|_| Error::Unavailable("Azure answered without a delegation key".into()))?;
-        Ok(held.insert((expiry, key)).1.clone())
+        Ok(cached.insert((expiry, key)).1.clone())
     }
 }
 
 #[async_trait]
 impl Issuer for Azure {
-    async fn issue(&self, session: &Session) -> Result<Issued> {
+    async fn issue(&self, session: &Session) -> Result<IssuedCredentials> {
         let AzureSettings { account, container, endpoint, .. } = &self.settings;
         let now = SystemTime::now();
         let end = session.until.unwrap_or(now + self.ttl);
@@ -102,7 +104,7 @@ impl Issuer for Azure {
             ("azure_storage_account_name", account.clone()),
             ("azure_storage_endpoint", endpoint.clone()),
         ];
-        Ok(Issued::new(with_expiry(options, now, end), now, end))
+        Ok(IssuedCredentials::new(with_expiry(options, now, end), now, end))
     }
 }
 
@@ -129,9 +131,10 @@ fn sign(
                 .into(),
         ));
     }
-    let (permissions, end) = (if access == Access::Read { "rl" } else { "racwdl" }, time(end));
-    let (resource, depth) =
-        (format!("{container}/{directory}"), directory.split('/').count().to_string());
+    let permissions = if access == Access::Read { "rl" } else { "racwdl" };
+    let end = time(end);
+    let resource = format!("{container}/{directory}");
+    let depth = directory.split('/').count().to_string();
     // In the order in which they are signed. Those without a name stay out of the token.
     let fields = [
         ("sp", permissions),
@@ -178,7 +181,8 @@ mod tests {
 
     #[test]
     fn no_directory_changes_the_scope_or_shares_a_signature() {
-        let (mut random, mut signed) = (StdRng::seed_from_u64(4), HashMap::new());
+        let mut random = StdRng::seed_from_u64(4);
+        let mut signed = HashMap::new();
         for _ in 0..5000 {
             let directory = format!("t{}", awkward_text(&mut random));
             let Ok(token) = sign(

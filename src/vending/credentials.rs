@@ -1,12 +1,13 @@
-//! Temporary S3 credentials, spelled as the `storage_options` of a Lance client.
+//! Formats temporary credentials as the `storage_options` of a Lance client.
 //!
-//! Lance fills every option that is missing from the client's `AWS_*` environment, looking each up
-//! under one exact name. So all that decide where a request goes and how it is signed are given.
+//! Lance fills each missing option from the client's `AWS_*` environment, and recognizes an option
+//! as present only under one exact name. So every option that decides where a request goes and how
+//! it is signed is set here, under that name.
 
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-pub(super) struct Lease<'a> {
+pub(super) struct S3Credentials<'a> {
     pub access_key_id: String,
     pub secret_access_key: String,
     pub session_token: String,
@@ -18,7 +19,7 @@ pub(super) struct Lease<'a> {
     pub expires_at: SystemTime,
 }
 
-impl Lease<'_> {
+impl S3Credentials<'_> {
     pub fn into_options(self) -> HashMap<String, String> {
         let plain_http = self.endpoint.starts_with("http://");
         let options = [
@@ -36,7 +37,7 @@ impl Lease<'_> {
     }
 }
 
-/// Any cloud's options, with those that tell a client when to ask again.
+/// Adds the options that tell a client when its credentials expire and when to refresh them.
 pub(super) fn with_expiry<const N: usize>(
     options: [(&str, String); N],
     issued_at: SystemTime,

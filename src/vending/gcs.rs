@@ -1,4 +1,6 @@
-//! Google Cloud Storage: the server's token, exchanged for one with a Credential Access Boundary.
+//! Vending on Google Cloud Storage: exchanges the server's token for a downscoped one.
+//!
+//! A Credential Access Boundary limits the new token to one prefix.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,16 +10,17 @@ use serde_json::{Value, json};
 
 use super::Access;
 use super::credentials::with_expiry;
-use super::issuer::{Issued, Issuer, Session};
+use super::issuer::{IssuedCredentials, Issuer, Session};
 use super::options::VendingOptions;
 use crate::error::{Error, Result};
 use crate::outbound;
 use crate::storage::GcsSettings;
 
-const EXCHANGE: &str = "https://sts.googleapis.com/v1/token";
+const TOKEN_EXCHANGE_URL: &str = "https://sts.googleapis.com/v1/token";
 const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
-/// The reply gives no life for a user's token. The server's own has at least this much left.
-const SHORTEST_LIFE: Duration = Duration::from_mins(4);
+/// The lifetime assumed when the reply has no `expires_in`, as for a user's token. The server's own
+/// token has at least this much left.
+const MIN_TOKEN_LIFETIME: Duration = Duration::from_mins(4);
 
 pub(super) struct Gcs {
     settings: GcsSettings,
@@ -40,7 +43,7 @@ impl Gcs {
         }
         Ok(Self {
             settings: settings.clone(),
-            endpoint: options.sts_endpoint.clone().map_or(EXCHANGE.into(), String::from),
+            endpoint: options.sts_endpoint.clone().map_or(TOKEN_EXCHANGE_URL.into(), String::from),
             http: outbound::client(Duration::from_secs(10))?,
         })
     }
@@ -48,11 +51,11 @@ impl Gcs {
 
 #[async_trait]
 impl Issuer for Gcs {
-    async fn issue(&self, session: &Session) -> Result<Issued> {
+    async fn issue(&self, session: &Session) -> Result<IssuedCredentials> {
         let boundary =
             boundary(&self.settings.bucket, session.location.path().as_ref(), session.access);
-        let (own, issued_at) =
-            (self.settings.credentials.get_credential().await?, SystemTime::now());
+        let own = self.settings.credentials.get_credential().await?;
+        let issued_at = SystemTime::now();
         let request = self.http.post(&self.endpoint).form(&[
             ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
             ("subject_token_type", ACCESS_TOKEN),
@@ -66,11 +69,11 @@ impl Issuer for Gcs {
                 "Google's token service did not narrow the token".into(),
             ));
         }
-        let end =
-            issued_at + given.expires_in.map_or(SHORTEST_LIFE, |it| Duration::from_secs(it.into()));
+        let end = issued_at
+            + given.expires_in.map_or(MIN_TOKEN_LIFETIME, |it| Duration::from_secs(it.into()));
         let end = session.until.map_or(end, |until| until.min(end));
         let options = with_expiry([("google_storage_token", given.access_token)], issued_at, end);
-        Ok(Issued::new(options, issued_at, end))
+        Ok(IssuedCredentials::new(options, issued_at, end))
     }
 }
 
@@ -128,8 +131,8 @@ mod tests {
                 &boundary("b", &prefix, Access::Read)["accessBoundary"]["accessBoundaryRules"];
             let expression = rules[0]["availabilityCondition"]["expression"].as_str().unwrap();
             let pieces: Vec<_> = expression.split('\'').map(unescape).collect();
-            let (objects, folder) =
-                (format!("projects/_/buckets/b/objects/{prefix}/"), format!("{prefix}/"));
+            let objects = format!("projects/_/buckets/b/objects/{prefix}/");
+            let folder = format!("{prefix}/");
             let attribute = "storage.googleapis.com/objectListPrefix";
             assert_eq!(
                 pieces,

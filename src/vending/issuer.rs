@@ -1,6 +1,6 @@
-//! Credentials that a cloud issues.
+//! The [`Issuer`] trait, which each cloud implements, and the cache in front of it.
 //!
-//! They are cached by every input and handed out only during the first half of their life.
+//! Credentials are cached by [`Session`] and vended only during the first half of their life.
 //! Concurrent misses share one call, and a failure is never cached.
 
 use std::collections::HashMap;
@@ -16,29 +16,30 @@ use crate::metrics::METRICS;
 use crate::storage::Location;
 
 /// An entry takes about 3 KiB.
-const CACHED: u64 = 50_000;
+const MAX_CACHED_SESSIONS: u64 = 50_000;
 
+/// What credentials are issued for. It is also their cache key.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Session {
     pub location: Location,
     pub access: Access,
     pub key_id: String,
-    /// An end that is sooner than the usual one.
+    /// When the caller's key expires, if that is sooner than `--credential-ttl`.
     pub until: Option<SystemTime>,
 }
 
 #[derive(Clone)]
-pub(super) struct Issued {
+pub(super) struct IssuedCredentials {
     options: Arc<HashMap<String, String>>,
     half_life_at: SystemTime,
 }
 
 #[async_trait]
 pub(super) trait Issuer: Send + Sync {
-    async fn issue(&self, session: &Session) -> Result<Issued>;
+    async fn issue(&self, session: &Session) -> Result<IssuedCredentials>;
 }
 
-impl Issued {
+impl IssuedCredentials {
     pub fn new(options: HashMap<String, String>, issued_at: SystemTime, end: SystemTime) -> Self {
         let life = end.duration_since(issued_at).unwrap_or_default();
         Self { options: Arc::new(options), half_life_at: issued_at + life / 2 }
@@ -51,20 +52,26 @@ impl Issued {
 
 struct AtHalfLife;
 
-impl moka::Expiry<Session, Issued> for AtHalfLife {
-    fn expire_after_create(&self, _: &Session, issued: &Issued, _: Instant) -> Option<Duration> {
+impl moka::Expiry<Session, IssuedCredentials> for AtHalfLife {
+    fn expire_after_create(
+        &self,
+        _: &Session,
+        issued: &IssuedCredentials,
+        _: Instant,
+    ) -> Option<Duration> {
         Some(issued.fresh_for())
     }
 }
 
-pub(super) struct Sessions {
+pub(super) struct CachingIssuer {
     issuer: Box<dyn Issuer>,
-    cache: Cache<Session, Issued>,
+    cache: Cache<Session, IssuedCredentials>,
 }
 
-impl Sessions {
+impl CachingIssuer {
     pub fn new(issuer: impl Issuer + 'static) -> Self {
-        let cache = Cache::builder().max_capacity(CACHED).expire_after(AtHalfLife).build();
+        let cache =
+            Cache::builder().max_capacity(MAX_CACHED_SESSIONS).expire_after(AtHalfLife).build();
         Self { issuer: Box::new(issuer), cache }
     }
 

@@ -1,7 +1,7 @@
-//! Which mechanism serves each area, and under which bucket and keys clients know it.
+//! Maps each storage area to its vending mechanism, and to the bucket and keys that clients see.
 //!
-//! The gateway gives an area outside S3 a bucket name that depends on the area alone, so
-//! it is the same on every replica and shows nothing of the server's directories.
+//! The gateway presents an area outside S3 under an alias bucket. The alias depends on the area
+//! alone, so it is the same on every replica and reveals nothing of the server's directories.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::azure::Azure;
 use super::gcs::Gcs;
-use super::issuer::Sessions;
+use super::issuer::CachingIssuer;
 use super::options::{Mode, VendingOptions};
 use super::sts::Sts;
 use crate::error::{Error, Result};
@@ -33,17 +33,17 @@ impl Address {
 }
 
 pub(super) enum Mechanism {
-    Cloud(Sessions),
+    Cloud(CachingIssuer),
     Gateway,
 }
 
-pub(super) struct Route {
+pub(super) struct Mapping {
     pub area: Location,
     pub bucket: String,
     pub mechanism: Mechanism,
 }
 
-impl Route {
+impl Mapping {
     pub fn is_gateway(&self) -> bool {
         matches!(self.mechanism, Mechanism::Gateway)
     }
@@ -52,7 +52,7 @@ impl Route {
         self.is_gateway() && !matches!(self.area.backend(), Backend::S3 { .. })
     }
 
-    /// The key, in this route's bucket, of a location in its area.
+    /// The object key under which clients see a location of this area.
     pub fn key_of<'a>(&self, location: &'a Location) -> &'a str {
         let within = location.relative_to(&self.area).filter(|_| self.is_alias());
         within.unwrap_or(location.path().as_ref())
@@ -69,7 +69,7 @@ impl Route {
     }
 
     fn locate(&self, key: &str) -> Option<Location> {
-        let within = below(self.key_of(&self.area), key);
+        let within = strip_folder(self.key_of(&self.area), key);
         match within {
             _ if key == self.key_of(&self.area) => Some(self.area.clone()),
             Some(relative) => self.area.join(relative).ok(),
@@ -79,17 +79,17 @@ impl Route {
 }
 
 /// What follows the folder `prefix` in `key`. The empty prefix is the top of the bucket.
-pub(super) fn below<'a>(prefix: &str, key: &'a str) -> Option<&'a str> {
+pub(super) fn strip_folder<'a>(prefix: &str, key: &'a str) -> Option<&'a str> {
     if prefix.is_empty() {
         return Some(key);
     }
     key.strip_prefix(prefix)?.strip_prefix('/')
 }
 
-/// One route for each area, or none at all when vending is off.
-pub(super) struct Routes(Vec<Route>);
+/// One mapping for each area, or none when vending is off.
+pub(super) struct Mappings(Vec<Mapping>);
 
-impl Routes {
+impl Mappings {
     pub fn new(options: &VendingOptions, storage: &Storage, no_auth: bool) -> Result<Self> {
         if options.is_off(no_auth) {
             return Ok(Self(Vec::new()));
@@ -99,22 +99,22 @@ impl Routes {
         {
             return Err(Error::invalid("--credential-ttl must be from 1s to 7d"));
         }
-        let route = |area: &Location| {
-            Ok(Route {
+        let mapping = |area: &Location| {
+            Ok(Mapping {
                 area: area.clone(),
                 bucket: bucket_of(area, storage),
                 mechanism: mechanism_for(area, options)?,
             })
         };
-        let routes = Self(storage.areas().map(route).collect::<Result<_>>()?);
-        if wants_sts(options) && routes.iter().all(Route::is_gateway) {
+        let mappings = Self(storage.areas().map(mapping).collect::<Result<_>>()?);
+        if wants_sts(options) && mappings.iter().all(Mapping::is_gateway) {
             return Err(Error::invalid(
                 "--sts-endpoint and --sts-role-arn need an s3:// root, and --vending sts or auto; \
                  leave them out to use the gateway",
             ));
         }
-        let is_taken = |name| routes.iter().any(|it| it.is_alias() && it.bucket == name);
-        if let Some(real) = routes
+        let is_taken = |name| mappings.iter().any(|it| it.is_alias() && it.bucket == name);
+        if let Some(real) = mappings
             .iter()
             .find(|it| matches!(it.area.backend(), Backend::S3 { .. }) && is_taken(&*it.bucket))
         {
@@ -124,20 +124,20 @@ impl Routes {
                 real.bucket
             )));
         }
-        Ok(routes)
+        Ok(mappings)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Route> {
+    pub fn iter(&self) -> impl Iterator<Item = &Mapping> {
         self.0.iter()
     }
 
-    pub fn of(&self, location: &Location) -> Option<&Route> {
-        self.iter().find(|route| route.area.contains(location))
+    pub fn of(&self, location: &Location) -> Option<&Mapping> {
+        self.iter().find(|mapping| mapping.area.contains(location))
     }
 
     pub fn address(&self, location: &Location) -> Address {
         match self.of(location) {
-            Some(route) => route.address(location),
+            Some(mapping) => mapping.address(location),
             None => Address::real(location),
         }
     }
@@ -145,8 +145,8 @@ impl Routes {
     /// The location that the gateway serves under a bucket and key.
     pub fn locate(&self, bucket: &str, key: &str) -> Option<Location> {
         self.iter()
-            .filter(|route| route.is_gateway() && route.bucket == bucket)
-            .find_map(|route| route.locate(key))
+            .filter(|mapping| mapping.is_gateway() && mapping.bucket == bucket)
+            .find_map(|mapping| mapping.locate(key))
     }
 
     pub fn locate_uri(&self, uri: &str) -> Option<Location> {
@@ -171,17 +171,17 @@ fn wants_sts(options: &VendingOptions) -> bool {
 fn mechanism_for(area: &Location, options: &VendingOptions) -> Result<Mechanism> {
     match (options.vending, area.backend()) {
         (Mode::Sts | Mode::Auto, Backend::S3 { bucket, settings }) if wants_sts(options) => {
-            Ok(Mechanism::Cloud(Sessions::new(Sts::new(bucket, settings, options)?)))
+            Ok(Mechanism::Cloud(CachingIssuer::new(Sts::new(bucket, settings, options)?)))
         }
         (mode, Backend::Gcs(settings))
             if mode == Mode::Gcs || (mode == Mode::Auto && settings.is_configured) =>
         {
-            Ok(Mechanism::Cloud(Sessions::new(Gcs::new(settings, options)?)))
+            Ok(Mechanism::Cloud(CachingIssuer::new(Gcs::new(settings, options)?)))
         }
         (mode, Backend::Azure(settings))
             if mode == Mode::Azure || (mode == Mode::Auto && settings.is_configured) =>
         {
-            Ok(Mechanism::Cloud(Sessions::new(Azure::new(settings, options)?)))
+            Ok(Mechanism::Cloud(CachingIssuer::new(Azure::new(settings, options)?)))
         }
         (Mode::Gcs | Mode::Azure, _) => Err(Error::invalid(format!(
             "{area} is not in the cloud that --vending names; use --vending auto or gateway"

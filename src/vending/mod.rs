@@ -1,6 +1,7 @@
-//! Credentials for one table's prefix: from its cloud, or for Pennon's own S3 gateway.
+//! Credential vending: gives clients temporary storage credentials for one table.
 //!
-//! What is vended reaches the files below one location and nothing else. When that cannot be
+//! They come from the table's cloud (`sts`, `gcs`, `azure`) or are for Pennon's own S3 `gateway`;
+//! `mapping` chooses. They reach the files below one location and nothing else. When that cannot be
 //! arranged the request fails: there is no fallback to wider credentials.
 
 mod access;
@@ -26,9 +27,9 @@ pub use gateway::Gateway;
 pub use mapping::Address;
 pub use options::VendingOptions;
 
-use self::credentials::Lease;
+use self::credentials::S3Credentials;
 use self::issuer::Session;
-use self::mapping::{Mechanism, Route, Routes};
+use self::mapping::{Mapping, Mappings, Mechanism};
 use self::ticket::{Signer, Ticket};
 use crate::error::{Error, Result};
 use crate::secret::Secret;
@@ -46,7 +47,7 @@ pub struct Holder<'a> {
 
 /// Tells clients where a table is and gives them credentials for it.
 pub struct Vendor {
-    routes: Arc<Routes>,
+    mappings: Arc<Mappings>,
     signer: Signer,
     ttl: Duration,
     storage: Storage,
@@ -61,7 +62,7 @@ impl Vendor {
         no_auth: bool,
     ) -> Result<Self> {
         Ok(Self {
-            routes: Arc::new(Routes::new(options, storage, no_auth)?),
+            mappings: Arc::new(Mappings::new(options, storage, no_auth)?),
             signer: Signer::new(signing_key)?,
             ttl: options.credential_ttl,
             storage: storage.clone(),
@@ -70,18 +71,18 @@ impl Vendor {
 
     /// A location as clients see it.
     pub fn address(&self, location: &Location) -> Address {
-        self.routes.address(location)
+        self.mappings.address(location)
     }
 
-    /// The URI of any location as clients see it, for those who keep no vendor.
+    /// A function from a location to its client-facing URI, for code that holds no `Vendor`.
     pub fn uris(&self) -> impl Fn(&Location) -> String + use<> {
-        let routes = self.routes.clone();
-        move |location| routes.address(location).uri
+        let mappings = self.mappings.clone();
+        move |location| mappings.address(location).uri
     }
 
     /// The location behind a URI of the gateway.
     pub fn locate(&self, uri: &str) -> Option<Location> {
-        self.routes.locate_uri(uri)
+        self.mappings.locate_uri(uri)
     }
 
     /// The `storage_options` that reach `location`, or `None` when vending is off.
@@ -91,7 +92,7 @@ impl Vendor {
         access: Access,
         holder: &Holder<'_>,
     ) -> Result<Option<Arc<HashMap<String, String>>>> {
-        let Some(route) = self.routes.of(location) else {
+        let Some(mapping) = self.mappings.of(location) else {
             return Ok(None);
         };
         if location.contains(self.storage.root()) {
@@ -102,39 +103,40 @@ impl Vendor {
             ));
         }
         let now = SystemTime::now();
-        let cut_short = holder.expires_at.filter(|end| *end < now + self.ttl);
-        if cut_short.is_some_and(|end| end <= now) {
+        let early_expiry = holder.expires_at.filter(|end| *end < now + self.ttl);
+        if early_expiry.is_some_and(|end| end <= now) {
             return Err(Error::Unauthenticated("the key has expired".into()));
         }
-        let options = match &route.mechanism {
-            Mechanism::Cloud(sessions) => {
-                let (location, key_id) = (location.clone(), holder.key_id.into());
-                sessions.vend(&Session { location, access, key_id, until: cut_short }).await?
+        let options = match &mapping.mechanism {
+            Mechanism::Cloud(issuer) => {
+                let location = location.clone();
+                let key_id = holder.key_id.into();
+                issuer.vend(&Session { location, access, key_id, until: early_expiry }).await?
             }
             Mechanism::Gateway => {
                 let ticket = Ticket {
                     access,
-                    expires_at: cut_short.unwrap_or(now + self.ttl),
-                    bucket: &route.bucket,
-                    prefix: route.key_of(location),
+                    expires_at: early_expiry.unwrap_or(now + self.ttl),
+                    bucket: &mapping.bucket,
+                    prefix: mapping.key_of(location),
                     key_id: holder.key_id,
                 };
-                Arc::new(self.gateway_options(route, &ticket, holder.server_url, now))
+                Arc::new(self.gateway_options(mapping, &ticket, holder.server_url, now))
             }
         };
         Ok(Some(options))
     }
 
-    /// Signing costs less than a cache lookup would, so every call gets a full lifetime.
+    /// Gateway credentials are not cached, as signing is cheaper than a lookup.
     fn gateway_options(
         &self,
-        route: &Route,
+        mapping: &Mapping,
         ticket: &Ticket<'_>,
         server_url: &str,
         now: SystemTime,
     ) -> HashMap<String, String> {
         let access_key_id = ticket.encode();
-        let lease = Lease {
+        let credentials = S3Credentials {
             secret_access_key: self.signer.secret_for(&access_key_id),
             access_key_id,
             // The gateway needs none, but a client would fill the gap from its environment.
@@ -145,24 +147,25 @@ impl Vendor {
             issued_at: now,
             expires_at: ticket.expires_at,
         };
-        let mut options = lease.into_options();
+        let mut options = credentials.into_options();
         if ticket.access == Access::Write {
-            options.extend(gateway::writer_options(&route.area));
+            options.extend(gateway::writer_options(&mapping.area));
         }
         options
     }
 
     /// Whether vended credentials keep working on a dropped prefix until they expire.
     pub fn outlives_drop(&self) -> bool {
-        self.routes.iter().any(|route| !route.is_gateway())
+        self.mappings.iter().any(|mapping| !mapping.is_gateway())
     }
 
     /// The S3 endpoint, if any area is vended through it. Unless `read_only`, it clears abandoned
     /// uploads in the background for as long as it lives.
     pub fn gateway(&self, standing: Arc<dyn Standing>, read_only: bool) -> Option<Gateway> {
-        self.routes.iter().any(Route::is_gateway).then(|| {
-            let (routes, signer) = (self.routes.clone(), self.signer.clone());
-            Gateway::new(routes, signer, &self.storage, standing, read_only)
+        self.mappings.iter().any(Mapping::is_gateway).then(|| {
+            let mappings = self.mappings.clone();
+            let signer = self.signer.clone();
+            Gateway::new(mappings, signer, &self.storage, standing, read_only)
         })
     }
 }

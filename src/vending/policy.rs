@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Access;
 use crate::error::{Error, Result};
 
-/// STS takes no longer policy.
+/// The longest session policy that STS accepts.
 const MAX_LENGTH: usize = 2048;
 
 pub(super) struct Policy<'a> {
@@ -20,7 +20,7 @@ pub(super) struct Policy<'a> {
     pub bucket: &'a str,
     pub prefix: &'a str,
     pub access: Access,
-    /// An end before that of the session, which lasts 15 minutes at least.
+    /// An expiry to enforce in the policy, since an STS session lasts at least 15 minutes.
     pub until: Option<SystemTime>,
     /// Whether S3 may use KMS keys for the holder, as a bucket with SSE-KMS needs.
     pub kms: bool,

@@ -1,4 +1,4 @@
-//! Credentials from STS AssumeRole, narrowed by a session policy.
+//! Vending on S3: credentials from STS AssumeRole, narrowed to one prefix by a session policy.
 
 use std::time::{Duration, SystemTime};
 
@@ -9,8 +9,8 @@ use aws_sdk_sts::config::{BehaviorVersion, Region};
 use aws_sdk_sts::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_sts::operation::assume_role::AssumeRoleError;
 
-use super::credentials::Lease;
-use super::issuer::{Issued, Issuer, Session};
+use super::credentials::S3Credentials;
+use super::issuer::{IssuedCredentials, Issuer, Session};
 use super::options::VendingOptions;
 use super::policy::Policy;
 use crate::error::{Error, Result};
@@ -18,7 +18,7 @@ use crate::secret::Secret;
 use crate::storage::S3Settings;
 
 /// MinIO narrows the caller's own rights and ignores the role, but the call must name one.
-const NO_ROLE: &str = "arn:aws:iam::000000000000:role/pennon";
+const PLACEHOLDER_ROLE: &str = "arn:aws:iam::000000000000:role/pennon";
 
 pub(super) struct Sts {
     client: aws_sdk_sts::Client,
@@ -41,7 +41,7 @@ impl Sts {
         let other_vendor = settings.endpoint.clone().filter(|_| !is_aws(settings));
         let role_arn = match &options.sts_role_arn {
             Some(arn) if arn.starts_with("arn:") => arn.clone(),
-            None if other_vendor.is_some() => NO_ROLE.into(),
+            None if other_vendor.is_some() => PLACEHOLDER_ROLE.into(),
             _ => {
                 return Err(Error::invalid(
                     "set --sts-role-arn to the role that may use the bucket, such as \
@@ -73,7 +73,7 @@ impl Sts {
 
 #[async_trait]
 impl Issuer for Sts {
-    async fn issue(&self, session: &Session) -> Result<Issued> {
+    async fn issue(&self, session: &Session) -> Result<IssuedCredentials> {
         let S3Settings { endpoint, region, virtual_hosted, .. } = &self.settings;
         let partition =
             self.role_arn.split(':').nth(1).filter(|_| is_aws(&self.settings)).unwrap_or("aws");
@@ -108,7 +108,7 @@ impl Issuer for Sts {
         let end = SystemTime::try_from(given.expiration).ok();
         let end = end.filter(|end| *end > issued_at).ok_or_else(unusable)?;
         let regional = format!("https://s3.{region}.{domain}");
-        let lease = Lease {
+        let credentials = S3Credentials {
             access_key_id: given.access_key_id,
             secret_access_key: given.secret_access_key,
             session_token: given.session_token,
@@ -118,8 +118,8 @@ impl Issuer for Sts {
             issued_at,
             expires_at: session.until.map_or(end, |until| until.min(end)),
         };
-        let end = lease.expires_at;
-        Ok(Issued::new(lease.into_options(), issued_at, end))
+        let end = credentials.expires_at;
+        Ok(IssuedCredentials::new(credentials.into_options(), issued_at, end))
     }
 }
 

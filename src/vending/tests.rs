@@ -1,5 +1,5 @@
-//! The vendor as a whole. STS is a stand-in here, to count calls and to fail on demand; the
-//! end-to-end tests use MinIO's.
+//! Tests of [`Vendor`]. STS is faked here, to count calls and to fail on demand. The end-to-end
+//! tests use MinIO's.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 

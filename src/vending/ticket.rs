@@ -1,7 +1,7 @@
-//! Gateway credentials, which no replica has to store.
+//! Stateless gateway credentials, which any replica can verify.
 //!
-//! The access key id spells out what is allowed, and the secret is its HMAC. Anyone can write a
-//! ticket, so it counts only on a request that was signed with the matching secret.
+//! The access key id is an encoded [`Ticket`], which says what is allowed, and the secret key is
+//! its HMAC. Anyone can write a ticket, so it counts only on a request signed with that secret.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::secret::Secret;
 
 /// Starts every access key id, and changes with the format.
-const MARK: &str = "PN1";
+const ACCESS_KEY_PREFIX: &str = "PN1";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Ticket<'a> {
@@ -37,14 +37,14 @@ impl<'a> Ticket<'a> {
         let Self { bucket, prefix, key_id, .. } = self;
         let millis = epoch_millis(self.expires_at);
         let text = format!("{access}\n{millis}\n{bucket}\n{prefix}\n{key_id}");
-        let mut encoded = String::from(MARK);
+        let mut encoded = String::from(ACCESS_KEY_PREFIX);
         URL_SAFE_NO_PAD.encode_string(text, &mut encoded);
         encoded
     }
 
     /// Reads an access key id. The ticket borrows its text from `buffer`.
     pub fn decode(access_key_id: &str, buffer: &'a mut Vec<u8>) -> Option<Self> {
-        *buffer = URL_SAFE_NO_PAD.decode(access_key_id.strip_prefix(MARK)?).ok()?;
+        *buffer = URL_SAFE_NO_PAD.decode(access_key_id.strip_prefix(ACCESS_KEY_PREFIX)?).ok()?;
         let mut fields = str::from_utf8(buffer).ok()?.splitn(5, '\n');
         Some(Self {
             access: match fields.next()? {
@@ -68,7 +68,7 @@ pub(super) struct Signer(Hmac<Sha256>);
 impl Signer {
     pub fn new(signing_key: &Secret) -> Result<Self> {
         let keyed = |key: &[u8]| Hmac::<Sha256>::new_from_slice(key).map_err(Error::internal);
-        // A key of its own, so that no secret made here is a valid signature of anything else.
+        // A derived key, so that no secret made here is a valid signature of anything else.
         let own = keyed(signing_key.expose().as_bytes())?.chain_update("pennon gateway secrets");
         keyed(&own.finalize().into_bytes()).map(Self)
     }
@@ -138,7 +138,7 @@ mod tests {
     fn fuzz_a_ticket_is_read_as_it_was_written() {
         crate::fuzz::run(&["r\n1\nb\np/q\nk", "w\n1900000000000\npennon\n\noidc:a"], |text| {
             Ticket::decode(text, &mut Vec::new());
-            let id = format!("{MARK}{}", URL_SAFE_NO_PAD.encode(text));
+            let id = format!("{ACCESS_KEY_PREFIX}{}", URL_SAFE_NO_PAD.encode(text));
             if let Some(ticket) = Ticket::decode(&id, &mut Vec::new()) {
                 assert_eq!(Ticket::decode(&ticket.encode(), &mut Vec::new()), Some(ticket));
             }
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn other_text_is_no_ticket() {
-        let marked = |text: &str| format!("{MARK}{}", URL_SAFE_NO_PAD.encode(text));
+        let marked = |text: &str| format!("{ACCESS_KEY_PREFIX}{}", URL_SAFE_NO_PAD.encode(text));
         let texts = ["", "r\n1\nb\np", "x\n1\nb\np\nk", "r\n-1\nb\np\nk"].map(marked);
         for id in texts.iter().map(String::as_str).chain(["", "minioadmin", "PN1!"]) {
             assert_eq!(Ticket::decode(id, &mut Vec::new()), None, "{id}");

@@ -39,19 +39,19 @@ pub fn violation(history: &[Call]) -> Option<Vec<&Call>> {
 fn is_linearizable(calls: &[&Call]) -> bool {
     let mut seen = HashSet::new();
     let mut stack = vec![((0..calls.len()).collect::<Vec<_>>(), None)];
-    while let Some((left, state)) = stack.pop() {
-        let returns = left.iter().filter_map(|&i| calls[i].returned);
+    while let Some((remaining, state)) = stack.pop() {
+        let returns = remaining.iter().filter_map(|&i| calls[i].returned);
         let Some(first_return) = returns.map(|(at, _)| at).min() else {
             return true;
         };
-        for &next in left.iter().filter(|&&i| calls[i].began < first_return) {
+        for &next in remaining.iter().filter(|&&i| calls[i].began < first_return) {
             let after = calls[next].apply(state);
             let fits = match calls[next].returned {
                 Some((_, found)) => found == state,
                 None => after != state,
             };
             if fits {
-                let rest: Vec<_> = left.iter().copied().filter(|&i| i != next).collect();
+                let rest: Vec<_> = remaining.iter().copied().filter(|&i| i != next).collect();
                 if seen.insert((rest.clone(), after)) {
                     stack.push((rest, after));
                 }

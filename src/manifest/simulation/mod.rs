@@ -92,33 +92,33 @@ fn swap(edit: &mut Edit, name: usize, (expected, new): (Value, Value)) -> Result
     Ok(found)
 }
 
-/// The numbers of the rows that give compaction its work. They are stored beside those rows.
-fn ballast(snapshot: &Snapshot) -> Range<u64> {
-    let bounds = snapshot.get("ballast").and_then(Entry::location);
+/// The range of the filler rows, which exist to trigger compaction. The range is itself a row.
+fn filler(snapshot: &Snapshot) -> Range<u64> {
+    let bounds = snapshot.get("filler").and_then(Entry::location);
     let (start, end) = bounds.unwrap_or("0..0").split_once("..").unwrap();
     start.parse().unwrap()..end.parse().unwrap()
 }
 
-fn ballast_id(number: u64) -> String {
-    format!("ballast${number:08}")
+fn filler_id(number: u64) -> String {
+    format!("filler${number:08}")
 }
 
-fn shift_ballast(edit: &mut Edit, remove: u64, add: u64) -> Result<()> {
-    let old = ballast(edit);
+fn shift_filler(edit: &mut Edit, remove: u64, add: u64) -> Result<()> {
+    let old = filler(edit);
     let new = (old.start + remove).min(old.end)..old.end + add;
     for number in old.start..new.start {
-        let gone = edit.remove(&ballast_id(number));
+        let gone = edit.remove(&filler_id(number));
         gone.ok_or_else(|| Error::internal("a row was lost"))?;
     }
     for number in old.end..new.end {
-        edit.put(Entry::table(&ballast_id(number), "somewhere"))?;
+        edit.put(Entry::table(&filler_id(number), "somewhere"))?;
     }
-    edit.put(Entry::table("ballast", &format!("{new:?}")))
+    edit.put(Entry::table("filler", &format!("{new:?}")))
 }
 
 fn assert_whole(snapshot: &Snapshot) {
-    let rows = snapshot.children("ballast", Kind::Table, None);
-    let whole = rows.map(Entry::id).eq(ballast(snapshot).map(ballast_id));
+    let rows = snapshot.children("filler", Kind::Table, None);
+    let whole = rows.map(Entry::id).eq(filler(snapshot).map(filler_id));
     assert!(whole, "{snapshot:?} shows part of a commit");
 }
 
@@ -137,7 +137,7 @@ async fn client(replica: Manifest, history: Arc<History>, seed: u64, calls: usiz
         let shift = rng.random_bool(0.2).then_some(shift);
         let commit = replica.commit(move |edit| {
             if let Some((remove, add)) = shift {
-                shift_ballast(edit, remove, add)?;
+                shift_filler(edit, remove, add)?;
             }
             swap(edit, name, (expected, new))
         });
@@ -167,7 +167,8 @@ fn open(store: &FaultyStore, seed: u64) -> Manifest {
 
 async fn simulate(seed: u64) {
     let mut rng = StdRng::seed_from_u64(seed);
-    let (shared, history) = (Arc::new(InMemory::new()), Arc::new(History::default()));
+    let shared = Arc::new(InMemory::new());
+    let history = Arc::new(History::default());
     let stores: Vec<_> =
         (0..BUSY_REPLICAS + 2).map(|_| FaultyStore::new(&shared, rng.random())).collect();
     let replicas: Vec<_> = stores.iter().map(|s| open(s, rng.random())).collect();
@@ -176,7 +177,7 @@ async fn simulate(seed: u64) {
     let versions = async || files(&Location::in_store(shared.clone()), "_versions").await;
 
     // The idle replicas learn of an early version, and then sleep until its successor is pruned.
-    let first = async || busy[0].commit(|edit| shift_ballast(edit, 0, 1)).await;
+    let first = async || busy[0].commit(|edit| shift_filler(edit, 0, 1)).await;
     eventually("the first commit", async || first().await.is_ok()).await;
     for replica in idle {
         eventually("the first read", async || replica.latest().await.is_ok()).await;
@@ -283,12 +284,13 @@ async fn create_with_lance(
 #[tokio::test]
 async fn the_checker_fails_when_lance_rebases_the_losing_commit() {
     for lance_commits in [false, true] {
-        let (shared, history) = (Arc::new(InMemory::new()), History::default());
+        let shared = Arc::new(InMemory::new());
+        let history = History::default();
         let open = |seed| {
             Manifest::new(FaultyStore::new(&shared, seed).root(), ManifestOptions::default())
         };
         let replicas = [0, 1].map(|seed| open(seed).unwrap());
-        let first = replicas[0].commit(|edit| shift_ballast(edit, 0, 1));
+        let first = replicas[0].commit(|edit| shift_filler(edit, 0, 1));
         first.await.unwrap();
         let both_checked = tokio::sync::Barrier::new(2);
         let create = async |replica: &Manifest, new| {

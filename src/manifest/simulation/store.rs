@@ -104,10 +104,13 @@ impl FaultyStore {
     }
 
     async fn write(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
-        let (shared, owned) = (self.shared.clone(), path.clone());
+        let shared = self.shared.clone();
+        let owned = path.clone();
         let put = move || {
-            let (shared, path, data, opts) =
-                (shared.clone(), owned.clone(), data.clone(), opts.clone());
+            let shared = shared.clone();
+            let path = owned.clone();
+            let data = data.clone();
+            let opts = opts.clone();
             async move { shared.put_opts(&path, data, opts).await }
         };
         if self.happens(|faults| faults.fail_write) {
@@ -134,7 +137,8 @@ impl FaultyStore {
 }
 
 fn failure(cause: &'static str) -> Error {
-    let (store, source) = ("faulty", cause.into());
+    let store = "faulty";
+    let source = cause.into();
     Error::Generic { store, source }
 }
 
@@ -192,7 +196,8 @@ impl ObjectStore for FaultyStore {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        let (this, prefix) = (self.clone(), prefix.cloned());
+        let this = self.clone();
+        let prefix = prefix.cloned();
         let listing =
             async move { this.send(async { Ok(this.shared.list(prefix.as_ref())) }).await };
         stream::once(listing).try_flatten().boxed()

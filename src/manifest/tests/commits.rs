@@ -64,9 +64,10 @@ async fn storing_an_equal_row_makes_no_version() {
 }
 
 #[tokio::test]
-async fn a_refusal_is_judged_against_the_latest_version() {
+async fn a_refusal_is_checked_against_the_latest_version() {
     let bucket = Bucket::default();
-    let (here, there) = (bucket.open(), bucket.open());
+    let here = bucket.open();
+    let there = bucket.open();
     create_many(&here, 0..1).await;
     remove_many(&there, 0..1).await;
     assert_eq!(create(&here, &numbered(0)).await, Ok(()));
@@ -156,7 +157,7 @@ async fn a_slow_replica_commits_while_a_fast_one_never_rests() {
 }
 
 #[tokio::test]
-async fn a_turn_that_a_dead_replica_left_is_taken_over() {
+async fn a_lock_that_a_dead_replica_left_is_taken_over() {
     use object_store::ObjectStoreExt;
 
     let bucket = Bucket::default();

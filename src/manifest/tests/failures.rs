@@ -114,7 +114,7 @@ async fn a_reader_notices_that_the_folder_was_deleted() {
 }
 
 #[tokio::test]
-async fn a_commit_that_lands_in_a_deleted_folder_is_withdrawn() {
+async fn a_commit_into_a_deleted_folder_is_rolled_back() {
     let bucket = Bucket::default();
     let (manifest, store) = bucket.open_with(ManifestOptions::default());
     create_many(&manifest, 0..300).await;
@@ -133,7 +133,8 @@ async fn a_commit_that_lands_in_a_deleted_folder_is_withdrawn() {
 #[tokio::test]
 async fn a_commit_that_stalls_until_its_version_is_pruned_is_not_acknowledged() {
     let bucket = Bucket::default();
-    let ((stalled, store), (other, _)) = (bucket.open_pruning(), bucket.open_pruning());
+    let (stalled, store) = bucket.open_pruning();
+    let (other, _) = bucket.open_pruning();
     create(&stalled, "first").await.unwrap();
     store.set(Faults { stall_commit: SHORT_RETENTION * 4, ..Faults::default() });
     let writes = store.writes();

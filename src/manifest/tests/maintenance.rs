@@ -17,7 +17,7 @@ async fn versions(root: &Location) -> Vec<u64> {
     numbers
 }
 
-/// Commits, however often a busy machine makes an attempt outlast the short retention.
+/// Makes one commit. It retries, as on a busy machine an attempt can outlast the short retention.
 async fn touch(manifest: &Manifest) {
     let id = uuid::Uuid::new_v4().to_string();
     let attempt = async || !matches!(create(manifest, &id).await, Err(Error::Unavailable(_)));
@@ -27,7 +27,8 @@ async fn touch(manifest: &Manifest) {
 #[tokio::test]
 async fn fragments_stay_few_and_rows_dropped_during_a_merge_stay_dropped() {
     let bucket = Bucket::default();
-    let (manifest, follower) = (bucket.open(), bucket.open());
+    let manifest = bucket.open();
+    let follower = bucket.open();
     for round in 0..120 {
         create_many(&manifest, round * 100..(round + 1) * 100).await;
         remove_many(&manifest, round * 10..(round + 1) * 10).await;
@@ -55,7 +56,8 @@ async fn a_mostly_deleted_fragment_is_rewritten() {
 #[tokio::test]
 async fn pruning_on_a_disk_leaves_one_version_and_its_files() {
     let dir = tempfile::tempdir().unwrap();
-    let (uri, options) = (dir.path().to_str().unwrap(), StorageOptions::default());
+    let uri = dir.path().to_str().unwrap();
+    let options = StorageOptions::default();
     let root = Storage::open(uri, &[], &options);
     let root = root.await.unwrap().root().clone();
     let options = ManifestOptions { retention: SHORT_RETENTION * 4, ..ManifestOptions::default() };
@@ -84,7 +86,8 @@ async fn pruning_stops_asking_once_it_is_done() {
 #[tokio::test]
 async fn pruning_keeps_tagged_versions_and_the_one_an_idle_stock_client_probes_for() {
     let bucket = Bucket::default();
-    let (root, (manifest, _)) = (bucket.root(), bucket.open_pruning());
+    let root = bucket.root();
+    let (manifest, _) = bucket.open_pruning();
     let unpruned = bucket.open();
     touch(&unpruned).await;
     touch(&unpruned).await;

@@ -1,4 +1,4 @@
-//! The snapshot's lookups, held against plain scans.
+//! Compares the snapshot's indexed lookups with plain scans.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,8 @@ fn random_path(rng: &mut StdRng, delimiter: &str) -> String {
 }
 
 fn assert_lookups_match(edit: &Edit, model: &BTreeMap<String, Entry>, rng: &mut StdRng) {
-    let (id, cursor) = (random_path(rng, "$"), random_path(rng, "$"));
+    let id = random_path(rng, "$");
+    let cursor = random_path(rng, "$");
     assert_eq!(edit.get(&id), model.get(&id));
     let mut rows: Vec<&Entry> = model.values().collect();
     rows.sort_by_key(|entry| entry.key());
@@ -52,7 +53,8 @@ fn assert_lookups_match(edit: &Edit, model: &BTreeMap<String, Entry>, rng: &mut 
 #[test]
 fn lookups_match_a_scan_through_random_changes() {
     let mut rng = StdRng::seed_from_u64(7);
-    let (mut edit, mut model) = (empty(), BTreeMap::new());
+    let mut edit = empty();
+    let mut model = BTreeMap::new();
     for step in 0..6000 {
         let id = random_path(&mut rng, "$");
         let entry = match rng.random_range(0..6) {
@@ -75,8 +77,11 @@ fn lookups_match_a_scan_through_random_changes() {
 
 #[test]
 fn a_partition_is_found_by_exactly_its_non_null_values() {
-    let (a, b) = ("partition_field_a", "partition_field_b");
-    let (x, y, null) = ("x".into(), "y".into(), ScalarValue::Utf8(None));
+    let a = "partition_field_a";
+    let b = "partition_field_b";
+    let x = "x".into();
+    let y = "y".into();
+    let null = ScalarValue::Utf8(None);
     let mut edit = empty();
     edit.put(Entry::namespace("v1$null")).unwrap();
     edit.add_column(a, DataType::Utf8).unwrap();

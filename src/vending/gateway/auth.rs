@@ -1,7 +1,8 @@
-//! Who gets in, and to which files.
+//! Authorization of gateway requests: which may proceed, and which files they may touch.
 //!
-//! Only a request signed in its `Authorization` header, for a known operation, with a ticket that
-//! is still good gets a [`Pass`]. Keys are never normalized: one that is not plain is refused.
+//! A request gets a [`TableAccess`] only if it is signed in its `Authorization` header, is for a
+//! supported operation, and has a valid ticket. Object keys are never normalized: one that is not
+//! canonical is refused.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -18,7 +19,7 @@ use s3s::dto::CopySource;
 use s3s::{S3Error, S3Request, S3Result, s3_error};
 
 use crate::storage::Location;
-use crate::vending::mapping::{Routes, below};
+use crate::vending::mapping::{Mappings, strip_folder};
 use crate::vending::ticket::{Signer, Ticket};
 use crate::vending::{Access, Standing};
 
@@ -26,9 +27,9 @@ use crate::vending::{Access, Standing};
 const UNSUPPORTED_HEADERS: [&str; 2] =
     ["x-amz-write-offset-bytes", "x-amz-server-side-encryption-customer-key"];
 
-/// Turns away the other ways to sign before `s3s` sees them. It would read a whole form into
-/// memory before asking whether the sender may write.
-pub(super) fn screen(request: &Request) -> S3Result<()> {
+/// Refuses anonymous, presigned and form requests, and unsupported features, before `s3s` sees
+/// them. `s3s` would read a whole form into memory before asking whether the sender may write.
+pub(super) fn check_request_form(request: &Request) -> S3Result<()> {
     let headers = request.headers();
     let signed = headers.get(AUTHORIZATION);
     let signed = signed.is_some_and(|value| value.as_bytes().starts_with(b"AWS4-HMAC-SHA256 "));
@@ -74,15 +75,15 @@ fn unknown_key() -> S3Error {
     )
 }
 
-/// Judges a request whose signature `s3s` has checked.
-pub(super) struct Door {
-    pub routes: Arc<Routes>,
+/// Authorizes a request whose signature `s3s` has checked.
+pub(super) struct Authorizer {
+    pub mappings: Arc<Mappings>,
     pub standing: Arc<dyn Standing>,
     pub read_only: bool,
 }
 
 #[async_trait]
-impl S3Access for Door {
+impl S3Access for Authorizer {
     async fn check(&self, context: &mut S3AccessContext<'_>) -> S3Result<()> {
         let access_key = &context.credentials().ok_or_else(unknown_key)?.access_key;
         let mut buffer = Vec::new();
@@ -94,7 +95,7 @@ impl S3Access for Door {
             return Err(expired);
         }
         let operation = context.s3_op().name();
-        match needs(operation) {
+        match required_access(operation) {
             None => {
                 return Err(s3_error!(AccessDenied, "the credentials do not allow {operation}"));
             }
@@ -106,9 +107,9 @@ impl S3Access for Door {
             }
             Some(_) => {}
         }
-        let table = self.routes.locate(ticket.bucket, ticket.prefix);
-        let table = table.ok_or_else(outside)?;
-        let pass = Pass {
+        let table = self.mappings.locate(ticket.bucket, ticket.prefix);
+        let table = table.ok_or_else(outside_table)?;
+        let access = TableAccess {
             store: table.store(),
             table,
             bucket: ticket.bucket.into(),
@@ -116,13 +117,13 @@ impl S3Access for Door {
             key_id: ticket.key_id.into(),
             standing: self.standing.clone(),
         };
-        pass.confirm().await?;
-        context.extensions_mut().insert(Arc::new(pass));
+        access.revalidate().await?;
+        context.extensions_mut().insert(Arc::new(access));
         Ok(())
     }
 }
 
-fn needs(operation: &str) -> Option<Access> {
+fn required_access(operation: &str) -> Option<Access> {
     match operation {
         "GetObject" | "HeadObject" | "ListObjectsV2" => Some(Access::Read),
         "PutObject"
@@ -138,14 +139,14 @@ fn needs(operation: &str) -> Option<Access> {
     }
 }
 
-fn outside() -> S3Error {
+fn outside_table() -> S3Error {
     s3_error!(AccessDenied, "the credentials reach only plain keys below their table's location")
 }
 
-/// The right of one request to the files of one table.
-pub(super) struct Pass {
+/// One request's authorized access to the files of one table.
+pub(super) struct TableAccess {
     pub table: Location,
-    /// The table's confined store, which would stop a key that slipped through here.
+    /// The table's confined store, a second check on every path.
     pub store: Arc<dyn ObjectStore>,
     pub bucket: String,
     pub prefix: String,
@@ -153,14 +154,14 @@ pub(super) struct Pass {
     standing: Arc<dyn Standing>,
 }
 
-impl Pass {
+impl TableAccess {
     pub fn of<T>(request: &S3Request<T>) -> S3Result<Arc<Self>> {
-        request.extensions.get().cloned().ok_or_else(outside)
+        request.extensions.get().cloned().ok_or_else(outside_table)
     }
 
-    /// Checks that the key and the table still exist. A write asks again once its body has
+    /// Checks that the API key and the table still exist. A write checks again once its body has
     /// arrived, or a slow one could put files back under a dropped table.
-    pub async fn confirm(&self) -> S3Result<()> {
+    pub async fn revalidate(&self) -> S3Result<()> {
         if !self.standing.key_is_valid(&self.key_id).await? {
             return Err(s3_error!(
                 AccessDenied,
@@ -178,15 +179,15 @@ impl Pass {
 
     /// Where in storage the object `key` is.
     pub fn file(&self, bucket: &str, key: &str) -> S3Result<Path> {
-        let relative = self.relative(bucket, key).filter(|it| is_plain(it));
+        let relative = self.relative(bucket, key).filter(|it| is_canonical(it));
         let file = relative.and_then(|it| self.table.join(it).ok());
-        Ok(file.ok_or_else(outside)?.path().clone())
+        Ok(file.ok_or_else(outside_table)?.path().clone())
     }
 
     pub fn source(&self, source: &CopySource) -> S3Result<Path> {
         match source {
             CopySource::Bucket { bucket, key, version_id: None } => self.file(bucket, key),
-            _ => Err(outside()),
+            _ => Err(outside_table()),
         }
     }
 
@@ -194,9 +195,9 @@ impl Pass {
     pub fn listing<'a>(&self, bucket: &str, prefix: &'a str) -> S3Result<&'a str> {
         let is_sound = |relative: &&str| {
             let completed = format!("{relative}x");
-            is_plain(&completed) && !matches!(relative.rsplit('/').next(), Some("." | ".."))
+            is_canonical(&completed) && !matches!(relative.rsplit('/').next(), Some("." | ".."))
         };
-        self.relative(bucket, prefix).filter(is_sound).ok_or_else(outside)
+        self.relative(bucket, prefix).filter(is_sound).ok_or_else(outside_table)
     }
 
     /// The key of a path below the table.
@@ -208,12 +209,12 @@ impl Pass {
     }
 
     fn relative<'a>(&self, bucket: &str, key: &'a str) -> Option<&'a str> {
-        below(&self.prefix, key).filter(|_| bucket == self.bucket)
+        strip_folder(&self.prefix, key).filter(|_| bucket == self.bucket)
     }
 }
 
 /// Whether a relative path means the same file to every store.
-fn is_plain(relative: &str) -> bool {
+fn is_canonical(relative: &str) -> bool {
     !relative.contains(|c: char| c.is_control() || c == '\\')
         && relative.split('/').all(|name| !matches!(name, "" | "." | ".."))
         && !crate::storage::is_unfinished(relative)
@@ -229,10 +230,10 @@ mod tests {
     use crate::error::Result;
     use crate::vending::tests::awkward_text;
 
-    struct Good;
+    struct AlwaysValid;
 
     #[async_trait]
-    impl Standing for Good {
+    impl Standing for AlwaysValid {
         async fn key_is_valid(&self, _: &str) -> Result<bool> {
             Ok(true)
         }
@@ -243,10 +244,10 @@ mod tests {
     }
 
     #[test]
-    fn fuzz_a_plain_key_stays_below_its_table() {
+    fn fuzz_a_canonical_key_stays_below_its_table() {
         let table = Location::in_store(Arc::new(object_store::memory::InMemory::new())).child("t");
         crate::fuzz::run(&["data/a.lance", "_versions/1.manifest", "a/../b"], |key| {
-            if let Some(file) = table.join(key).ok().filter(|_| is_plain(key)) {
+            if let Some(file) = table.join(key).ok().filter(|_| is_canonical(key)) {
                 assert_eq!(file.relative_to(&table), Some(key));
                 assert!(key.split(['/', '\\']).all(|name| name != ".."));
             }
@@ -256,29 +257,29 @@ mod tests {
     #[test]
     fn a_key_is_refused_or_names_the_same_file_below_the_table() {
         let table = Location::in_store(Arc::new(InMemory::new())).child("t");
-        let pass = Pass {
+        let access = TableAccess {
             store: table.store(),
             table,
             bucket: "pennon".into(),
             prefix: "t".into(),
             key_id: "k".into(),
-            standing: Arc::new(Good),
+            standing: Arc::new(AlwaysValid),
         };
         let mut random = StdRng::seed_from_u64(5);
         let mut admitted = 0;
         for start in ["", "t", "t/", "t2/"].repeat(3000) {
             let key = format!("{start}{}", awkward_text(&mut random));
             let stays_below = key.starts_with("t/") && !key.split('/').any(|name| name == "..");
-            if let Ok(path) = pass.file("pennon", &key) {
+            if let Ok(path) = access.file("pennon", &key) {
                 assert!(stays_below, "{key:?}");
                 assert_eq!(path.as_ref(), format!("root/{key}"));
                 admitted += 1;
             }
-            if let Ok(relative) = pass.listing("pennon", &key) {
+            if let Ok(relative) = access.listing("pennon", &key) {
                 assert!(stays_below && !key.contains("//"), "{key:?}");
-                assert_eq!(pass.key(relative), key);
+                assert_eq!(access.key(relative), key);
             }
-            assert!(pass.file("other", &key).is_err() && pass.listing("other", &key).is_err());
+            assert!(access.file("other", &key).is_err() && access.listing("other", &key).is_err());
         }
         assert!(admitted > 1000, "{admitted}");
     }

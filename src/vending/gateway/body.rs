@@ -1,7 +1,7 @@
-//! Bytes on their way into storage.
+//! Request bodies: streaming, with limits on size and speed, and checksum verification.
 //!
-//! A [`Content`] from a client ends in an error unless it had the promised length and checksums,
-//! so whoever reads it to its end before publishing never stores a damaged object.
+//! A [`Content`] from a client ends in an error unless it had the declared length and checksums. A
+//! writer that reads it to the end before committing never stores a damaged object.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -27,12 +27,12 @@ const MAX_BYTES: u64 = 5 << 30;
 /// `s3s` holds one `aws-chunked` chunk in memory, however long the sender says that it is.
 const MAX_CHUNK_BYTES: usize = 16 << 20;
 
-/// A sender holds buffer space, so it may keep the server waiting only this long, and earns the
-/// time back at one second for every [`SLOWEST_RATE`] bytes.
-const PATIENCE: Duration = Duration::from_secs(30);
-const SLOWEST_RATE: u32 = 16 << 10;
+/// How long a sender, which holds buffer memory, may keep the server waiting. Waiting uses this
+/// time up, and every [`MIN_BYTES_PER_SECOND`] bytes received give one second back.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const MIN_BYTES_PER_SECOND: u32 = 16 << 10;
 
-const DRAIN_FOR: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A stream of known length.
 pub(super) struct Content {
@@ -45,20 +45,20 @@ pub(super) struct Content {
 struct Backlog(Arc<AtomicUsize>);
 
 /// Whatever of a request's body has not been read.
-pub(super) struct Remainder(Arc<Mutex<Fuse<BodyDataStream>>>);
+pub(super) struct UnreadBody(Arc<Mutex<Fuse<BodyDataStream>>>);
 
-impl Remainder {
-    /// Reads and discards it, and says whether that reached its end. To hang up on a client that
-    /// is still sending would show it a broken connection in place of the refusal.
+impl UnreadBody {
+    /// Discards the rest of the body, and returns whether its end was reached. Closing the
+    /// connection on a client that is still sending would hide the error reply from it.
     pub async fn drain(self) -> bool {
         let rest = stream::poll_fn(|context| self.0.lock().poll_next_unpin(context));
         let to_end = rest.all(|chunk| std::future::ready(chunk.is_ok()));
-        timeout(DRAIN_FOR, to_end).await.unwrap_or(false)
+        timeout(DRAIN_TIMEOUT, to_end).await.unwrap_or(false)
     }
 }
 
 /// Prepares a request for `s3s`. An `aws-chunked` body fails once its backlog is too long.
-pub(super) fn metered(mut request: Request) -> (s3s::HttpRequest, Option<Remainder>) {
+pub(super) fn limit_buffering(mut request: Request) -> (s3s::HttpRequest, Option<UnreadBody>) {
     if request.body().is_end_stream() {
         return (request.map(|_| s3s::Body::empty()), None);
     }
@@ -67,7 +67,7 @@ pub(super) fn metered(mut request: Request) -> (s3s::HttpRequest, Option<Remaind
     let is_chunked = request.headers().contains_key("x-amz-decoded-content-length");
     let (head, body) = request.into_parts();
     let shared = Arc::new(Mutex::new(body.into_data_stream().fuse()));
-    let remainder = Remainder(shared.clone());
+    let unread = UnreadBody(shared.clone());
     let chunks = stream::poll_fn(move |context| shared.lock().poll_next_unpin(context));
     let chunks = chunks.map(move |chunk| {
         let chunk = chunk?;
@@ -77,12 +77,12 @@ pub(super) fn metered(mut request: Request) -> (s3s::HttpRequest, Option<Remaind
         Ok(chunk)
     });
     let body = s3s::Body::http_body_unsync(axum::body::Body::from_stream(chunks));
-    (s3s::HttpRequest::from_parts(head, body), Some(remainder))
+    (s3s::HttpRequest::from_parts(head, body), Some(unread))
 }
 
 impl Content {
     /// The body of a PutObject or UploadPart.
-    pub fn sent<T>(
+    pub fn from_request<T>(
         request: &S3Request<T>,
         body: Option<StreamingBlob>,
         length: Option<i64>,
@@ -98,30 +98,30 @@ impl Content {
                 "one request takes 5 GiB; use a multipart upload"
             ));
         }
-        let arrival = Arrival {
+        let reader = BodyReader {
             body: body.unwrap_or_else(|| s3s::Body::empty().into()),
             missing: length,
-            patience: PATIENCE,
+            time_left: BODY_TIMEOUT,
             backlog: request.extensions.get().cloned().unwrap_or_default(),
             digests: Digests::new(&request.headers, request.trailing_headers.clone()),
         };
-        let chunks = stream::try_unfold(arrival, Arrival::next).fuse().boxed();
+        let chunks = stream::try_unfold(reader, BodyReader::next).fuse().boxed();
         Ok(Self { length, chunks })
     }
 }
 
-struct Arrival {
+struct BodyReader {
     body: StreamingBlob,
     missing: u64,
-    patience: Duration,
+    time_left: Duration,
     backlog: Backlog,
     digests: Digests,
 }
 
-impl Arrival {
+impl BodyReader {
     async fn next(mut self) -> S3Result<Option<(Bytes, Self)>> {
         let wrong_length = || s3_error!(IncompleteBody, "the body is not of the declared length");
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.time_left;
         let next = timeout_at(deadline, self.body.next()).await;
         let chunk =
             match next.map_err(|_| s3_error!(RequestTimeout, "the body arrives too slowly"))? {
@@ -137,8 +137,8 @@ impl Arrival {
             };
         let size = u32::try_from(chunk.len()).map_err(|_| wrong_length())?;
         self.missing = self.missing.checked_sub(size.into()).ok_or_else(wrong_length)?;
-        let earned = Duration::from_secs(size.into()) / SLOWEST_RATE;
-        self.patience = PATIENCE.min(deadline.duration_since(Instant::now()) + earned);
+        let earned = Duration::from_secs(size.into()) / MIN_BYTES_PER_SECOND;
+        self.time_left = BODY_TIMEOUT.min(deadline.duration_since(Instant::now()) + earned);
         self.backlog.0.store(0, Ordering::Relaxed);
         self.digests.update(&chunk);
         Ok(Some((chunk, self)))

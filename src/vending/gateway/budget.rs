@@ -1,5 +1,6 @@
-//! The memory that writes may hold: so much in all, and half of that for one key, so that a
-//! holder with slow uploads cannot keep the others waiting.
+//! The memory budget for buffered gateway writes.
+//!
+//! One API key may hold at most half of it, so its slow uploads cannot keep other keys waiting.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
@@ -7,14 +8,15 @@ use std::time::Duration;
 use s3s::{S3Result, s3_error};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-const TOTAL_BYTES: usize = 512 << 20;
+const MAX_TOTAL_BYTES: usize = 512 << 20;
 
-/// No more than a connection buffers anyway. Commits are this small, and so never wait for space.
-const FREE_BYTES: u64 = 256 << 10;
+/// Writes up to this size reserve nothing, as a connection buffers as much anyway. Lance's version
+/// files are this small, so commits never wait for memory.
+const MAX_UNMETERED_BYTES: u64 = 256 << 10;
 
-const WAIT_FOR_SPACE: Duration = Duration::from_secs(10);
+const RESERVE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Budget {
+pub(super) struct MemoryBudget {
     total: Semaphore,
     /// Keys are hashed onto a fixed number of shares, so there is nothing to evict.
     shares: [Semaphore; 256],
@@ -22,25 +24,25 @@ pub(super) struct Budget {
 }
 
 /// Reserved memory, which is given back when this is dropped.
-pub(super) type Space<'a> = [SemaphorePermit<'a>; 2];
+pub(super) type Reservation<'a> = [SemaphorePermit<'a>; 2];
 
-impl Budget {
+impl MemoryBudget {
     pub fn new() -> Self {
         Self {
-            total: Semaphore::new(TOTAL_BYTES),
-            shares: std::array::from_fn(|_| Semaphore::new(TOTAL_BYTES / 2)),
+            total: Semaphore::new(MAX_TOTAL_BYTES),
+            shares: std::array::from_fn(|_| Semaphore::new(MAX_TOTAL_BYTES / 2)),
             hasher: RandomState::new(),
         }
     }
 
-    pub async fn reserve(&self, key_id: &str, bytes: u64) -> S3Result<Space<'_>> {
+    pub async fn reserve(&self, key_id: &str, bytes: u64) -> S3Result<Reservation<'_>> {
         let reserve = async {
-            let bytes = u32::try_from(if bytes <= FREE_BYTES { 0 } else { bytes }).ok()?;
+            let bytes = u32::try_from(if bytes <= MAX_UNMETERED_BYTES { 0 } else { bytes }).ok()?;
             let own = self.share(key_id).acquire_many(bytes).await.ok()?;
             Some([own, self.total.acquire_many(bytes).await.ok()?])
         };
-        let space = tokio::time::timeout(WAIT_FOR_SPACE, reserve).await.ok().flatten();
-        space.ok_or_else(|| {
+        let reservation = tokio::time::timeout(RESERVE_TIMEOUT, reserve).await.ok().flatten();
+        reservation.ok_or_else(|| {
             s3_error!(SlowDown, "the gateway's write buffers are full; try again shortly")
         })
     }
@@ -59,16 +61,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_key_that_fills_its_share_delays_only_its_own_large_writes() {
-        let budget = Budget::new();
+        let budget = MemoryBudget::new();
         let is_apart = |key: &String| !std::ptr::eq(budget.share(key), budget.share("slow"));
         let other = (0..100).map(|n| n.to_string()).find(is_apart).unwrap();
-        let held = budget.reserve("slow", 256 << 20).await.unwrap();
+        let reserved = budget.reserve("slow", 256 << 20).await.unwrap();
         let mut waiting = Box::pin(budget.reserve("slow", 5 << 20));
         assert!(waiting.as_mut().now_or_never().is_none());
 
-        assert!(budget.reserve("slow", FREE_BYTES).now_or_never().unwrap().is_ok());
+        assert!(budget.reserve("slow", MAX_UNMETERED_BYTES).now_or_never().unwrap().is_ok());
         assert!(budget.reserve(&other, 128 << 20).now_or_never().unwrap().is_ok());
-        drop(held);
+        drop(reserved);
         assert!(waiting.await.is_ok());
     }
 }

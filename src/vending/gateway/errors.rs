@@ -1,5 +1,7 @@
-//! Failures as S3 errors. A cause can name the server's paths and hosts, so it goes to the log
-//! and the reply has fixed text.
+//! Converts storage errors to S3 errors.
+//!
+//! A cause can name the server's paths and hosts, so it goes to the log and the reply has fixed
+//! text.
 
 use std::io::ErrorKind;
 
@@ -37,23 +39,23 @@ pub(super) fn is_missing(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::NotFound { .. }) || is_impossible_name(error)
 }
 
-pub(super) fn on_read(error: object_store::Error) -> S3Error {
+pub(super) fn read_error(error: object_store::Error) -> S3Error {
     match error {
         _ if is_missing(&error) => s3_error!(NoSuchKey, "the key does not exist"),
         object_store::Error::NotModified { .. } => s3_error!(NotModified),
-        other => on_write(other),
+        other => write_error(other),
     }
 }
 
 /// For a copy, an unchanged source is a failed condition like any other.
-pub(super) fn on_copy(error: S3Error) -> S3Error {
+pub(super) fn copy_error(error: S3Error) -> S3Error {
     match error.code() {
         S3ErrorCode::NotModified => s3_error!(PreconditionFailed),
         _ => error,
     }
 }
 
-pub(super) fn on_write(error: object_store::Error) -> S3Error {
+pub(super) fn write_error(error: object_store::Error) -> S3Error {
     use object_store::Error as Store;
 
     match error {
@@ -71,19 +73,23 @@ pub(super) fn on_write(error: object_store::Error) -> S3Error {
     }
 }
 
-/// A bucket's complaints about an upload are the client's to fix, and `object_store` has them
-/// only as text.
-pub(super) fn on_upload(error: object_store::Error) -> S3Error {
-    let text = error.to_string();
-    let says = |code| text.contains(&format!("<Code>{code}</Code>"));
-    if says("NoSuchUpload") {
-        no_such_upload()
-    } else if says("InvalidPart") {
-        invalid_part()
-    } else if says("EntityTooSmall") {
-        s3_error!(EntityTooSmall, "every part but the last must have 5 MiB or more")
-    } else {
-        on_write(error)
+/// The S3 error code in a bucket's XML reply. `object_store` keeps the type that holds the reply
+/// private, so the reply can be reached only through the error's `Display` form.
+fn bucket_error_code(error: &object_store::Error) -> Option<S3ErrorCode> {
+    let reply = error.to_string();
+    let (code, _) = reply.split_once("<Code>")?.1.split_once("</Code>")?;
+    S3ErrorCode::from_bytes(code.as_bytes())
+}
+
+/// Passes on the bucket's errors about a multipart upload that only the client can fix.
+pub(super) fn upload_error(error: object_store::Error) -> S3Error {
+    match bucket_error_code(&error) {
+        Some(S3ErrorCode::NoSuchUpload) => no_such_upload(),
+        Some(S3ErrorCode::InvalidPart) => invalid_part(),
+        Some(S3ErrorCode::EntityTooSmall) => {
+            s3_error!(EntityTooSmall, "every part but the last must have 5 MiB or more")
+        }
+        _ => write_error(error),
     }
 }
 

@@ -7,17 +7,20 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use s3s::dto::{CommonPrefix, ListObjectsV2Input, ListObjectsV2Output, Object};
 use s3s::{S3Result, s3_error};
 
-use super::auth::Pass;
+use super::auth::TableAccess;
 use super::read::etag;
 use crate::storage::{Page, PageRequest};
-use crate::vending::mapping::below;
+use crate::vending::mapping::strip_folder;
 
 const MAX_KEYS: i32 = 1000;
 
-pub(super) async fn list(pass: &Pass, input: ListObjectsV2Input) -> S3Result<ListObjectsV2Output> {
+pub(super) async fn list(
+    access: &TableAccess,
+    input: ListObjectsV2Input,
+) -> S3Result<ListObjectsV2Output> {
     let prefix = input.prefix.as_deref().unwrap_or_default();
-    let relative = pass.listing(&input.bucket, prefix)?;
-    let by_folder = match input.delimiter.as_deref() {
+    let relative = access.listing(&input.bucket, prefix)?;
+    let use_delimiter = match input.delimiter.as_deref() {
         None | Some("") => false,
         Some("/") => true,
         Some(_) => return Err(s3_error!(NotImplemented, "the only delimiter is `/`")),
@@ -37,25 +40,26 @@ pub(super) async fn list(pass: &Pass, input: ListObjectsV2Input) -> S3Result<Lis
     };
 
     // A starting point outside the prefix comes either before all of its keys or after them.
-    let within = below(&pass.prefix, &after).filter(|_| after.starts_with(prefix));
+    let within = strip_folder(&access.prefix, &after).filter(|_| after.starts_with(prefix));
     let page = if limit == 0 || (within.is_none() && *after > *prefix) {
         Page::default()
     } else {
         let request = PageRequest {
             prefix: relative.into(),
             after: within.unwrap_or_default().into(),
-            by_folder,
+            use_delimiter,
             limit,
         };
-        pass.table.list_page(request).await?
+        access.table.list_page(request).await?
     };
 
     let last = page.entries.last().filter(|_| page.more);
-    let next_token = last.map(|last| URL_SAFE_NO_PAD.encode(pass.key(&last.name)));
+    let next_token = last.map(|last| URL_SAFE_NO_PAD.encode(access.key(&last.name)));
     let key_count = i32::try_from(page.entries.len()).ok();
-    let (mut contents, mut folders) = (Vec::new(), Vec::new());
+    let mut contents = Vec::new();
+    let mut folders = Vec::new();
     for entry in page.entries {
-        let key = Some(pass.key(&entry.name));
+        let key = Some(access.key(&entry.name));
         match entry.file {
             None => folders.push(CommonPrefix { prefix: key }),
             Some(file) => contents.push(Object {

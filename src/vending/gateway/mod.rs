@@ -1,8 +1,8 @@
-//! Pennon's own S3 endpoint, which puts any root behind credentials for one prefix.
+//! Pennon's own S3 endpoint, which serves any root to holders of credentials for one table.
 //!
-//! `s3s` speaks the protocol and checks signatures. A request then gets a [`auth::Pass`] for one
-//! table, and the operations reach storage only through that. Nothing is kept between requests,
-//! so any replica can serve any of them.
+//! `s3s` implements the protocol and checks signatures. A request then gets an
+//! [`auth::TableAccess`], and operations reach storage only through that. No state is kept in
+//! memory between requests, so any replica can serve any of them.
 
 mod auth;
 mod body;
@@ -24,12 +24,12 @@ use axum::response::{IntoResponse, Response};
 use s3s::config::{S3Config, StaticConfigProvider};
 use s3s::service::{S3Service, S3ServiceBuilder};
 
-use self::auth::Door;
+use self::auth::Authorizer;
 use self::operations::Operations;
 use self::uploads::Uploads;
 use self::write::Writer;
 use super::Standing;
-use super::mapping::Routes;
+use super::mapping::Mappings;
 use super::ticket::Signer;
 use crate::storage::{Backend, Location, Storage};
 
@@ -39,11 +39,11 @@ const MAX_XML_BYTES: usize = 4 << 20;
 #[derive(Clone)]
 pub struct Gateway {
     service: S3Service,
-    routes: Arc<Routes>,
+    mappings: Arc<Mappings>,
 }
 
 impl Gateway {
-    /// The key that a request's credentials name. Only a request that is let in has proved it.
+    /// The id of the API key that a request's credentials name. The signature is not checked here.
     pub fn holder(request: &Request) -> Option<String> {
         let header = request.headers().get(axum::http::header::AUTHORIZATION)?.to_str().ok()?;
         let (access_key, _) = header.split_once("Credential=")?.1.split_once('/')?;
@@ -51,7 +51,7 @@ impl Gateway {
     }
 
     pub(super) fn new(
-        routes: Arc<Routes>,
+        mappings: Arc<Mappings>,
         signer: Signer,
         storage: &Storage,
         standing: Arc<dyn Standing>,
@@ -61,16 +61,16 @@ impl Gateway {
         let uploads = Arc::new(Uploads::new(storage.state("uploads"), writer.clone()));
         if !read_only {
             let weak = Arc::downgrade(&uploads);
-            tokio::spawn(uploads::keep_swept(weak, routes.clone(), standing.clone()));
+            tokio::spawn(uploads::sweep_periodically(weak, mappings.clone(), standing.clone()));
         }
         let mut config = S3Config::default();
         config.xml_max_body_size = MAX_XML_BYTES;
         let mut builder = S3ServiceBuilder::new(Operations { writer, uploads });
         builder.set_config(Arc::new(StaticConfigProvider::new(Arc::new(config))));
         builder.set_auth(signer);
-        builder.set_access(Door { routes: routes.clone(), standing, read_only });
+        builder.set_access(Authorizer { mappings: mappings.clone(), standing, read_only });
         let service = builder.build();
-        Self { service, routes }
+        Self { service, mappings }
     }
 
     /// Whether this is an S3 request rather than one for the API on the same port.
@@ -84,15 +84,15 @@ impl Gateway {
             return true;
         }
         let bucket = path.split('/').nth(1).unwrap_or_default();
-        let mut routes = self.routes.iter();
+        let mut mappings = self.mappings.iter();
         !matches!(path, "/healthz" | "/readyz" | "/openapi.json")
-            && routes.any(|route| route.is_gateway() && route.bucket == bucket)
+            && mappings.any(|mapping| mapping.is_gateway() && mapping.bucket == bucket)
     }
 
     pub async fn serve(&self, request: Request) -> Response {
-        let screened = auth::screen(&request);
-        let (request, remainder) = body::metered(request);
-        let reply = match screened {
+        let checked = auth::check_request_form(&request);
+        let (request, unread) = body::limit_buffering(request);
+        let reply = match checked {
             Ok(()) => self.service.call(request).await.ok(),
             Err(refusal) => refusal.to_http_response().ok(),
         };
@@ -100,8 +100,8 @@ impl Gateway {
             Some(reply) => reply.map(axum::body::Body::new),
             None => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
         };
-        if let Some(remainder) = remainder
-            && !remainder.drain().await
+        if let Some(unread) = unread
+            && !unread.drain().await
         {
             reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
@@ -111,7 +111,8 @@ impl Gateway {
 
 /// Client settings that writing through the gateway needs.
 pub(super) fn writer_options(area: &Location) -> impl Iterator<Item = (String, String)> {
-    // Lance's default is a conditional multipart upload, which `object_store` cannot pass on.
+    // Lance's default copy-if-absent is a conditional multipart upload, which `object_store` cannot
+    // pass on to the storage behind the gateway.
     let copy = ("aws_copy_if_not_exists", "header:If-None-Match:*");
     // Joining the parts of a large file on a disk can outlast the default of 30 seconds.
     let timeout = matches!(area.backend(), Backend::Local).then_some(("timeout", "15m"));

@@ -1,5 +1,7 @@
-//! The S3 operations. Each turns its keys into paths through the request's pass, calls storage and
-//! shapes the reply.
+//! The S3 operations that the gateway supports.
+//!
+//! Each turns its object keys into paths through the request's [`TableAccess`], calls storage and
+//! builds the reply.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -11,10 +13,10 @@ use s3s::dto::{self, ETagCondition};
 use s3s::{S3, S3Error, S3Request, S3Response, S3Result, s3_error};
 use tracing::Instrument;
 
-use super::auth::Pass;
+use super::auth::TableAccess;
 use super::body::Content;
 use super::copy::copy;
-use super::errors::{on_copy, on_read};
+use super::errors::{copy_error, read_error};
 use super::list::list;
 use super::read::{Conditions, etag, open};
 use super::uploads::Uploads;
@@ -34,7 +36,7 @@ pub(super) struct Operations {
 }
 
 /// Runs a write to its end, or to its own clean-up, even if the client goes away.
-fn detached<T: Send + 'static>(
+fn spawn_detached<T: Send + 'static>(
     write: impl Future<Output = S3Result<T>> + Send + 'static,
 ) -> impl Future<Output = S3Result<T>> + Unpin {
     tokio::spawn(write.in_current_span()).map(|joined| joined.map_err(Error::from)?)
@@ -50,16 +52,17 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::HeadObjectInput>,
     ) -> Reply<dto::HeadObjectOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let path = pass.file(&input.bucket, &input.key)?;
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let path = access.file(&input.bucket, &input.key)?;
         let options = GetOptions::from(Conditions {
-            same: input.if_match,
-            different: input.if_none_match,
-            modified_since: input.if_modified_since,
-            unmodified_since: input.if_unmodified_since,
+            if_match: input.if_match,
+            if_none_match: input.if_none_match,
+            if_modified_since: input.if_modified_since,
+            if_unmodified_since: input.if_unmodified_since,
         });
-        let found = pass.store.get_opts(&path, options.with_head(true)).await;
-        let meta = found.map_err(on_read)?.meta;
+        let found = access.store.get_opts(&path, options.with_head(true)).await;
+        let meta = found.map_err(read_error)?.meta;
         Ok(S3Response::new(dto::HeadObjectOutput {
             accept_ranges: Some("bytes".into()),
             content_length: i64::try_from(meta.size).ok(),
@@ -74,19 +77,21 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::GetObjectInput>,
     ) -> Reply<dto::GetObjectOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let path = pass.file(&input.bucket, &input.key)?;
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let path = access.file(&input.bucket, &input.key)?;
         if input.part_number.is_some() {
             return Err(s3_error!(NotImplemented, "ask for a range, not a part number"));
         }
         let conditions = Conditions {
-            same: input.if_match,
-            different: input.if_none_match,
-            modified_since: input.if_modified_since,
-            unmodified_since: input.if_unmodified_since,
+            if_match: input.if_match,
+            if_none_match: input.if_none_match,
+            if_modified_since: input.if_modified_since,
+            if_unmodified_since: input.if_unmodified_since,
         };
-        let found = open(&pass, &path, input.range, conditions).await?;
-        let (meta, range) = (found.meta.clone(), found.range.clone());
+        let found = open(&access, &path, input.range, conditions).await?;
+        let meta = found.meta.clone();
+        let range = found.range.clone();
         let content = Content::from(found);
         let body = s3s::Body::http_body_unsync(axum::body::Body::from_stream(content.chunks));
         Ok(S3Response::new(dto::GetObjectOutput {
@@ -106,8 +111,8 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::ListObjectsV2Input>,
     ) -> Reply<dto::ListObjectsV2Output> {
-        let pass = Pass::of(&request)?;
-        list(&pass, request.input).await.map(S3Response::new)
+        let access = TableAccess::of(&request)?;
+        list(&access, request.input).await.map(S3Response::new)
     }
 
     async fn put_object(
@@ -115,13 +120,15 @@ impl S3 for Operations {
         mut request: S3Request<dto::PutObjectInput>,
     ) -> Reply<dto::PutObjectOutput> {
         let body = request.input.body.take();
-        let (pass, input) = (Pass::of(&request)?, &request.input);
-        let path = pass.file(&input.bucket, &input.key)?;
+        let access = TableAccess::of(&request)?;
+        let input = &request.input;
+        let path = access.file(&input.bucket, &input.key)?;
         let mode = put_mode(input.if_match.as_ref(), input.if_none_match.as_ref())?;
-        let content = Content::sent(&request, body, input.content_length)?;
+        let content = Content::from_request(&request, body, input.content_length)?;
         let writer = self.writer.clone();
-        let stored =
-            detached(async move { writer.write(&pass, &pass.store, &path, content, mode).await });
+        let stored = spawn_detached(async move {
+            writer.write(&access, &access.store, &path, content, mode).await
+        });
         Ok(S3Response::new(dto::PutObjectOutput {
             e_tag: etag(stored.await?.e_tag.as_deref()),
             ..Default::default()
@@ -132,8 +139,10 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::CopyObjectInput>,
     ) -> Reply<dto::CopyObjectOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let (from, to) = (pass.source(&input.copy_source)?, pass.file(&input.bucket, &input.key)?);
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let from = access.source(&input.copy_source)?;
+        let to = access.file(&input.bucket, &input.key)?;
         let header = |name| {
             let value = request.headers.get(name);
             let parsed = value.map(|it| ETagCondition::parse_http_header(it.as_bytes()));
@@ -141,15 +150,17 @@ impl S3 for Operations {
         };
         let mode = put_mode(header("if-match")?.as_ref(), header("if-none-match")?.as_ref())?;
         let conditions = Conditions {
-            same: input.copy_source_if_match,
-            different: input.copy_source_if_none_match,
-            modified_since: input.copy_source_if_modified_since,
-            unmodified_since: input.copy_source_if_unmodified_since,
+            if_match: input.copy_source_if_match,
+            if_none_match: input.copy_source_if_none_match,
+            if_modified_since: input.copy_source_if_modified_since,
+            if_unmodified_since: input.copy_source_if_unmodified_since,
         };
         let writer = self.writer.clone();
         let e_tag =
-            detached(async move { copy(&writer, &pass, &from, &to, conditions, mode).await })
-                .await?;
+            spawn_detached(
+                async move { copy(&writer, &access, &from, &to, conditions, mode).await },
+            )
+            .await?;
         Ok(S3Response::new(dto::CopyObjectOutput {
             copy_object_result: Some(dto::CopyObjectResult {
                 e_tag: etag(e_tag.as_deref()),
@@ -164,15 +175,16 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::DeleteObjectInput>,
     ) -> Reply<dto::DeleteObjectOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let path = pass.file(&input.bucket, &input.key)?;
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let path = access.file(&input.bucket, &input.key)?;
         if input.if_match.is_some()
             || input.if_match_size.is_some()
             || input.if_match_last_modified_time.is_some()
         {
             return Err(conditional_delete());
         }
-        delete(&pass, vec![path]).await?;
+        delete(&access, vec![path]).await?;
         Ok(S3Response::new(dto::DeleteObjectOutput::default()))
     }
 
@@ -180,14 +192,17 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::DeleteObjectsInput>,
     ) -> Reply<dto::DeleteObjectsOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
         if input.delete.objects.len() > MAX_KEYS_TO_DELETE {
             return Err(s3_error!(MalformedXML, "one request deletes at most 1000 keys"));
         }
-        let (mut paths, mut deleted, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+        let mut paths = Vec::new();
+        let mut deleted = Vec::new();
+        let mut errors = Vec::new();
         for object in input.delete.objects {
             let bare = dto::ObjectIdentifier { key: object.key.clone(), ..Default::default() };
-            match pass.file(&input.bucket, &object.key) {
+            match access.file(&input.bucket, &object.key) {
                 Ok(_) if object != bare => return Err(conditional_delete()),
                 Ok(path) => {
                     paths.push(path);
@@ -202,8 +217,8 @@ impl S3 for Operations {
                 }),
             }
         }
-        pass.confirm().await?;
-        delete(&pass, paths).await?;
+        access.revalidate().await?;
+        delete(&access, paths).await?;
         Ok(S3Response::new(dto::DeleteObjectsOutput {
             deleted: (input.delete.quiet != Some(true)).then_some(deleted),
             errors: Some(errors),
@@ -215,9 +230,10 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::CreateMultipartUploadInput>,
     ) -> Reply<dto::CreateMultipartUploadOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
         Ok(S3Response::new(dto::CreateMultipartUploadOutput {
-            upload_id: Some(self.uploads.create(&pass, &input.bucket, &input.key).await?),
+            upload_id: Some(self.uploads.create(&access, &input.bucket, &input.key).await?),
             bucket: Some(input.bucket),
             key: Some(input.key),
             ..Default::default()
@@ -229,11 +245,13 @@ impl S3 for Operations {
         mut request: S3Request<dto::UploadPartInput>,
     ) -> Reply<dto::UploadPartOutput> {
         let body = request.input.body.take();
-        let (pass, input) = (Pass::of(&request)?, &request.input);
-        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
-        let content = Content::sent(&request, body, input.content_length)?;
+        let access = TableAccess::of(&request)?;
+        let input = &request.input;
+        let upload =
+            self.uploads.find(&access, &input.bucket, &input.key, &input.upload_id).await?;
+        let content = Content::from_request(&request, body, input.content_length)?;
         Ok(S3Response::new(dto::UploadPartOutput {
-            e_tag: upload.put_part(&pass, input.part_number, content).await?,
+            e_tag: upload.put_part(&access, input.part_number, content).await?,
             ..Default::default()
         }))
     }
@@ -242,22 +260,24 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::UploadPartCopyInput>,
     ) -> Reply<dto::UploadPartCopyOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let from = pass.source(&input.copy_source)?;
-        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let from = access.source(&input.copy_source)?;
+        let upload =
+            self.uploads.find(&access, &input.bucket, &input.key, &input.upload_id).await?;
         let range = input.copy_source_range.as_deref().map(dto::Range::parse).transpose();
         let range = range
             .map_err(|_| s3_error!(InvalidArgument, "a source range is `bytes=first-last`"))?;
         let conditions = Conditions {
-            same: input.copy_source_if_match,
-            different: input.copy_source_if_none_match,
-            modified_since: input.copy_source_if_modified_since,
-            unmodified_since: input.copy_source_if_unmodified_since,
+            if_match: input.copy_source_if_match,
+            if_none_match: input.copy_source_if_none_match,
+            if_modified_since: input.copy_source_if_modified_since,
+            if_unmodified_since: input.copy_source_if_unmodified_since,
         };
-        let content = open(&pass, &from, range, conditions).await.map_err(on_copy)?.into();
+        let content = open(&access, &from, range, conditions).await.map_err(copy_error)?.into();
         Ok(S3Response::new(dto::UploadPartCopyOutput {
             copy_part_result: Some(dto::CopyPartResult {
-                e_tag: upload.put_part(&pass, input.part_number, content).await?,
+                e_tag: upload.put_part(&access, input.part_number, content).await?,
                 last_modified: Some(SystemTime::now().into()),
                 ..Default::default()
             }),
@@ -269,8 +289,10 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::CompleteMultipartUploadInput>,
     ) -> Reply<dto::CompleteMultipartUploadOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let upload =
+            self.uploads.find(&access, &input.bucket, &input.key, &input.upload_id).await?;
         if input.if_match.is_some() || input.if_none_match.is_some() {
             return Err(s3_error!(
                 NotImplemented,
@@ -278,9 +300,9 @@ impl S3 for Operations {
             ));
         }
         let parts = input.multipart_upload.and_then(|it| it.parts).unwrap_or_default();
-        let mut completion = detached(async move {
+        let mut completion = spawn_detached(async move {
             Ok(dto::CompleteMultipartUploadOutput {
-                e_tag: etag(upload.complete(&pass, parts).await?.e_tag.as_deref()),
+                e_tag: etag(upload.complete(&access, parts).await?.e_tag.as_deref()),
                 bucket: Some(input.bucket),
                 key: Some(input.key),
                 ..Default::default()
@@ -299,8 +321,10 @@ impl S3 for Operations {
         &self,
         request: S3Request<dto::AbortMultipartUploadInput>,
     ) -> Reply<dto::AbortMultipartUploadOutput> {
-        let (pass, input) = (Pass::of(&request)?, request.input);
-        let upload = self.uploads.find(&pass, &input.bucket, &input.key, &input.upload_id).await?;
+        let access = TableAccess::of(&request)?;
+        let input = request.input;
+        let upload =
+            self.uploads.find(&access, &input.bucket, &input.key, &input.upload_id).await?;
         upload.discard().await?;
         Ok(S3Response::new(dto::AbortMultipartUploadOutput::default()))
     }

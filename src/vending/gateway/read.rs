@@ -13,9 +13,9 @@ use object_store::{GetOptions, GetRange, GetResult, GetResultPayload, ObjectStor
 use s3s::dto::{self, ETag, ETagCondition, Timestamp, TimestampFormat};
 use s3s::{S3Error, S3Result};
 
-use super::auth::Pass;
+use super::auth::TableAccess;
 use super::body::Content;
-use super::errors::{is_missing, on_read};
+use super::errors::{is_missing, read_error};
 use crate::error::{Error, Result};
 use crate::storage::Backend;
 
@@ -36,20 +36,21 @@ pub(super) fn condition_text(condition: &ETagCondition) -> String {
 
 /// The four conditional headers of a read.
 #[derive(Default, PartialEq)]
+#[expect(clippy::struct_field_names, reason = "the fields are named after the headers")]
 pub(super) struct Conditions {
-    pub same: Option<ETagCondition>,
-    pub different: Option<ETagCondition>,
-    pub modified_since: Option<Timestamp>,
-    pub unmodified_since: Option<Timestamp>,
+    pub if_match: Option<ETagCondition>,
+    pub if_none_match: Option<ETagCondition>,
+    pub if_modified_since: Option<Timestamp>,
+    pub if_unmodified_since: Option<Timestamp>,
 }
 
 impl From<Conditions> for GetOptions {
     fn from(conditions: Conditions) -> Self {
         Self {
-            if_match: conditions.same.as_ref().map(condition_text),
-            if_none_match: conditions.different.as_ref().map(condition_text),
-            if_modified_since: conditions.modified_since.as_ref().and_then(end_of_second),
-            if_unmodified_since: conditions.unmodified_since.as_ref().and_then(end_of_second),
+            if_match: conditions.if_match.as_ref().map(condition_text),
+            if_none_match: conditions.if_none_match.as_ref().map(condition_text),
+            if_modified_since: conditions.if_modified_since.as_ref().and_then(end_of_second),
+            if_unmodified_since: conditions.if_unmodified_since.as_ref().and_then(end_of_second),
             ..Self::default()
         }
     }
@@ -64,12 +65,12 @@ fn end_of_second(time: &Timestamp) -> Option<DateTime<Utc>> {
 }
 
 pub(super) async fn open(
-    pass: &Pass,
+    access: &TableAccess,
     path: &Path,
     range: Option<dto::Range>,
     conditions: Conditions,
 ) -> S3Result<GetResult> {
-    let size = async || pass.store.head(path).await.map(|meta| meta.size).map_err(on_read);
+    let size = async || access.store.head(path).await.map(|meta| meta.size).map_err(read_error);
     let mut options = GetOptions::from(conditions);
     options.range = match range {
         None => None,
@@ -79,24 +80,24 @@ pub(super) async fn open(
         }
         // Azure has no suffix ranges, and an empty one is an error.
         Some(suffix @ dto::Range::Suffix { length })
-            if length == 0 || matches!(pass.table.backend(), Backend::Azure(_)) =>
+            if length == 0 || matches!(access.table.backend(), Backend::Azure(_)) =>
         {
             Some(suffix.check(size().await?)?.into())
         }
         Some(dto::Range::Suffix { length }) => Some(GetRange::Suffix(length)),
     };
-    match (pass.store.get_opts(path, options).await, range) {
+    match (access.store.get_opts(path, options).await, range) {
         (Ok(found), _) => Ok(found),
         // No store reports a range beyond the end in a way that can be told from an outage.
         (Err(error @ object_store::Error::Generic { .. }), Some(range)) if !is_missing(&error) => {
             match size().await? {
                 0 if matches!(range, dto::Range::Suffix { .. }) => {
-                    pass.store.get(path).await.map_err(on_read)
+                    access.store.get(path).await.map_err(read_error)
                 }
-                size => Err(range.check(size).map_or_else(Into::into, |_| on_read(error))),
+                size => Err(range.check(size).map_or_else(Into::into, |_| read_error(error))),
             }
         }
-        (Err(error), _) => Err(on_read(error)),
+        (Err(error), _) => Err(read_error(error)),
     }
 }
 
@@ -107,7 +108,7 @@ impl From<GetResult> for Content {
             GetResultPayload::File(file, _) => {
                 file_chunks(file, found.range).map_err(S3Error::from).boxed()
             }
-            GetResultPayload::Stream(chunks) => chunks.map_err(on_read).boxed(),
+            GetResultPayload::Stream(chunks) => chunks.map_err(read_error).boxed(),
         };
         Self { length, chunks }
     }
@@ -118,7 +119,8 @@ fn file_chunks(file: File, range: Range<u64>) -> impl Stream<Item = Result<Bytes
         if range.is_empty() {
             return Ok(None);
         }
-        let (start, end) = (range.start, range.end.min(range.start + FILE_CHUNK_BYTES));
+        let start = range.start;
+        let end = range.end.min(range.start + FILE_CHUNK_BYTES);
         let mut chunk = vec![0; usize::try_from(end - start).map_err(Error::internal)?];
         let reader = file.clone();
         let read = move || reader.read_exact_at(&mut chunk, start).map(|()| chunk);

@@ -16,20 +16,20 @@ use s3s::dto::{CompletedPart, ETag};
 use s3s::{S3Result, s3_error};
 use serde::{Deserialize, Serialize};
 
-use super::auth::Pass;
+use super::auth::TableAccess;
 use super::body::Content;
-use super::errors::{invalid_part, is_missing, no_such_upload, on_upload, on_write};
+use super::errors::{invalid_part, is_missing, no_such_upload, upload_error, write_error};
 use super::read::etag;
 use super::write::Writer;
 use crate::error::{Error, Result};
 use crate::storage::Location;
 use crate::vending::Standing;
 use crate::vending::credentials::epoch_millis;
-use crate::vending::mapping::Routes;
+use crate::vending::mapping::Mappings;
 
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
-const SWEEP_EVERY: Duration = Duration::from_mins(10);
-const RECORD: &str = "upload.json";
+const SWEEP_INTERVAL: Duration = Duration::from_mins(10);
+const RECORD_FILE: &str = "upload.json";
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -50,47 +50,53 @@ fn started_at(id: &str) -> Option<SystemTime> {
 }
 
 pub(super) struct Uploads {
-    home: Location,
+    root: Location,
     writer: Writer,
 }
 
 impl Uploads {
-    pub fn new(home: Location, writer: Writer) -> Self {
-        Self { home, writer }
+    pub fn new(root: Location, writer: Writer) -> Self {
+        Self { root, writer }
     }
 
-    pub async fn create(&self, pass: &Pass, bucket: &str, key: &str) -> S3Result<String> {
-        let path = pass.file(bucket, key)?;
-        let native_id = match pass.table.multipart() {
-            Some(store) => Some(store.create_multipart(&path).await.map_err(on_write)?),
+    pub async fn create(&self, access: &TableAccess, bucket: &str, key: &str) -> S3Result<String> {
+        let path = access.file(bucket, key)?;
+        let native_id = match access.table.multipart() {
+            Some(store) => Some(store.create_multipart(&path).await.map_err(write_error)?),
             None => None,
         };
         let record = Record {
             bucket: bucket.into(),
-            prefix: pass.prefix.clone(),
+            prefix: access.prefix.clone(),
             key: key.into(),
             native_id,
         };
         let id = format!("{}-{:032x}", epoch_millis(SystemTime::now()), rand::random::<u128>());
-        let folder = self.home.child(&id);
+        let folder = self.root.child(&id);
         let json = serde_json::to_vec(&record).map_err(Error::internal)?;
-        let stored = folder.store().put(folder.child(RECORD).path(), json.into()).await;
+        let stored = folder.store().put(folder.child(RECORD_FILE).path(), json.into()).await;
         if let Err(error) = stored {
-            self.upload(folder, &pass.table, path, record).discard().await?;
-            return Err(on_write(error));
+            self.upload(folder, &access.table, path, record).discard().await?;
+            return Err(write_error(error));
         }
         Ok(id)
     }
 
     /// The open upload `id`, if it was started for this very key.
-    pub async fn find(&self, pass: &Pass, bucket: &str, key: &str, id: &str) -> S3Result<Upload> {
-        let path = pass.file(bucket, key)?;
+    pub async fn find(
+        &self,
+        access: &TableAccess,
+        bucket: &str,
+        key: &str,
+        id: &str,
+    ) -> S3Result<Upload> {
+        let path = access.file(bucket, key)?;
         started_at(id).ok_or_else(no_such_upload)?;
-        let folder = self.home.child(id);
+        let folder = self.root.child(id);
         let record = read_record(&folder).await?;
         let record =
-            record.filter(|it| it.bucket == bucket && it.prefix == pass.prefix && it.key == key);
-        Ok(self.upload(folder, &pass.table, path, record.ok_or_else(no_such_upload)?))
+            record.filter(|it| it.bucket == bucket && it.prefix == access.prefix && it.key == key);
+        Ok(self.upload(folder, &access.table, path, record.ok_or_else(no_such_upload)?))
     }
 
     fn upload(&self, folder: Location, table: &Location, path: Path, record: Record) -> Upload {
@@ -103,26 +109,31 @@ impl Uploads {
     }
 
     /// Discards the uploads that are too old, and those whose table is gone.
-    async fn sweep(&self, routes: &Routes, standing: &dyn Standing) -> Result<()> {
-        let listing = self.home.store().list_with_delimiter(Some(self.home.path())).await?;
+    async fn sweep(&self, mappings: &Mappings, standing: &dyn Standing) -> Result<()> {
+        let listing = self.root.store().list_with_delimiter(Some(self.root.path())).await?;
         for id in listing.common_prefixes.iter().filter_map(Path::filename) {
-            if let Err(cause) = self.sweep_one(id, routes, standing).await {
+            if let Err(cause) = self.sweep_one(id, mappings, standing).await {
                 tracing::warn!(%cause, id, "an abandoned upload was not cleared");
             }
         }
         Ok(())
     }
 
-    async fn sweep_one(&self, id: &str, routes: &Routes, standing: &dyn Standing) -> Result<()> {
+    async fn sweep_one(
+        &self,
+        id: &str,
+        mappings: &Mappings,
+        standing: &dyn Standing,
+    ) -> Result<()> {
         let age = started_at(id).and_then(|start| start.elapsed().ok());
-        // A young upload may be for a table that this replica has yet to hear of.
-        let Some(age) = age.filter(|age| *age > SWEEP_EVERY) else {
+        // A recent upload may be for a table that this replica has not seen yet.
+        let Some(age) = age.filter(|age| *age > SWEEP_INTERVAL) else {
             return Ok(());
         };
-        let folder = self.home.child(id);
+        let folder = self.root.child(id);
         let found = read_record(&folder).await?.and_then(|record| {
-            let table = routes.locate(&record.bucket, &record.prefix)?;
-            let path = routes.locate(&record.bucket, &record.key)?.path().clone();
+            let table = mappings.locate(&record.bucket, &record.prefix)?;
+            let path = mappings.locate(&record.bucket, &record.key)?.path().clone();
             Some((self.upload(folder.clone(), &table, path, record), table))
         });
         match found {
@@ -137,22 +148,22 @@ impl Uploads {
     }
 }
 
-pub(super) async fn keep_swept(
+pub(super) async fn sweep_periodically(
     uploads: Weak<Uploads>,
-    routes: Arc<Routes>,
+    mappings: Arc<Mappings>,
     standing: Arc<dyn Standing>,
 ) {
     while let Some(uploads) = uploads.upgrade() {
-        if let Err(cause) = uploads.sweep(&routes, &*standing).await {
+        if let Err(cause) = uploads.sweep(&mappings, &*standing).await {
             tracing::warn!(%cause, "abandoned uploads were not listed");
         }
         drop(uploads);
-        tokio::time::sleep(SWEEP_EVERY).await;
+        tokio::time::sleep(SWEEP_INTERVAL).await;
     }
 }
 
 async fn read_record(folder: &Location) -> Result<Option<Record>> {
-    let read = async { folder.store().get(folder.child(RECORD).path()).await?.bytes().await };
+    let read = async { folder.store().get(folder.child(RECORD_FILE).path()).await?.bytes().await };
     match read.await {
         Ok(json) => Ok(serde_json::from_slice(&json).ok()),
         Err(error) if is_missing(&error) => Ok(None),
@@ -171,7 +182,7 @@ pub(super) struct Upload {
 impl Upload {
     pub async fn put_part(
         &self,
-        pass: &Pass,
+        access: &TableAccess,
         number: i32,
         content: Content,
     ) -> S3Result<Option<ETag>> {
@@ -179,18 +190,24 @@ impl Upload {
         let number = number
             .ok_or_else(|| s3_error!(InvalidArgument, "parts are numbered from 1 to 10000"))?;
         let Some((store, id)) = &self.native else {
-            let (store, path) = (self.folder.store(), self.part_path(number));
+            let store = self.folder.store();
+            let path = self.part_path(number);
             let stored =
-                self.writer.write(pass, &store, &path, content, PutMode::Overwrite).await?;
+                self.writer.write(access, &store, &path, content, PutMode::Overwrite).await?;
             return Ok(etag(stored.e_tag.as_deref()));
         };
-        let (payload, _space) = self.writer.whole(pass, content).await?;
+        let (payload, _reservation) = self.writer.buffer(access, content).await?;
         let part = store.put_part(&self.path, id, number - 1, payload).await;
-        // A store's own name for a part can be any text, and the client carries it for us.
-        Ok(Some(ETag::Strong(hex::encode(part.map_err(on_upload)?.content_id))))
+        // The store's part id can be any text. It goes out hex-encoded as the ETag, and the client
+        // sends it back on completion.
+        Ok(Some(ETag::Strong(hex::encode(part.map_err(upload_error)?.content_id))))
     }
 
-    pub async fn complete(&self, pass: &Pass, parts: Vec<CompletedPart>) -> S3Result<PutResult> {
+    pub async fn complete(
+        &self,
+        access: &TableAccess,
+        parts: Vec<CompletedPart>,
+    ) -> S3Result<PutResult> {
         let in_order = (1..).zip(&parts).all(|(number, part)| part.part_number == Some(number));
         if parts.is_empty() || !in_order {
             return Err(s3_error!(
@@ -207,11 +224,13 @@ impl Upload {
             };
             let parts =
                 etags.iter().map(part_id).collect::<Option<_>>().ok_or_else(invalid_part)?;
-            pass.confirm().await?;
-            store.complete_multipart(&self.path, id, parts).await.map_err(on_upload)?
+            access.revalidate().await?;
+            store.complete_multipart(&self.path, id, parts).await.map_err(upload_error)?
         } else {
-            let joined = self.joined(etags).await?;
-            self.writer.write(pass, &pass.store, &self.path, joined, PutMode::Overwrite).await?
+            let content = self.concatenate_parts(etags).await?;
+            self.writer
+                .write(access, &access.store, &self.path, content, PutMode::Overwrite)
+                .await?
         };
         if let Err(cause) = self.folder.delete_all().await {
             tracing::warn!(%cause, "a finished upload is left for the next sweep");
@@ -220,11 +239,12 @@ impl Upload {
     }
 
     /// The staged parts, end to end.
-    async fn joined(&self, etags: Vec<ETag>) -> S3Result<Content> {
+    async fn concatenate_parts(&self, etags: Vec<ETag>) -> S3Result<Content> {
         let store = self.folder.store();
         let staged = store.list(Some(self.folder.path()));
         let staged = staged.map_ok(|part| (part.location.clone(), part));
-        let mut staged: HashMap<Path, ObjectMeta> = staged.try_collect().await.map_err(on_write)?;
+        let mut staged: HashMap<Path, ObjectMeta> =
+            staged.try_collect().await.map_err(write_error)?;
         let find = |(number, given)| {
             let part = staged.remove(&self.part_path(number));
             part.filter(|part| etag(part.e_tag.as_deref()) == Some(given))
@@ -242,7 +262,7 @@ impl Upload {
                         object_store::Error::NotFound { .. }
                         | object_store::Error::Precondition { .. },
                     ) => Err(invalid_part()),
-                    Err(error) => Err(on_write(error)),
+                    Err(error) => Err(write_error(error)),
                 }
             }
         });

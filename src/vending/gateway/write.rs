@@ -18,26 +18,26 @@ use object_store::{
 use s3s::dto::ETagCondition;
 use s3s::{S3Result, s3_error};
 
-use super::auth::Pass;
+use super::auth::TableAccess;
 use super::body::Content;
-use super::budget::{Budget, Space};
-use super::errors::{is_missing, on_write};
+use super::budget::{MemoryBudget, Reservation};
+use super::errors::{is_missing, write_error};
 use super::read::condition_text;
 use crate::error::Error;
 use crate::storage::Backend;
 
-/// The limit of what must go to storage in one piece: a conditional write, or a part for a bucket.
-const MAX_WHOLE_BYTES: u64 = 128 << 20;
+/// The largest body that is buffered whole: a conditional write, or a part for a bucket.
+const MAX_BUFFERED_BYTES: u64 = 128 << 20;
 
-/// Longer content is passed on in pieces of this size.
-const PIECE_BYTES: usize = 8 << 20;
+/// Longer content is streamed to storage as a multipart upload, in parts of this size.
+const PART_BYTES: usize = 8 << 20;
 
 /// What the conditional headers of a write ask for.
 pub(super) fn put_mode(
-    same: Option<&ETagCondition>,
-    different: Option<&ETagCondition>,
+    if_match: Option<&ETagCondition>,
+    if_none_match: Option<&ETagCondition>,
 ) -> S3Result<PutMode> {
-    match (same, different) {
+    match (if_match, if_none_match) {
         (None, None) => Ok(PutMode::Overwrite),
         (None, Some(ETagCondition::Any)) => Ok(PutMode::Create),
         (Some(etag @ ETagCondition::ETag(_)), None) => {
@@ -51,32 +51,32 @@ pub(super) fn put_mode(
 
 #[derive(Clone)]
 pub(super) struct Writer {
-    budget: Arc<Budget>,
+    budget: Arc<MemoryBudget>,
 }
 
 impl Writer {
     pub fn new() -> Self {
-        let budget = Arc::new(Budget::new());
+        let budget = Arc::new(MemoryBudget::new());
         Self { budget }
     }
 
-    /// Stores `content` at `path`, provided that `pass` is still good when all of it is here.
+    /// Stores `content` at `path`, if `access` is still valid once all of it has arrived.
     pub async fn write(
         &self,
-        pass: &Pass,
+        access: &TableAccess,
         store: &dyn ObjectStore,
         path: &Path,
         content: Content,
         mode: PutMode,
     ) -> S3Result<PutResult> {
-        if content.length <= PIECE_BYTES as u64 || mode != PutMode::Overwrite {
-            let (payload, _space) = self.whole(pass, content).await?;
-            pass.confirm().await?;
-            return store.put_opts(path, payload, mode.into()).await.map_err(on_write);
+        if content.length <= PART_BYTES as u64 || mode != PutMode::Overwrite {
+            let (payload, _reservation) = self.buffer(access, content).await?;
+            access.revalidate().await?;
+            return store.put_opts(path, payload, mode.into()).await.map_err(write_error);
         }
-        let _space = self.budget.reserve(&pass.key_id, PIECE_BYTES as u64).await?;
-        let mut upload = store.put_multipart(path).await.map_err(on_write)?;
-        let outcome = in_pieces(pass, &mut *upload, content).await;
+        let _reservation = self.budget.reserve(&access.key_id, PART_BYTES as u64).await?;
+        let mut upload = store.put_multipart(path).await.map_err(write_error)?;
+        let outcome = upload_in_parts(access, &mut *upload, content).await;
         if outcome.is_err()
             && let Err(cause) = upload.abort().await
         {
@@ -85,24 +85,25 @@ impl Writer {
         outcome
     }
 
-    /// Reads all of `content` into memory, which is accounted for while the space is held.
-    pub async fn whole(
+    /// Reads all of `content` into memory, which counts against the budget until the reservation is
+    /// dropped.
+    pub async fn buffer(
         &self,
-        pass: &Pass,
+        access: &TableAccess,
         mut content: Content,
-    ) -> S3Result<(PutPayload, Space<'_>)> {
-        if content.length > MAX_WHOLE_BYTES {
+    ) -> S3Result<(PutPayload, Reservation<'_>)> {
+        if content.length > MAX_BUFFERED_BYTES {
             return Err(s3_error!(
                 EntityTooLarge,
                 "the gateway takes at most 128 MiB in a conditional put or in one part"
             ));
         }
-        let space = self.budget.reserve(&pass.key_id, content.length).await?;
+        let reservation = self.budget.reserve(&access.key_id, content.length).await?;
         let mut payload = PutPayloadMut::new();
         while let Some(chunk) = content.chunks.try_next().await? {
             append(&mut payload, chunk);
         }
-        Ok((payload.freeze(), space))
+        Ok((payload.freeze(), reservation))
     }
 }
 
@@ -115,39 +116,39 @@ fn append(payload: &mut PutPayloadMut, chunk: Bytes) {
     }
 }
 
-/// Sends pieces of exactly one size, as some stores demand.
-async fn in_pieces(
-    pass: &Pass,
+/// Uploads parts of exactly one size, as some stores require.
+async fn upload_in_parts(
+    access: &TableAccess,
     upload: &mut dyn MultipartUpload,
     mut content: Content,
 ) -> S3Result<PutResult> {
-    let mut piece = PutPayloadMut::new();
+    let mut part = PutPayloadMut::new();
     while let Some(mut chunk) = content.chunks.try_next().await? {
         while !chunk.is_empty() {
-            let room = PIECE_BYTES - piece.content_length();
-            append(&mut piece, chunk.split_to(room.min(chunk.len())));
-            if piece.content_length() == PIECE_BYTES {
-                let full = std::mem::take(&mut piece).freeze();
-                upload.put_part(full).await.map_err(on_write)?;
+            let room = PART_BYTES - part.content_length();
+            append(&mut part, chunk.split_to(room.min(chunk.len())));
+            if part.content_length() == PART_BYTES {
+                let full = std::mem::take(&mut part).freeze();
+                upload.put_part(full).await.map_err(write_error)?;
             }
         }
     }
-    if !piece.is_empty() {
-        upload.put_part(piece.freeze()).await.map_err(on_write)?;
+    if !part.is_empty() {
+        upload.put_part(part.freeze()).await.map_err(write_error)?;
     }
-    pass.confirm().await?;
-    upload.complete().await.map_err(on_write)
+    access.revalidate().await?;
+    upload.complete().await.map_err(write_error)
 }
 
 /// Deletes files. One that does not exist counts as deleted.
-pub(super) async fn delete(pass: &Pass, paths: Vec<Path>) -> S3Result<()> {
-    let local = paths.iter().filter(|_| matches!(pass.table.backend(), Backend::Local));
+pub(super) async fn delete(access: &TableAccess, paths: Vec<Path>) -> S3Result<()> {
+    let local = paths.iter().filter(|_| matches!(access.table.backend(), Backend::Local));
     let folder = |path: &Path| Some(PathBuf::from(format!("/{}", path.parent()?)));
     let folders: BTreeSet<PathBuf> = local.filter_map(folder).collect();
-    let mut outcomes = pass.store.delete_stream(stream::iter(paths).map(Ok).boxed());
+    let mut outcomes = access.store.delete_stream(stream::iter(paths).map(Ok).boxed());
     while let Some(outcome) = outcomes.next().await {
         match outcome {
-            Err(error) if !is_missing(&error) => return Err(on_write(error)),
+            Err(error) if !is_missing(&error) => return Err(write_error(error)),
             _ => {}
         }
     }
@@ -161,7 +162,7 @@ pub(super) async fn delete(pass: &Pass, paths: Vec<Path>) -> S3Result<()> {
     };
     match tokio::task::spawn_blocking(sync).await.map_err(Error::from)? {
         Err(cause) if cause.kind() != ErrorKind::NotFound => {
-            Err(Error::Unavailable(format!("syncing {}: {cause}", pass.table)).into())
+            Err(Error::Unavailable(format!("syncing {}: {cause}", access.table)).into())
         }
         _ => Ok(()),
     }
