@@ -9,20 +9,25 @@ mod auth;
 mod catalog;
 mod cli;
 mod context;
+mod data;
+mod dataset;
 mod error;
 #[cfg(test)]
 mod fuzz;
 mod http;
 mod id;
 mod limits;
+mod maintenance;
 mod manifest;
 mod metrics;
 mod outbound;
 mod page;
 mod partition;
+mod query;
+mod runtime;
 mod secret;
+mod sql;
 mod storage;
-mod table;
 mod vending;
 
 pub use cli::run;

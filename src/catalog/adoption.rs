@@ -12,31 +12,33 @@ use lance::dataset::NewColumnTransform;
 use lance_core::datatypes::Schema;
 use sha2::{Digest, Sha256};
 
+use super::handle::Part;
 use super::locations::Claim;
 use super::mount::{MOUNTED_AT, View};
-use super::part::Part;
-use super::publish::pinned_at;
-use super::{Catalog, Properties, Target};
+use super::partitions::require_room;
+use super::target::Target;
+use super::{Catalog, Properties};
 use crate::auth::{Role, Scope};
+use crate::data::pinned_at;
+use crate::dataset::{self, Guard, Revision, RowMask, Shard};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
 use crate::manifest::{Edit, Entry, Snapshot};
 use crate::partition::{self, Layout, tree};
-use crate::table::{self, Guard, Revision, RowMask, Shard, schema};
 
 const ANCHOR: &str = "_pennon_adopted_";
 /// In a mounted manifest's metadata: the anchors of partitions that have been removed.
 const RELEASED: &str = "pennon.released";
 
 /// A dataset that may be adopted. Nothing of it has been changed yet.
-pub(super) struct Adoptee {
+pub struct Adoptee {
     part: Part,
     pub dataset: Arc<Dataset>,
     claim: Claim,
     anchor: Entry,
 }
 
-pub(super) fn is_anchor(row: &Entry) -> bool {
+pub fn is_anchor(row: &Entry) -> bool {
     row.name().starts_with(ANCHOR) && row.property(ANCHOR).is_some()
 }
 
@@ -45,7 +47,7 @@ fn anchor_id(namespace: &str, uri: &str) -> String {
 }
 
 impl Catalog {
-    pub(super) async fn adoptee(
+    pub async fn adoptee(
         &self,
         scope: &Scope,
         id: &Id,
@@ -65,7 +67,7 @@ impl Catalog {
 
     /// Removes partitions with their files: `at_once`, or after the sweeper's grace. `finish` is
     /// told their number, and makes further edits in the same commit.
-    pub(super) async fn remove_partitions(
+    pub async fn remove_partitions(
         self: &Arc<Self>,
         view: &View,
         choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
@@ -91,11 +93,7 @@ impl Catalog {
     }
 
     /// Removes the anchors of removed partitions, and with them their files.
-    pub(super) async fn release_adopted(
-        self: &Arc<Self>,
-        view: &View,
-        at_once: bool,
-    ) -> Result<()> {
+    pub async fn release_adopted(self: &Arc<Self>, view: &View, at_once: bool) -> Result<()> {
         let anchors = released(&view.snapshot);
         if anchors.is_empty() {
             return Ok(());
@@ -148,8 +146,8 @@ impl Adoptee {
             lacking.map(|field| field.as_ref().clone().with_nullable(true)).collect();
         own.extend(&lacking)?;
         own.try_set_field_id(Some(self.dataset.manifest().max_field_id()))?;
-        table::renumber_schema(&mut own, required);
-        match schema::difference(&own, required) {
+        dataset::renumber_schema(&mut own, required);
+        match dataset::difference(&own, required) {
             None => Ok(ArrowSchema::new(lacking)),
             Some(difference) => Err(Error::SchemaMismatch(format!(
                 "a partition must have the schema of its namespace, but {difference}"
@@ -162,7 +160,7 @@ impl Adoptee {
         let lacking = self.lacking(&layout.schema)?;
         self.part.merge_log().await?;
         let head = self.part.written(&Revision::default()).await?;
-        if schema::difference(head.schema(), &layout.schema).is_none() {
+        if dataset::difference(head.schema(), &layout.schema).is_none() {
             return Ok(head.version_id());
         }
         let guard = Guard {
@@ -230,7 +228,7 @@ impl Adoptee {
         }
         let mut batches = shard.pick(shard.dataset.scan(), None, is_key).await?;
         while let Some(batch) = batches.try_next().await? {
-            let batch = table::stored_columns(&batch, &present)?;
+            let batch = dataset::stored_columns(&batch, &present)?;
             partition::admit(layout, &all, selection, &batch, &target.catalog.limits).map_err(|_| {
                 Error::invalid("the dataset has rows of other partitions; adopt it into a new namespace instead")
             })?;
@@ -241,7 +239,7 @@ impl Adoptee {
 
 impl Target {
     /// RegisterTable at a full selector.
-    pub(super) async fn adopt(
+    pub async fn adopt(
         &self,
         scope: &Scope,
         location: &str,
@@ -275,7 +273,7 @@ impl Target {
                 .put(edit, &layout, (layout.newest.id, &own), version)?
                 .with_properties(&properties);
             edit.put(row.clone())?;
-            super::partitions::require_room(edit, &layout, &limits).map(|()| row)
+            require_room(edit, &layout, &limits).map(|()| row)
         });
         let outcome = put.await;
         if outcome.as_ref().is_err_and(|error| !error.leaves_doubt())

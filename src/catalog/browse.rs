@@ -5,16 +5,17 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::Catalog;
-use super::part::Part;
-use super::place::{Mounted, Place};
+use super::handle::Part;
+use super::resolve::{Mounted, Place, require_namespace};
 use super::target::across;
 use crate::auth::{Role, Scope};
+use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
 use crate::manifest::Kind;
 use crate::page::{Page, Paging};
 use crate::partition::value;
-use crate::table::{Filter, Revision};
+use crate::sql::Filter;
 
 pub struct PartitionInfo {
     pub table_id: Vec<String>,
@@ -30,7 +31,7 @@ pub struct PartitionInfo {
 impl Catalog {
     /// The values of the first field that the id leaves open, as selector segments. They are
     /// tables if no other field is open, and namespaces otherwise.
-    pub(super) fn browse(
+    pub fn browse(
         &self,
         scope: &Scope,
         id: &Id,
@@ -68,7 +69,7 @@ impl Catalog {
             Place::Partitioned(mounted) => mounted,
             Place::Plain(root) => {
                 scope.require(Role::Reader, id.segments(), id)?;
-                super::place::require_namespace(&root, id.segments())?;
+                require_namespace(&root, id.segments())?;
                 return Err(Error::invalid(format!(
                     "{:?} is not a partitioned namespace; list its tables instead",
                     id.to_string()

@@ -6,16 +6,17 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Catalog;
+use super::adoption::is_anchor;
 use super::mount::{MOUNT, View};
-use super::place::{Place, require_namespace};
+use super::resolve::{Place, require_namespace};
 use crate::auth::{Role, Scope};
 use crate::error::Result;
 use crate::id::{DELIMITER, Id, segments_of};
 use crate::manifest::{Entry, Kind, Snapshot};
 use crate::page::{Page, Paging, bad_token};
 use crate::partition::{Layout, Selection, Selector};
+use crate::query::FAN_OUT;
 use crate::storage::Location;
-use crate::table::FAN_OUT;
 
 /// A table in a list. Its location is worked out only if the list must look at its files.
 struct Listed {
@@ -205,7 +206,7 @@ impl Walk<'_> {
             }
             let parent = row.id().rsplit_once(DELIMITER).map_or("", |(parent, _)| parent);
             if row.kind() == Kind::Table
-                && !super::adoption::is_anchor(row)
+                && !is_anchor(row)
                 && self.scope.role_in(&segments_of(parent)).is_some()
             {
                 let position = (Some(start.clone()), row.id().into(), String::new());

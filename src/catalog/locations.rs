@@ -3,8 +3,8 @@
 //! No table's location equals, contains or lies in another's. Vending and dropping rely on that.
 
 use super::Catalog;
-use super::folders::v1_name;
 use super::mount::is_mounted;
+use super::v1_tables::v1_name;
 use crate::auth::Scope;
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -14,12 +14,12 @@ use crate::storage::{Location, STATE_DIR};
 /// Leaves room for Lance's own names under S3's key limit and in an STS policy.
 const LONGEST_FOLDER: usize = 120;
 
-pub(super) fn is_safe_in_path(ch: char) -> bool {
+pub fn is_safe_in_path(ch: char) -> bool {
     ch.is_ascii_alphanumeric() || "_.$-".contains(ch)
 }
 
 /// A folder name that is new, and in which nothing of a user's text has any meaning.
-pub(super) fn fresh_folder(object_id: &str) -> String {
+pub fn fresh_folder(object_id: &str) -> String {
     let safe = object_id.chars().map(|ch| if is_safe_in_path(ch) { ch } else { '_' });
     let mut folder = format!("{:08x}_", rand::random::<u32>());
     folder.extend(safe.take(LONGEST_FOLDER - folder.len()));
@@ -32,7 +32,7 @@ pub(super) fn fresh_folder(object_id: &str) -> String {
 
 impl Catalog {
     /// The location of a table row in the manifest at `base`.
-    pub(super) fn location_of(&self, base: &Location, entry: &Entry) -> Result<Location> {
+    pub fn location_of(&self, base: &Location, entry: &Entry) -> Result<Location> {
         let located = self.storage.locate(base, entry.location().unwrap_or_default());
         located.ok().filter(|location| !self.is_reserved(location)).ok_or_else(|| {
             Error::InvalidState(format!(
@@ -54,14 +54,14 @@ impl Catalog {
     }
 
     /// A location as the root manifest stores it: relative, if it lies in the root.
-    pub(super) fn stored_text(&self, location: &Location) -> String {
+    pub fn stored_text(&self, location: &Location) -> String {
         let relative = location.relative_to(self.storage.root());
         relative.map_or_else(|| location.uri(), str::to_owned)
     }
 
     /// Checks a location that the caller chose for table `id`, in all but the root manifest's
     /// rows, which [`Claim::check`] compares it with inside the commit.
-    pub(super) async fn claim(&self, scope: &Scope, id: &Id, text: &str) -> Result<Claim> {
+    pub async fn claim(&self, scope: &Scope, id: &Id, text: &str) -> Result<Claim> {
         if !scope.is_unrestricted() {
             return Err(Error::Denied(
                 "choosing a location takes an admin grant on the root; leave location out".into(),
@@ -120,7 +120,7 @@ impl Catalog {
 
 /// A location, in each of the ways that a manifest may spell it.
 #[derive(Debug, Clone)]
-pub(super) struct Claim {
+pub struct Claim {
     pub stored: String,
     spellings: Vec<String>,
 }

@@ -4,71 +4,54 @@
 //! changes anything. A dataset is reached only through a [`Target`].
 
 mod adoption;
-mod batch;
 mod browse;
-mod changes;
-mod check;
-mod columns;
-mod deletions;
-mod describe;
-mod folders;
-mod forget;
-mod history;
-mod indexes;
-mod insert;
-pub mod jobs;
-mod journal;
+mod drop;
+mod handle;
 mod listing;
 mod locations;
-mod migrations;
 mod mount;
 mod namespaces;
-mod outlet;
-mod part;
 mod partitions;
-mod place;
-mod publish;
-mod reads;
-mod removal;
-mod repartition;
-mod reshape;
-mod routed;
-mod snapshots;
-mod sweeper;
+mod resolve;
 mod tables;
 mod target;
-mod tasks;
-mod upkeep;
-mod versions;
+mod tombstones;
+mod v1_tables;
+
+pub use adoption::is_anchor;
+pub use browse::PartitionInfo;
+pub use drop::postponed;
+pub use handle::{
+    Part, READ_VERSION, RESHAPED, UNPUBLISHED, only_declared, read_version, reshaped, unpublished,
+};
+pub use locations::{Claim, fresh_folder};
+pub use mount::{MOUNT, View, is_mounted};
+pub use namespaces::DropBehavior;
+pub use resolve::Place;
+pub use tables::{Removed, require_free, require_unchanged, take_row};
+pub use target::{Partitioned, Target, across, each_to_its_end};
+pub use tombstones::{CredentialLife, Deletion, GRACE, is_drawn_at_random};
+pub use v1_tables::v1_name;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use batch::Batch;
-pub use browse::PartitionInfo;
-pub use check::{Finding, Problem};
-pub use columns::Changed;
-pub use deletions::CredentialLife;
-pub use describe::Details;
-pub use namespaces::DropBehavior;
-pub use part::Part;
-pub use reads::Reading;
-pub use tables::Removed;
-pub use target::Target;
-pub use upkeep::UpkeepOptions;
-
+use self::mount::{Mount, Mounts};
+use self::tombstones::{CredentialLife, Deletions};
+use self::v1_tables::Folders;
+use crate::dataset::Tables;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
+use crate::maintenance::{Upkeep, UpkeepOptions};
 use crate::manifest::{Entry, Manifest, ManifestOptions};
 use crate::partition::FilterText;
 use crate::storage::{Location, Storage};
-use crate::table::Tables;
 
 /// Every replica keeps every row's properties in memory.
 const LARGEST_PROPERTIES: usize = 64 << 10;
 
 const CHECKED_VERSIONS: u64 = 65_536;
-const OWN_PROPERTIES: &str = "pennon.";
+pub const OWN_PROPERTIES: &str = "pennon.";
 
 pub type Properties = HashMap<String, String>;
 
@@ -81,17 +64,17 @@ pub enum CreateMode {
 }
 
 pub struct Catalog {
-    storage: Storage,
-    root: Arc<mount::Mount>,
-    mounts: mount::Mounts,
-    folders: folders::Folders,
-    deletions: deletions::Deletions,
-    tables: Tables,
-    limits: Limits,
-    read_only: bool,
-    upkeep: upkeep::Upkeep,
+    pub storage: Storage,
+    pub root: Arc<Mount>,
+    pub mounts: Mounts,
+    pub folders: Folders,
+    pub deletions: Deletions,
+    pub tables: Tables,
+    pub limits: Limits,
+    pub read_only: bool,
+    pub upkeep: Upkeep,
     /// Whether a version of a partition, known by its time, has no row that passes a filter.
-    without_rows: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
+    pub without_rows: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
 }
 
 impl Catalog {
@@ -104,20 +87,20 @@ impl Catalog {
         upkeep: UpkeepOptions,
     ) -> Result<Self> {
         Ok(Self {
-            root: Arc::new(mount::Mount::new(storage.root().clone(), options.clone())?),
-            mounts: mount::Mounts::new(storage.root().clone(), options.clone()),
-            folders: folders::Folders::default(),
-            deletions: deletions::Deletions::new(&storage, options, credentials)?,
+            root: Arc::new(Mount::new(storage.root().clone(), options.clone())?),
+            mounts: Mounts::new(storage.root().clone(), options.clone()),
+            folders: Folders::default(),
+            deletions: Deletions::new(&storage, options, credentials)?,
             tables,
             storage,
             limits,
             read_only: options.read_only,
-            upkeep: upkeep::Upkeep::new(upkeep),
+            upkeep: Upkeep::new(upkeep),
             without_rows: moka::future::Cache::new(CHECKED_VERSIONS),
         })
     }
 
-    fn manifest(&self) -> &Manifest {
+    pub fn manifest(&self) -> &Manifest {
         &self.root.manifest
     }
 
@@ -128,7 +111,7 @@ impl Catalog {
 }
 
 /// Refuses large properties, and those through which Pennon itself marks rows.
-fn check_properties(properties: &Properties) -> Result<()> {
+pub fn check_properties(properties: &Properties) -> Result<()> {
     if properties.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
         > LARGEST_PROPERTIES
     {
@@ -145,7 +128,7 @@ fn check_properties(properties: &Properties) -> Result<()> {
 }
 
 /// A table's properties without Pennon's own, such as a view's query and its maker's grants.
-fn shown_properties(row: &Entry) -> Properties {
+pub fn shown_properties(row: &Entry) -> Properties {
     let mut properties = row.properties();
     properties.retain(|key, _| !key.starts_with(OWN_PROPERTIES));
     properties

@@ -11,15 +11,15 @@ use crate::partition::Layout;
 use crate::storage::Location;
 
 /// On a namespace row of the root: the folder of the partitioned namespace that it stands for.
-pub(super) const MOUNT: &str = "pennon.mount";
+pub const MOUNT: &str = "pennon.mount";
 /// In the metadata of a mounted manifest: the id of the row that mounts it.
-pub(super) const MOUNTED_AT: &str = "pennon.mounted_at";
+pub const MOUNTED_AT: &str = "pennon.mounted_at";
 /// A child row that keeps a stock client from dropping the namespace as empty.
-pub(super) const GUARD: &str = "_pennon_guard";
+pub const GUARD: &str = "_pennon_guard";
 
 const OPEN_MOUNTS: u64 = 1024;
 
-pub(super) struct Mount {
+pub struct Mount {
     pub manifest: Manifest,
     parsed: ArcSwapOption<Parsed>,
     /// Held by whoever runs the namespace's task in this process.
@@ -34,7 +34,7 @@ struct Parsed {
 
 /// A partitioned namespace at one moment.
 #[derive(Clone)]
-pub(super) struct View {
+pub struct View {
     pub mount: Arc<Mount>,
     pub manifest: Manifest,
     pub snapshot: Arc<Snapshot>,
@@ -78,7 +78,7 @@ impl View {
 }
 
 /// Whether the root mounts the manifest `inner`, which lies in `folder`.
-pub(super) fn is_mounted(root: &Snapshot, folder: &str, inner: &Snapshot) -> bool {
+pub fn is_mounted(root: &Snapshot, folder: &str, inner: &Snapshot) -> bool {
     let row = inner.metadata().get(MOUNTED_AT).and_then(|id| root.get(id));
     row.and_then(|row| row.property(MOUNT)).is_some_and(|mount| mount == folder)
 }
@@ -93,7 +93,7 @@ fn damaged(error: Error) -> Error {
     }
 }
 
-pub(super) struct Mounts {
+pub struct Mounts {
     root: Location,
     options: ManifestOptions,
     open: moka::sync::Cache<String, Arc<Mount>>,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::adoption::Adoptee;
-use super::journal::BATCHES;
 use super::locations::fresh_folder;
 use super::mount::{GUARD, MOUNT, MOUNTED_AT};
-use super::place::{Place, require_namespace};
-use super::{Catalog, CreateMode, Properties, check_properties};
+use super::resolve::{Place, is_partitioned, require_namespace};
+use super::{Catalog, CreateMode, OWN_PROPERTIES, Properties, check_properties};
 use crate::auth::{Role, Scope};
+use crate::data::BATCHES;
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
@@ -174,7 +174,7 @@ impl Catalog {
     async fn root_for_namespace_change(&self, scope: &Scope, id: &Id) -> Result<Arc<Snapshot>> {
         scope.require(Role::Admin, id.segments(), id)?;
         let root = self.manifest().snapshot().await?;
-        if !id.is_root() && super::place::is_partitioned(&root, id.parent()) {
+        if !id.is_root() && is_partitioned(&root, id.parent()) {
             return Err(Error::invalid(format!(
                 "{:?} lies in a partitioned namespace, where inserts create partitions and DropTable removes them",
                 id.to_string()
@@ -207,7 +207,7 @@ impl Catalog {
             let mut properties = row.unwrap_or_default();
             properties.extend(view.snapshot.metadata().clone());
             // A pending task can name another tenant.
-            properties.retain(|key, _| key == MOUNT || !key.starts_with(super::OWN_PROPERTIES));
+            properties.retain(|key, _| key == MOUNT || !key.starts_with(OWN_PROPERTIES));
             return Ok(properties);
         }
         let (asked, spec) = (selection.asked(), selection.spec(&view.layout)?);

@@ -2,9 +2,9 @@
 
 use datafusion::scalar::ScalarValue;
 
+use super::handle::Part;
 use super::locations::fresh_folder;
 use super::mount::{MOUNTED_AT, View, is_mounted};
-use super::part::Part;
 use super::target::{Partitioned, Target};
 use super::{Catalog, Properties};
 use crate::error::{Error, Result};
@@ -16,11 +16,11 @@ use crate::partition::{Layout, Partition, tree};
 const CLOSED: &str = "pennon.closed";
 
 /// The values of a partition of the newest spec, and the row that it gets if it is new.
-pub(super) type Proposal = (Vec<ScalarValue>, Entry);
+pub type Proposal = (Vec<ScalarValue>, Entry);
 
 impl Catalog {
     /// A row for a partition that the view lacks, at a folder that nothing else uses.
-    pub(super) fn propose(&self, view: &View, values: &[ScalarValue]) -> Result<Entry> {
+    pub fn propose(&self, view: &View, values: &[ScalarValue]) -> Result<Entry> {
         for value in values {
             self.limits.check_value(&crate::partition::value::exact_text(value)?)?;
         }
@@ -32,7 +32,7 @@ impl Catalog {
 
     /// Creates partitions in one commit. Gives the row of each: the proposed one, or that of a
     /// request that came first.
-    pub(super) async fn create_partitions(
+    pub async fn create_partitions(
         &self,
         view: &View,
         proposals: Vec<Proposal>,
@@ -63,7 +63,7 @@ impl Catalog {
 
     /// Stops partitions from being created, unless there are some. This is what makes a drop with
     /// `Restrict` safe, since the namespace's row and its partitions are in different manifests.
-    pub(super) async fn close_if_empty(&self, folder: &str, object_id: &str) -> Result<()> {
+    pub async fn close_if_empty(&self, folder: &str, object_id: &str) -> Result<()> {
         let (mount, object_id) = (self.mounts.at(folder)?, object_id.to_owned());
         let close = mount.manifest.commit(move |edit| {
             if tree::count(edit) > 0 {
@@ -77,7 +77,7 @@ impl Catalog {
 }
 
 /// Refuses a commit that added partitions under `layout`, if the namespace cannot take them.
-pub(super) fn require_room(edited: &Snapshot, layout: &Layout, limits: &Limits) -> Result<()> {
+pub fn require_room(edited: &Snapshot, layout: &Layout, limits: &Limits) -> Result<()> {
     if edited.metadata().contains_key(CLOSED) || edited.metadata().is_empty() {
         return Err(Error::Conflict(
             "this namespace is being dropped; drop it again and create it anew".into(),
@@ -96,7 +96,7 @@ pub(super) fn require_room(edited: &Snapshot, layout: &Layout, limits: &Limits) 
 
 impl Target {
     /// The partitioned side of a target that is about to be written.
-    pub(super) fn for_writing(&self) -> Result<&Partitioned> {
+    pub fn for_writing(&self) -> Result<&Partitioned> {
         let partitioned = self.partitioned()?;
         let layout = &partitioned.view.layout;
         if partitioned.selection.spec(layout)?.id != layout.newest.id {
@@ -109,13 +109,13 @@ impl Target {
     }
 
     /// The part for a row of the newest spec.
-    pub(super) fn part_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<Part> {
+    pub fn part_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<Part> {
         let Partitioned { view, selection, .. } = self.for_writing()?;
         let spec = &view.layout.newest;
         self.catalog.partition_part(view, selection, &Partition { spec, values, entry })
     }
 
-    pub(super) async fn declare_partition(&self, properties: &Properties) -> Result<Part> {
+    pub async fn declare_partition(&self, properties: &Properties) -> Result<Part> {
         let partitioned = self.for_writing()?;
         let values = partitioned.full(&self.id, self.role)?;
         let proposed =

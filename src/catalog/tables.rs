@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::folders::v1_folder;
+use super::handle::Part;
 use super::locations::{Claim, fresh_folder};
-use super::part::Part;
-use super::place::{Place, require_namespace};
-use super::{Catalog, CreateMode, Properties, check_properties};
+use super::resolve::{Place, require_namespace};
+use super::v1_tables::v1_folder;
+use super::{Catalog, CreateMode, Properties, check_properties, shown_properties};
 use crate::auth::{Role, Scope};
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -22,7 +22,7 @@ pub struct Removed {
 
 impl Catalog {
     /// The table's row, or the one that a V1 folder would have.
-    pub(super) async fn find_table(&self, root: &Snapshot, id: &Id) -> Result<Option<Entry>> {
+    pub async fn find_table(&self, root: &Snapshot, id: &Id) -> Result<Option<Entry>> {
         if id.is_root() {
             return Err(Error::invalid("this id is the root namespace; add the name of a table"));
         }
@@ -36,7 +36,7 @@ impl Catalog {
         self.folder_table(root, id.name()).await
     }
 
-    pub(super) async fn require_table(&self, root: &Snapshot, id: &Id) -> Result<Entry> {
+    pub async fn require_table(&self, root: &Snapshot, id: &Id) -> Result<Entry> {
         self.find_table(root, id).await?.ok_or_else(|| Error::TableNotFound(id.to_string()))
     }
 
@@ -84,7 +84,7 @@ impl Catalog {
     }
 
     /// For a root table, `<name>.lance` if that folder has no files and had none lately.
-    pub(super) async fn unused_v1_folder(&self, id: &Id) -> Result<Option<String>> {
+    pub async fn unused_v1_folder(&self, id: &Id) -> Result<Option<String>> {
         let Some(folder) = v1_folder(id) else {
             return Ok(None);
         };
@@ -95,12 +95,7 @@ impl Catalog {
 
     /// Adds the row of a new table. It goes to the folder `named`, which
     /// [`Catalog::unused_v1_folder`] gave, instead of its own location if no other row has that.
-    pub(super) async fn add_table(
-        &self,
-        id: &Id,
-        row: Entry,
-        named: Option<String>,
-    ) -> Result<Entry> {
+    pub async fn add_table(&self, id: &Id, row: Entry, named: Option<String>) -> Result<Entry> {
         let (id, drawn) = (id.clone(), row.clone());
         let add = self.manifest().commit(move |root| {
             require_free(root, &id)?;
@@ -246,15 +241,15 @@ impl Catalog {
         Ok(rows.first().map(|row| self.removed(row)).unwrap_or_default())
     }
 
-    pub(super) fn removed(&self, row: &Entry) -> Removed {
+    pub fn removed(&self, row: &Entry) -> Removed {
         Removed {
             location: self.location_of(self.storage.root(), row).ok(),
-            properties: super::shown_properties(row),
+            properties: shown_properties(row),
         }
     }
 
     /// The root, once it is clear that `id` is a plain table's and the caller administers it.
-    pub(super) async fn root_for_row_change(
+    pub async fn root_for_row_change(
         &self,
         scope: &Scope,
         id: &Id,
@@ -272,7 +267,7 @@ impl Catalog {
     }
 }
 
-pub(super) fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
+pub fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
     require_namespace(root, id.parent())?;
     match root.get(&id.to_string()).map(Entry::kind) {
         None => Ok(()),
@@ -285,7 +280,7 @@ pub(super) fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
 }
 
 /// Checks that a row read before the commit still stands for the same dataset.
-pub(super) fn require_unchanged<'a>(manifest: &'a Snapshot, known: &Entry) -> Result<&'a Entry> {
+pub fn require_unchanged<'a>(manifest: &'a Snapshot, known: &Entry) -> Result<&'a Entry> {
     match manifest.get(known.id()) {
         Some(row) if row.location() == known.location() => Ok(row),
         Some(_) => Err(Error::Conflict(format!(
@@ -302,7 +297,7 @@ fn require_rowless(root: &Snapshot, known: &Entry) -> Result<()> {
     taken.map_or(Ok(()), |_| Err(Error::TableNotFound(known.id().into())))
 }
 
-pub(super) fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
+pub fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
     if !has_row {
         return require_rowless(root, known).map(|()| known.clone());
     }

@@ -11,27 +11,28 @@ use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Catalog;
+use super::handle::{Home, Part};
 use super::mount::View;
-use super::part::{Home, Part};
-use super::place::{Mounted, Place};
-use super::repartition::TOOK;
+use super::resolve::{Mounted, Place};
 use crate::auth::{Role, Scope};
+use crate::dataset::{Revision, Shard};
 use crate::error::{Error, Result};
 use crate::id::Id;
+use crate::maintenance::TOOK;
 use crate::manifest::Entry;
 use crate::partition::{Layout, Origin, Partition, Selection, Selector};
-use crate::table::{FAN_OUT, Revision, Shard};
+use crate::query::FAN_OUT;
 
 /// How often a read starts over because a partition was moved while it was opening the others.
 const MOST_RESTARTS: usize = 32;
 
 #[derive(Clone)]
 pub struct Target {
-    pub(super) catalog: Arc<Catalog>,
-    pub(super) id: Id,
-    pub(super) role: Role,
+    pub catalog: Arc<Catalog>,
+    pub id: Id,
+    pub role: Role,
     extent: Extent,
-    pub(super) partitioned: Option<Partitioned>,
+    pub partitioned: Option<Partitioned>,
 }
 
 #[derive(Clone)]
@@ -43,7 +44,7 @@ enum Extent {
 }
 
 #[derive(Clone)]
-pub(super) struct Partitioned {
+pub struct Partitioned {
     pub view: View,
     pub selection: Selection,
     /// How many segments of the id name the namespace.
@@ -63,7 +64,7 @@ impl Catalog {
         }
     }
 
-    pub(super) async fn partitioned_target(
+    pub async fn partitioned_target(
         self: &Arc<Self>,
         scope: &Scope,
         id: Id,
@@ -96,7 +97,7 @@ impl Catalog {
     }
 
     /// Rows of a namespace as a virtual table, for work that the server does on its own account.
-    pub(super) fn own_target(self: &Arc<Self>, view: View, selection: Selection) -> Target {
+    pub fn own_target(self: &Arc<Self>, view: View, selection: Selection) -> Target {
         let partitioned = Some(Partitioned { view, selection, depth: 0 });
         Target {
             catalog: self.clone(),
@@ -126,7 +127,7 @@ impl Catalog {
         Ok(false)
     }
 
-    pub(super) fn plain_part(&self, entry: Entry, role: Role) -> Result<Part> {
+    pub fn plain_part(&self, entry: Entry, role: Role) -> Result<Part> {
         Ok(Part {
             location: self.location_of(self.storage.root(), &entry)?,
             entry,
@@ -137,7 +138,7 @@ impl Catalog {
         })
     }
 
-    pub(super) fn partition_part(
+    pub fn partition_part(
         &self,
         view: &View,
         selection: &Selection,
@@ -157,7 +158,7 @@ impl Catalog {
         })
     }
 
-    pub(super) fn parts(
+    pub fn parts(
         &self,
         view: &View,
         selection: &Selection,
@@ -167,7 +168,7 @@ impl Catalog {
         found.iter().map(|partition| self.partition_part(view, selection, partition)).collect()
     }
 
-    pub(super) fn all_parts(&self, view: &View) -> Result<Vec<Part>> {
+    pub fn all_parts(&self, view: &View) -> Result<Vec<Part>> {
         self.parts(view, &Selection::unrestricted(Selector::default()), None)
     }
 }
@@ -259,7 +260,7 @@ impl Target {
         self.partitioned.as_ref().map(|partitioned| &partitioned.selection)
     }
 
-    pub(super) fn partitioned(&self) -> Result<&Partitioned> {
+    pub fn partitioned(&self) -> Result<&Partitioned> {
         self.partitioned.as_ref().ok_or_else(|| {
             Error::invalid(format!(
                 "{:?} is a plain table; name a partitioned namespace",
@@ -269,7 +270,7 @@ impl Target {
     }
 
     /// The namespace, for a change that reaches all of it.
-    pub(super) fn entire(&self, what: &str) -> Result<&Partitioned> {
+    pub fn entire(&self, what: &str) -> Result<&Partitioned> {
         let partitioned = self.partitioned()?;
         if partitioned.selection.takes_everything() && partitioned.selection.asked().spec.is_none()
         {
@@ -287,7 +288,7 @@ impl Target {
     }
 
     /// The datasets that can hold selected rows which pass `filter`.
-    pub(super) fn parts(&self, filter: Option<&Expr>) -> Result<Vec<Part>> {
+    pub fn parts(&self, filter: Option<&Expr>) -> Result<Vec<Part>> {
         if let Extent::Whole(part) = &self.extent {
             return Ok(Vec::from_iter(part.clone()));
         }
@@ -296,7 +297,7 @@ impl Target {
     }
 
     /// The datasets, for an operation that cannot keep to some of their rows.
-    pub(super) fn whole_parts(&self) -> Result<Vec<Part>> {
+    pub fn whole_parts(&self) -> Result<Vec<Part>> {
         if !self.is_virtual() {
             return Ok(vec![self.whole()?.clone()]);
         }
@@ -331,7 +332,7 @@ impl Target {
     }
 
     /// Opens the written datasets among [`Target::parts`], with each row in exactly one of them.
-    pub(super) async fn open(&self, filter: Option<&Expr>) -> Result<Vec<(Part, Shard)>> {
+    pub async fn open(&self, filter: Option<&Expr>) -> Result<Vec<(Part, Shard)>> {
         let mut parts = self.parts(filter)?;
         for _ in 0..MOST_RESTARTS {
             let read = |part: Part| async move {
@@ -380,7 +381,7 @@ fn without_moved_rows(mut opened: Vec<(Part, Shard)>) -> Result<Vec<(Part, Shard
 }
 
 /// Runs work on several items at a time, and gives the results in order or the first failure.
-pub(super) async fn across<I, T, F>(
+pub async fn across<I, T, F>(
     items: impl IntoIterator<Item = I>,
     work: impl Fn(I) -> F,
 ) -> Result<Vec<T>>
@@ -392,6 +393,6 @@ where
 }
 
 /// Runs every task to its end, so that none is still writing when its failure is cleaned up.
-pub(super) async fn each_to_its_end<F: Future>(tasks: Vec<F>) -> Vec<F::Output> {
+pub async fn each_to_its_end<F: Future>(tasks: Vec<F>) -> Vec<F::Output> {
     stream::iter(tasks).buffered(FAN_OUT).collect().await
 }

@@ -18,7 +18,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use self::show::say;
 use crate::error::{Error, Result};
-use crate::table::THREAD_STACK_BYTES;
+use crate::runtime::THREAD_STACK_BYTES;
 
 /// A Lance REST Namespace server with partitioned namespaces and scoped credentials
 #[derive(Parser)]

@@ -7,13 +7,14 @@ use clap::Parser;
 use serde_json::json;
 
 use super::show::{harmless, progress, say, table};
-use crate::catalog::{Catalog, CredentialLife, Finding, Problem, UpkeepOptions};
+use crate::catalog::{Catalog, CredentialLife};
+use crate::dataset::Tables;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
+use crate::maintenance::{Finding, Problem, UpkeepOptions};
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
 use crate::storage::{Location, Storage, StorageOptions};
-use crate::table::Tables;
 
 #[derive(clap::Args)]
 #[expect(clippy::struct_field_names, reason = "the fields name the flags")]

@@ -13,15 +13,15 @@ use super::logging::Logging;
 use super::root::Root;
 use super::show::say;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
-use crate::catalog::jobs::{JobOptions, Jobs};
-use crate::catalog::{Catalog, CredentialLife, UpkeepOptions};
+use crate::catalog::{Catalog, CredentialLife};
 use crate::context::{self, Contexts, EmbeddingOptions};
+use crate::dataset::Tables;
 use crate::error::{Error, Result};
 use crate::http::{self, Admission, App, Audit, TlsOptions};
 use crate::limits::Limits;
+use crate::maintenance::{JobOptions, Jobs, UpkeepOptions};
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
-use crate::table::Tables;
 use crate::vending::{VendingOptions, Vendor};
 
 #[derive(clap::Args)]

@@ -13,8 +13,9 @@ use super::lifecycle::{self, SUPERSEDED_BY, SUPERSEDES};
 use super::writes::distinct;
 use super::{ID, Record, Store, filters};
 use crate::catalog::Target;
+use crate::dataset::{Merge, Rows, When};
 use crate::error::{Error, Result};
-use crate::table::{Filter, Merge, Rows, When};
+use crate::sql::Filter;
 
 const MOST_IDS: usize = 10_000;
 

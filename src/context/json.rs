@@ -15,8 +15,8 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
 use super::{METADATA, Record};
+use crate::dataset::STRICT;
 use crate::error::{Error, Result};
-use crate::table::STRICT;
 
 /// What is wrong with a value, for the caller to say which value that is.
 type Fault = String;

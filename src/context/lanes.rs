@@ -9,9 +9,9 @@ use tokio::sync::oneshot;
 
 use super::Store;
 use super::writes::Write;
+use crate::dataset::size_of_batch;
 use crate::error::{Error, Result};
 use crate::partition::FilterText;
-use crate::table::size_of_batch;
 
 const BYTES_PER_COMMIT: usize = 32 << 20;
 

@@ -15,8 +15,10 @@ use moka::future::Cache;
 
 use super::filters::predicate;
 use super::{ID, Store};
+use crate::dataset::Shard;
 use crate::error::{Error, Result};
-use crate::table::{FAN_OUT, Filter, Shard};
+use crate::query::FAN_OUT;
+use crate::sql::Filter;
 
 pub(super) const SUPERSEDES: &str = "supersedes_id";
 pub(super) const SUPERSEDED_BY: &str = "superseded_by_id";

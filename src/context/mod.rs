@@ -15,14 +15,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 
-pub use embed::EmbeddingOptions;
-pub use forget::{Forget, remove_expired};
-pub use reads::{Get, Hit, List, Listed, Ranked, Retrieve, Search};
-
 use crate::catalog::Target;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::partition::Layout;
+
+pub use embed::EmbeddingOptions;
+pub use forget::{Forget, remove_expired};
+pub use reads::{Get, Hit, List, Listed, Ranked, Retrieve, Search};
 
 /// An object whose keys are the schema's column names.
 pub type Record = serde_json::Map<String, serde_json::Value>;

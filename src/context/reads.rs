@@ -13,12 +13,15 @@ use utoipa::ToSchema;
 
 use super::lifecycle::Shown;
 use super::{CREATED_AT, Contexts, EMBEDDING, EXTERNAL_ID, ID, Record, Store, TEXT, filters, json};
-use crate::catalog::{Reading, Target};
+use crate::catalog::Target;
+use crate::data::Reading;
+use crate::dataset::{self, size_of_batch};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::page::{bad_token, key_in, token_for};
 use crate::partition::METRIC;
-use crate::table::{self, DISTANCE, Filter, Nearest, Projection, Query, SCORE, size_of_batch};
+use crate::query::{DISTANCE, Nearest, Projection, Query, SCORE};
+use crate::sql::Filter;
 
 const ROW_ID: &str = "_rowid";
 const MOST_RESULTS: u32 = 1000;
@@ -158,7 +161,8 @@ impl Store {
                 self.dimension
             )));
         }
-        let metric = self.layout.schema.metadata.get(METRIC).map(|name| table::distance_type(name));
+        let metric =
+            self.layout.schema.metadata.get(METRIC).map(|name| dataset::distance_type(name));
         Ok(Nearest {
             column: Some(EMBEDDING.into()),
             vectors: vec![vector],

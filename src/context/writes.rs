@@ -13,9 +13,10 @@ use serde_json::Value;
 use super::lifecycle::{CONTENT_TYPE, Key, STATUS, SUPERSEDES, keys_in};
 use super::{CREATED_AT, Contexts, EMBEDDING, EXTERNAL_ID, ID, Record, Store, TEXT, json};
 use crate::catalog::Target;
+use crate::dataset::{Merge, Revision, Rows, When, WriteMode};
 use crate::error::{Error, Result};
 use crate::limits::within;
-use crate::table::{Filter, Merge, Revision, Rows, When, WriteMode};
+use crate::sql::Filter;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Write {

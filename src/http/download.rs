@@ -14,8 +14,8 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
+use crate::dataset::{Rows, cast_columns, size_of_batch};
 use crate::error::{Error, Result};
-use crate::table::{Rows, cast_columns, size_of_batch};
 
 pub const ARROW_FILE: &str = "application/vnd.apache.arrow.file";
 pub const JSON_LINES: &str = "application/x-ndjson";

@@ -29,21 +29,21 @@ use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use tower_http::catch_panic::CatchPanicLayer;
 
+use crate::auth::Authenticator;
+use crate::catalog::Catalog;
+use crate::context::Contexts;
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use crate::maintenance::Jobs;
+use crate::storage::Location;
+use crate::vending::{Standing, Vendor};
+
 pub use admission::Admission;
 pub use audit::Audit;
 pub use download::JSON_LINES;
 pub use listen::{TlsOptions, serve};
 pub use openapi::document;
 pub use routes::keys::{CreatedKey, KeyList};
-
-use crate::auth::Authenticator;
-use crate::catalog::Catalog;
-use crate::catalog::jobs::Jobs;
-use crate::context::Contexts;
-use crate::error::{Error, Result};
-use crate::limits::Limits;
-use crate::storage::Location;
-use crate::vending::{Standing, Vendor};
 
 /// Everything that handlers share.
 pub struct App {

@@ -14,9 +14,11 @@ use serde_json::{Value, json};
 
 use super::call::{Caller, Fields, choice, read_as};
 use super::dialect::Dialect;
+use crate::dataset::{Revision, distance_type};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::table::{Filter, Nearest, Projection, Query, Revision, distance_type};
+use crate::query::{Nearest, Projection, Query};
+use crate::sql::Filter;
 
 /// What LanceDB sends beyond the spec, and the tag of a snapshot.
 #[derive(Deserialize)]

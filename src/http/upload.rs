@@ -16,9 +16,9 @@ use axum::body::{Body, BodyDataStream};
 use bytes::{Buf, Bytes};
 use futures::{StreamExt, stream};
 
+use crate::dataset::Rows;
 use crate::error::{Error, Result};
 use crate::limits::within;
-use crate::table::Rows;
 
 const CONTINUATION: [u8; 4] = [0xff; 4];
 const LARGEST_HEADER_BYTES: usize = 16 << 20;

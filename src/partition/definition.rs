@@ -12,7 +12,7 @@ use super::spec::{Field, Spec};
 use super::template;
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
-use crate::table::Filter;
+use crate::sql::Filter;
 
 const PARTITION_BY: &str = "partition_by";
 const FIRST_SPEC: &str = "partition_spec_v1";

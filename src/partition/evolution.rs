@@ -6,9 +6,9 @@ use super::definition::SpecText;
 use super::key::Source;
 use super::layout::Layout;
 use super::spec::Spec;
+use crate::dataset::SchemaChange;
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
-use crate::table::SchemaChange;
 
 /// Every request looks into each spec.
 const MOST_SPECS: usize = 100;

@@ -9,8 +9,8 @@ use datafusion::scalar::ScalarValue;
 use lance_core::datatypes::Field;
 
 use super::transform::{Transform, plain_type};
+use crate::dataset::STRICT;
 use crate::error::{Error, Result};
-use crate::table::STRICT;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Key {

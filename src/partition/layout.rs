@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::key::Key;
 use super::spec::{Field, Spec};
+use crate::dataset::{self, NewIndex};
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry};
-use crate::table::{NewIndex, schema};
 
 pub(super) const SCHEMA: &str = "schema";
 /// The schema again, with the details that the spec's JSON form drops, such as time zones.
@@ -60,7 +60,7 @@ impl Layout {
     /// Whether `metadata` still records this schema and newest spec.
     pub fn is_current(&self, metadata: &HashMap<String, String>) -> Result<bool> {
         Ok(metadata.keys().filter_map(|key| spec_number(key)).max() == Some(self.newest.id)
-            && schema::difference(&read_schema(metadata)?, &self.schema).is_none())
+            && dataset::difference(&read_schema(metadata)?, &self.schema).is_none())
     }
 
     /// Whether a manifest with this metadata is a partitioned namespace.
@@ -82,10 +82,10 @@ impl Layout {
 
     /// The metadata that [`Layout::read`] reads.
     pub fn to_metadata(&self) -> Result<HashMap<String, String>> {
-        let json = serde_json::to_string(&schema::to_json_with_ids(&self.schema)?);
+        let json = serde_json::to_string(&dataset::to_json_with_ids(&self.schema)?);
         let mut metadata = HashMap::from([
             (SCHEMA.into(), json.map_err(Error::internal)?),
-            (ARROW_SCHEMA.into(), schema::to_ipc(&self.schema)?),
+            (ARROW_SCHEMA.into(), dataset::to_ipc(&self.schema)?),
             (SETTINGS.into(), serde_json::to_string(&self.settings).map_err(Error::internal)?),
         ]);
         for spec in self.specs() {
@@ -156,8 +156,8 @@ impl Layout {
 
 pub(super) fn read_schema(properties: &HashMap<String, String>) -> Result<Schema> {
     let arrow = match (properties.get(ARROW_SCHEMA), properties.get(SCHEMA)) {
-        (Some(text), _) => schema::from_ipc(text)?,
-        (None, Some(text)) => schema::from_json(text)?,
+        (Some(text), _) => dataset::from_ipc(text)?,
+        (None, Some(text)) => dataset::from_json(text)?,
         (None, None) => {
             return Err(Error::invalid(
                 "a partitioned namespace needs the property schema or arrow_schema, or a template",

@@ -12,8 +12,8 @@ use super::layout::Layout;
 use super::route::groups;
 use super::selection::RowFilter;
 use super::selector::Selector;
+use crate::dataset::RowMask;
 use crate::error::{Error, Result};
-use crate::table::RowMask;
 
 /// A partition that is being moved. The manifest's values say whose its rows are, whatever a
 /// direct writer put into them.

@@ -17,7 +17,7 @@ use super::spec::{Field, Spec, expression};
 use super::transform::{NAMES, Transform};
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
-use crate::table::Filter;
+use crate::sql::Filter;
 
 /// Keeps a chain of operators from parsing into a tree too deep to drop.
 const LONGEST_TEXT: usize = 4096;

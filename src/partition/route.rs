@@ -14,9 +14,9 @@ use super::layout::Layout;
 use super::selection::Selection;
 use super::spec::Spec;
 use crate::auth::Role;
+use crate::dataset::{RowMask, conform, conformed_size};
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
-use crate::table::{RowMask, conform, conformed_size};
 
 /// Splits a batch by the partition values of the newest spec. Fails if a row is not selected.
 pub fn route(

@@ -12,11 +12,11 @@ use super::selector::Selector;
 use super::spec::Spec;
 use super::tree::{self, Partition};
 use crate::auth::Role;
+use crate::dataset::RowMask;
 use crate::error::Result;
 use crate::id::SelectorText;
 use crate::limits::Limits;
 use crate::manifest::Snapshot;
-use crate::table::RowMask;
 
 #[derive(Debug, Clone)]
 pub struct Selection {

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use serde_json::{Map, Value};
 
+use crate::dataset::NewIndex;
 use crate::error::{Error, Result};
-use crate::table::NewIndex;
 
 /// The key of the schema's metadata that says how embeddings are compared.
 pub const METRIC: &str = "lance-context:distance_metric";

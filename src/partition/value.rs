@@ -7,8 +7,8 @@ use arrow::util::display::array_value_to_string;
 use datafusion::scalar::ScalarValue;
 use serde_json::Value;
 
+use crate::dataset::STRICT;
 use crate::error::{Error, Result};
-use crate::table::STRICT;
 
 /// Reads text as a value of a type. Binary values are written in hex.
 pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<ScalarValue> {

@@ -13,14 +13,15 @@ use super::Routes;
 use super::tables::{declared, deregistered};
 use super::versions::{folder_of, ranges, shown, staged};
 use crate::auth::Role;
-use crate::catalog::{Batch, Part};
+use crate::catalog::Part;
+use crate::data::Batch;
+use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::http::call::{Ask, Caller};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::id::{Id, SelectorText};
 use crate::limits::within;
-use crate::table::Revision;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_versions)).routes(routes!(commit_tables))

@@ -11,12 +11,13 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::dataset::{Merge, Revision, Update, When};
 use crate::error::{Error, Result};
 use crate::http::call::{ArrowCall, Call};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::limits::Limits;
-use crate::table::{Filter, Merge, Revision, Update, When};
+use crate::sql::Filter;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(update)).routes(routes!(delete)).routes(routes!(merge_insert))

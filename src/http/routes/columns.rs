@@ -18,13 +18,15 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
-use crate::catalog::{Changed, Properties};
+use crate::catalog::Properties;
+use crate::data::Changed;
+use crate::dataset::{Alteration, FieldUpdate, Revision, SchemaChange};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, MapCall};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::limits::Limits;
-use crate::table::{Alteration, Expression, FieldUpdate, Revision, SchemaChange};
+use crate::sql::Expression;
 
 /// For the entries of one request, which are checked against each other.
 const MOST_ENTRIES: usize = 1000;

@@ -9,11 +9,12 @@ use utoipa_axum::routes;
 
 use super::{CREATE_MODES, Routes};
 use crate::auth::Role;
+use crate::dataset::{Revision, WriteMode};
 use crate::error::{Error, Result};
 use crate::http::call::{ArrowCall, Call, Fields, choice, read_as};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
-use crate::table::{Filter, Revision, WriteMode};
+use crate::sql::Filter;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create)).routes(routes!(insert)).routes(routes!(count_rows))

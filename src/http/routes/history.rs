@@ -13,12 +13,12 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::dataset::Revision;
 use crate::error::Result;
 use crate::http::call::Call;
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::page::Paging;
-use crate::table::Revision;
 
 pub fn routes() -> Routes {
     Routes::new()

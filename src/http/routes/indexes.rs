@@ -12,11 +12,11 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::dataset::{NewIndex, Revision, index_type, metric_of};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Fields, decode_segment, read_as};
 use crate::http::openapi::doc;
 use crate::page::Paging;
-use crate::table::{NewIndex, Revision, index_type, metric_of};
 
 pub fn routes() -> Routes {
     Routes::new()

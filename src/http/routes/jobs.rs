@@ -16,12 +16,12 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use super::columns::pickled;
-use crate::catalog::jobs::{Action, BackfillTask, IfPresent, NewView, RefreshTask, Status};
+use crate::dataset;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, choice};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
-use crate::table::schema;
+use crate::maintenance::{Action, BackfillTask, IfPresent, NewView, RefreshTask, Status};
 
 type Reply<T> = Result<(StatusCode, Json<T>)>;
 
@@ -158,7 +158,7 @@ fn new_view(request: CreateMaterializedViewRequest) -> Result<NewView> {
         ));
     }
     let schema = Some(request.output_schema.trim()).filter(|text| !text.is_empty());
-    let schema = schema.map(schema::from_ipc).transpose().map_err(|_| {
+    let schema = schema.map(dataset::from_ipc).transpose().map_err(|_| {
         Error::invalid(
             "output_schema must be base64 of an Arrow IPC schema, or empty for the query's own",
         )

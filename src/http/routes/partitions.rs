@@ -12,12 +12,13 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::auth::Role;
 use crate::catalog::PartitionInfo;
+use crate::dataset::Optimized;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller};
 use crate::http::reply::to_the_end;
 use crate::page::Paging;
 use crate::partition::SpecText;
-use crate::table::{Filter, Optimized};
+use crate::sql::Filter;
 
 const VENDS_AT_ONCE: usize = 16;
 

@@ -11,14 +11,15 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
-use crate::catalog::{CreateMode, Details, Part, Removed};
+use crate::catalog::{CreateMode, Part, Removed};
+use crate::data::Details;
+use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller, choice};
 use crate::http::dialect::Dialect;
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::id::{Id, SelectorText};
-use crate::table::Revision;
 
 pub fn routes() -> Routes {
     Routes::new()

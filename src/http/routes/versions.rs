@@ -16,12 +16,12 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::auth::Role;
 use crate::catalog::Part;
+use crate::dataset::{Revision, StagedVersion, Version};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller, choice};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::page::Paging;
-use crate::table::{Revision, StagedVersion, Version};
 
 pub fn routes() -> Routes {
     Routes::new()

@@ -1,0 +1,231 @@
+//! Several changes to tables, of which all take effect or none.
+//!
+//! Each is authorized and checked as it is added, against the state before the batch, and nothing
+//! is written until [`Batch::commit`]. That holds every new version, decides the batch with one
+//! commit of the root manifest, and only then releases them and deletes anything.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::batch_journal::{Chain, Plan, mark_committed};
+use crate::auth::{Role, Scope};
+use crate::catalog::{
+    Catalog, Claim, Part, Place, Properties, Removed, check_properties, fresh_folder, require_free,
+    take_row, v1_name,
+};
+use crate::dataset::{LARGEST_MANIFEST_BYTES, Revision, StagedVersion, Table, Version, Vetted};
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::manifest::{Edit, Entry};
+
+pub struct Batch {
+    catalog: Arc<Catalog>,
+    rows: Vec<RowChange>,
+    named: HashSet<String>,
+    versions: Vec<(Chain, Arc<Table>, Vetted)>,
+    plan: Plan,
+}
+
+#[derive(Clone)]
+enum RowChange {
+    Declare(Id, Entry, Option<Claim>),
+    Deregister { known: Entry, has_row: bool },
+}
+
+impl RowChange {
+    fn apply(&self, root: &mut Edit) -> Result<()> {
+        match self {
+            Self::Declare(id, row, claim) => {
+                require_free(root, id)?;
+                claim.iter().try_for_each(|claim| claim.check(root))?;
+                root.put(row.clone())
+            }
+            Self::Deregister { known, has_row } => take_row(root, known, *has_row).map(drop),
+        }
+    }
+}
+
+fn twice(what: &str) -> Error {
+    Error::Unsupported(format!("a batch cannot {what}; send two batches"))
+}
+
+impl Batch {
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        Self {
+            catalog,
+            rows: Vec::new(),
+            named: HashSet::new(),
+            versions: Vec::new(),
+            plan: Plan::default(),
+        }
+    }
+
+    fn name_once(&mut self, id: &Id) -> Result<()> {
+        let is_new = self.named.insert(id.to_string());
+        is_new.then_some(()).ok_or_else(|| twice("declare or deregister one table twice"))
+    }
+
+    fn chain(&self, part: &Part, branch: Option<&str>) -> Chain {
+        Chain {
+            location: self.catalog.stored_text(part.location()),
+            branch: branch.map(str::to_owned),
+        }
+    }
+
+    /// Gives the table as it will be.
+    pub async fn declare(
+        &mut self,
+        scope: &Scope,
+        id: Id,
+        location: Option<&str>,
+        properties: &Properties,
+    ) -> Result<Part> {
+        let catalog = self.catalog.clone();
+        check_properties(properties)?;
+        let root = match catalog.place(scope, &id, Role::Writer).await? {
+            Place::Plain(root) => root,
+            Place::Partitioned(mounted) => {
+                catalog.select(scope, &id, &mounted, Role::Writer, Error::TableNotFound)?;
+                return Err(Error::Unsupported(
+                    "declare_table of a partition cannot be part of a batch, since its namespace \
+                     has a manifest of its own; call DeclareTable first"
+                        .into(),
+                ));
+            }
+        };
+        let role = scope.require(Role::Writer, id.parent(), &id)?;
+        catalog.limits.check_name(id.name())?;
+        self.name_once(&id)?;
+        if catalog.find_table(&root, &id).await?.is_some() {
+            return Err(Error::TableExists(id.to_string()));
+        }
+        require_free(&root, &id)?;
+        let claim = match location {
+            Some(text) => Some(catalog.claim(scope, &id, text).await?),
+            None => None,
+        };
+        claim.iter().try_for_each(|claim| claim.check(&root))?;
+        let folder =
+            claim.as_ref().map_or_else(|| fresh_folder(&id.to_string()), |it| it.stored.clone());
+        let row = Entry::table(&id.to_string(), &folder).with_properties(properties);
+        self.rows.push(RowChange::Declare(id, row.clone(), claim));
+        catalog.plain_part(row, role)
+    }
+
+    pub async fn deregister(&mut self, scope: &Scope, id: &Id) -> Result<Removed> {
+        let root = self.catalog.root_for_row_change(scope, id, "deregistered").await?;
+        self.name_once(id)?;
+        let known = self.catalog.require_table(&root, id).await?;
+        self.catalog.require_no_deletion(&known).await?;
+        let (removed, has_row) = (self.catalog.removed(&known), root.get(known.id()).is_some());
+        let folder = known.location().filter(|folder| v1_name(folder).is_some());
+        self.plan.hidden.extend(folder.map(str::to_owned));
+        self.rows.push(RowChange::Deregister { known, has_row });
+        Ok(removed)
+    }
+
+    pub async fn create_version(&mut self, part: &Part, staged: &StagedVersion) -> Result<()> {
+        let (chain, table) = (self.chain(part, staged.branch.as_deref()), part.table()?);
+        if self.versions.iter().any(|(other, ..)| *other == chain) {
+            return Err(twice("create two versions of one table and branch"));
+        }
+        part.require_direct_writes()?;
+        let vetted = table.vet(staged, part.required_schema()).await?;
+        table.require_holdable(&vetted).await?;
+        self.plan.held.push((chain.clone(), vetted.number));
+        self.versions.push((chain, table, vetted));
+        let bytes = self.versions.iter().map(|(.., it)| it.bytes.len() as u64);
+        if bytes.sum::<u64>() > LARGEST_MANIFEST_BYTES {
+            return Err(Error::invalid(
+                "the manifests of a batch may take up to 256 MiB together; compact the tables",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Gives the number of versions that will be deleted.
+    pub async fn delete_versions(
+        &mut self,
+        part: &Part,
+        branch: &Revision,
+        ranges: &[Range<u64>],
+    ) -> Result<usize> {
+        let chain = self.chain(part, branch.branch.as_deref());
+        if self.plan.deleted.iter().any(|(other, _)| *other == chain) {
+            return Err(twice("delete versions of one table and branch twice"));
+        }
+        let is_deleted = |(other, number): &(Chain, u64)| {
+            *other == chain && ranges.iter().any(|range| range.contains(number))
+        };
+        if self.plan.held.iter().any(is_deleted) {
+            return Err(twice("delete a version that it creates"));
+        }
+        let doomed = part.versions_to_delete(branch, ranges).await?;
+        let count = doomed.len();
+        let doomed = doomed.into_iter().map(|it| (it.number, it.e_tag));
+        self.plan.deleted.push((chain, doomed.collect()));
+        Ok(count)
+    }
+
+    /// Gives the new versions, in the order in which they were added. After
+    /// [`Error::Unavailable`] the batch may have been committed, and if so it will be finished.
+    pub async fn commit(self) -> Result<Vec<Version>> {
+        let has_more = !self.plan.deleted.is_empty() || !self.plan.hidden.is_empty();
+        // One write is all or nothing by itself.
+        match self.versions.as_slice() {
+            [] if !has_more && self.rows.is_empty() => {}
+            [] if !has_more => self.change_rows(None).await?,
+            [(_, table, vetted)] if !has_more && self.rows.is_empty() => {
+                return Ok(vec![table.publish(vetted).await?]);
+            }
+            _ => self.commit_in_steps().await?,
+        }
+        for change in &self.rows {
+            if let RowChange::Declare(_, row, _) = change {
+                self.catalog.show_folder(row, false).await?;
+            }
+        }
+        let mut versions = Vec::new();
+        for (_, table, vetted) in &self.versions {
+            versions.push(table.published(vetted).await?);
+        }
+        Ok(versions)
+    }
+
+    async fn commit_in_steps(&self) -> Result<()> {
+        let catalog = &self.catalog;
+        let batch = catalog.open_batch(&self.plan).await?;
+        let outcome = self.hold_and_decide(batch).await;
+        let committed = outcome.is_ok() || catalog.close_batch(batch).await?;
+        let settled = catalog.settle_batch(batch, &self.plan, committed).await;
+        // Whatever went wrong, the caller must not take it for a refusal of a committed batch.
+        settled.map_err(|cause| Error::Unavailable(format!("settling a batch: {cause}")))?;
+        // A write that timed out may still land, so the sweeper goes on watching for it.
+        if committed || !matches!(outcome, Err(Error::Unavailable(_))) {
+            catalog.forget_batch(batch).await;
+        }
+        if committed { Ok(()) } else { outcome }
+    }
+
+    async fn hold_and_decide(&self, batch: Uuid) -> Result<()> {
+        // With one order for all, the loser of two rival batches has nothing to take back.
+        let mut versions: Vec<_> = self.versions.iter().collect();
+        versions.sort_by_key(|(chain, ..)| chain);
+        for (_, table, vetted) in versions {
+            table.hold(vetted, batch).await?;
+        }
+        self.change_rows(Some(batch)).await
+    }
+
+    async fn change_rows(&self, batch: Option<Uuid>) -> Result<()> {
+        let rows = self.rows.clone();
+        let commit = self.catalog.manifest().commit(move |root| {
+            batch.map(|batch| mark_committed(root, batch)).transpose()?;
+            rows.iter().try_for_each(|change| change.apply(root))
+        });
+        commit.await
+    }
+}

@@ -1,0 +1,296 @@
+//! Adding, altering and dropping columns, each request as one commit.
+//!
+//! A computed column keeps its meaning: what it reads cannot be dropped, renamed or cast.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema};
+use lance::Dataset;
+use lance::dataset::{ColumnAlteration, NewColumnTransform};
+use lance_core::datatypes::{Field, Schema};
+use lance_datafusion::planner::Planner;
+use serde::{Deserialize, Serialize};
+
+use super::conditions::id_map;
+use super::field_metadata::{FieldUpdate, update};
+use super::store::{Revision, Table};
+use crate::error::{Error, Result};
+use crate::query;
+use crate::sql::{Expression, inputs, is_computed, misfit};
+
+const ATTEMPTS: usize = 4;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum SchemaChange {
+    /// Columns whose expressions are evaluated once, over the rows that are there.
+    Add(Vec<(String, Expression)>),
+    /// Computed columns, which are null until a backfill. Each may read the ones before it.
+    Declare(Vec<(String, Expression)>),
+    Alter(Vec<Alteration>),
+    Drop(Vec<String>),
+    SchemaMetadata(HashMap<String, String>),
+    FieldMetadata(Vec<FieldUpdate>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Alteration {
+    pub path: String,
+    pub rename: Option<String>,
+    pub nullable: Option<bool>,
+    #[serde(with = "super::schema::type_as_text")]
+    pub data_type: Option<DataType>,
+}
+
+impl SchemaChange {
+    /// The schema that the change gives `before`, with ids above `last_id` for its new fields.
+    pub async fn outcome(&self, before: &Schema, last_id: i32) -> Result<Schema> {
+        fn lift(fields: &mut [Field], parent: i32, known: &HashMap<i32, i32>, last_id: &mut i32) {
+            for field in fields {
+                field.parent_id = parent;
+                field.id = known.get(&field.id).copied().unwrap_or_else(|| {
+                    *last_id += 1;
+                    *last_id
+                });
+                lift(&mut field.children, field.id, known, last_id);
+            }
+        }
+        let mut model = query::empty_dataset(&Arc::new(before.into())).await?;
+        let known = id_map(model.schema(), before);
+        Box::pin(self.apply(&mut model)).await?;
+        let mut after = model.schema().clone();
+        lift(&mut after.fields, -1, &known, &mut { last_id });
+        Ok(after)
+    }
+
+    /// The id in `after` of a field of `before`, unless it was dropped. A cast gives a new one.
+    pub fn follow(&self, before: &Schema, after: &Schema, id: i32) -> Option<i32> {
+        if after.field_by_id(id).is_some() {
+            return Some(id);
+        }
+        let Self::Alter(_) = self else { return None };
+        // An alteration moves no field.
+        let position = before.fields_pre_order().position(|field| field.id == id)?;
+        after.fields_pre_order().nth(position).map(|field| field.id)
+    }
+
+    pub fn is_metadata(&self) -> bool {
+        matches!(self, Self::SchemaMetadata(_) | Self::FieldMetadata(_))
+    }
+
+    fn writes_rows(&self) -> bool {
+        match self {
+            Self::Add(_) => true,
+            Self::Alter(changes) => changes.iter().any(|change| change.data_type.is_some()),
+            _ => false,
+        }
+    }
+
+    pub async fn apply(&self, dataset: &mut Dataset) -> Result<()> {
+        let schema = dataset.schema();
+        let transform = match self {
+            Self::Add(columns) => evaluated(schema, columns)?,
+            Self::Declare(columns) => declared(schema, columns)?,
+            Self::Alter(changes) => return alter(dataset, changes).await,
+            Self::Drop(paths) => {
+                check_drop(schema, paths)?;
+                let paths: Vec<_> = paths.iter().map(String::as_str).collect();
+                return Ok(dataset.drop_columns(&paths).await?);
+            }
+            Self::SchemaMetadata(pairs) => {
+                let update = dataset.update_schema_metadata(pairs.clone());
+                return Ok(update.replace().await.map(drop)?);
+            }
+            Self::FieldMetadata(updates) => return update(dataset, updates).await,
+        };
+        let added = dataset.add_columns(transform, None, None).await;
+        added.map_err(Error::blame_request)
+    }
+}
+
+impl Table {
+    /// Applies a change to the latest version of a branch, and gives the version that it made.
+    pub async fn change_schema(
+        &self,
+        branch: &Revision,
+        change: &SchemaChange,
+    ) -> Result<Arc<Dataset>> {
+        let mut attempt = 1;
+        loop {
+            // Any write makes a change of columns start over. One that takes long holds this
+            // process's writers back only once it has lost to them.
+            let _turn = if attempt > 1 || !change.writes_rows() {
+                Some(self.commit_turn.lock().await)
+            } else {
+                None
+            };
+            let latest = self.open(branch).await?;
+            let mut dataset = Arc::unwrap_or_clone(latest.ok_or_else(|| branch.not_found())?);
+            match Box::pin(change.apply(&mut dataset)).await {
+                Err(Error::Conflict(_)) if attempt < ATTEMPTS => attempt += 1,
+                outcome => return outcome.and_then(|()| self.keep(dataset)),
+            }
+        }
+    }
+}
+
+/// The field at a path. A change of schema takes the exact name, so that it hits no other column.
+pub fn field_at<'a>(schema: &'a Schema, path: &str) -> Result<&'a Field> {
+    schema.field(path).ok_or_else(|| {
+        Error::ColumnNotFound(format!(
+            "the table has no column {path:?}; DescribeTable shows its schema"
+        ))
+    })
+}
+
+fn check_name(name: &str) -> Result<()> {
+    if lance_core::is_system_column(name) {
+        return Err(Error::SchemaMismatch(format!(
+            "the column name {name:?} is Lance's own; choose another"
+        )));
+    }
+    Ok(())
+}
+
+fn check_new_names(schema: &Schema, columns: &[(String, Expression)]) -> Result<()> {
+    let mut taken: HashSet<_> = schema.fields.iter().map(|field| &field.name).collect();
+    for (name, _) in columns {
+        check_name(name)?;
+        if name.contains('.') {
+            return Err(Error::SchemaMismatch(format!(
+                "the column name {name:?} holds a dot, which separates nested fields; choose another"
+            )));
+        }
+        if !taken.insert(name) {
+            return Err(Error::SchemaMismatch(format!(
+                "column {name:?} already exists; drop it first, or choose another name"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn evaluated(schema: &Schema, columns: &[(String, Expression)]) -> Result<NewColumnTransform> {
+    check_new_names(schema, columns)?;
+    let arrow = Arc::new(schema.into());
+    let checked = |(name, expression): &(String, Expression)| {
+        nullable_field(name, expression, &arrow)?;
+        Ok((name.clone(), expression.text().to_owned()))
+    };
+    let columns = columns.iter().map(checked).collect::<Result<_>>()?;
+    Ok(NewColumnTransform::SqlExpressions(columns))
+}
+
+fn declared(schema: &Schema, columns: &[(String, Expression)]) -> Result<NewColumnTransform> {
+    check_new_names(schema, columns)?;
+    let mut fields = ArrowSchema::from(schema).fields().to_vec();
+    for (name, expression) in columns {
+        let so_far = Arc::new(ArrowSchema::new(fields.clone()));
+        let bound = expression.bind(name, &so_far)?;
+        if bound.is_volatile() {
+            return Err(Error::invalid(format!(
+                "the expression of {name:?} gives another value each time; send it as \
+                 `expression`, which is evaluated once"
+            )));
+        }
+        let field = nullable_field(name, expression, &so_far)?;
+        fields.push(field.with_metadata(expression.declaration(&so_far)?).into());
+    }
+    let new = ArrowSchema::new(fields.split_off(schema.fields.len()));
+    Ok(NewColumnTransform::AllNulls(new.into()))
+}
+
+/// A field for the values of an expression, if Lance can store them.
+fn nullable_field(
+    name: &str,
+    expression: &Expression,
+    schema: &Arc<ArrowSchema>,
+) -> Result<ArrowField> {
+    let physical = Planner::new(schema.clone())
+        .create_physical_expr(&expression.bind(name, schema)?)
+        .map_err(|cause| misfit(name, cause))?;
+    let data_type = physical.data_type(schema);
+    let field = ArrowField::new(name, data_type.map_err(|cause| misfit(name, cause))?, true);
+    let stored = Field::try_from(&field).map_err(|cause| misfit(name, cause))?;
+    Ok(ArrowField::from(&stored))
+}
+
+/// Whether one of two fields is, or lies in, the other.
+fn overlap(schema: &Schema, a: &Field, b: &Field) -> bool {
+    let lies_in = |inner: &Field, outer: &Field| {
+        let ancestry = schema.field_ancestry_by_id(inner.id).unwrap_or_default();
+        ancestry.iter().any(|field| field.id == outer.id)
+    };
+    lies_in(a, b) || lies_in(b, a)
+}
+
+/// Refuses if a computed column reads the field, unless it is among those that `go` with it.
+fn require_unread(schema: &Schema, field: &Field, go: &[&Field]) -> Result<()> {
+    let reads_it = |reader: &&Field| {
+        let is_field = |path: &String| {
+            let input = schema.field(path);
+            input.is_some_and(|input| overlap(schema, input, field))
+        };
+        inputs(reader).iter().any(is_field) && go.iter().all(|gone| gone.id != reader.id)
+    };
+    match schema.fields.iter().find(reads_it) {
+        None => Ok(()),
+        Some(reader) => Err(Error::SchemaMismatch(format!(
+            "the computed column {:?} reads {:?}; drop the computed column first",
+            reader.name, field.name
+        ))),
+    }
+}
+
+fn check_drop(schema: &Schema, paths: &[String]) -> Result<()> {
+    let fields = paths.iter().map(|path| field_at(schema, path));
+    let fields = fields.collect::<Result<Vec<_>>>()?;
+    fields.iter().try_for_each(|field| require_unread(schema, field, &fields))
+}
+
+fn check_alter(schema: &Schema, changes: &[Alteration]) -> Result<()> {
+    let mut earlier: Vec<(&Field, bool)> = Vec::new();
+    for change in changes {
+        let (field, casts) = (field_at(schema, &change.path)?, change.data_type.is_some());
+        // A cast gives a field and all within it new ids, which Lance then fails to find.
+        let clashes = |(other, cast): &(&Field, bool)| {
+            other.id == field.id || ((casts || *cast) && overlap(schema, field, other))
+        };
+        if earlier.iter().any(clashes) {
+            return Err(Error::invalid(format!(
+                "{:?} is altered twice; join the alterations, or send them one by one",
+                change.path
+            )));
+        }
+        earlier.push((field, casts));
+        change.rename.as_deref().map(check_name).transpose()?;
+        if casts || change.rename.is_some() {
+            require_unread(schema, field, &[])?;
+        }
+        let in_computed = |top: &Field| is_computed(top) && overlap(schema, top, field);
+        let only_renames = is_computed(field) && !casts && change.nullable != Some(false);
+        if !only_renames && schema.fields.iter().any(in_computed) {
+            return Err(Error::SchemaMismatch(format!(
+                "{:?} is computed, so its expression decides its type; drop it and add it anew",
+                change.path
+            )));
+        }
+    }
+    Ok(())
+}
+
+async fn alter(dataset: &mut Dataset, changes: &[Alteration]) -> Result<()> {
+    check_alter(dataset.schema(), changes)?;
+    let in_lance = |Alteration { path, rename, nullable, data_type }| ColumnAlteration {
+        path,
+        rename,
+        nullable,
+        data_type,
+    };
+    let changes: Vec<_> = changes.iter().cloned().map(in_lance).collect();
+    let altered = dataset.alter_columns(&changes).await;
+    altered.map_err(|cause| match Error::blame_request(cause) {
+        Error::InvalidInput(cause) => Error::SchemaMismatch(cause),
+        other => other,
+    })
+}

@@ -1,0 +1,5 @@
+//! Update, delete and merge-insert on one dataset.
+
+pub mod merge;
+pub mod request;
+pub mod update;

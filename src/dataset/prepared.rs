@@ -1,0 +1,223 @@
+//! Held versions: published for a batch that may yet fail, and so not to be built on.
+//!
+//! A held manifest carries a writer feature flag that no Lance knows. So even a client that commits
+//! straight to storage cannot add the next version, and that place stays free for taking the held
+//! one back. No version is ever deleted or given other content, which clients' caches rely on.
+//!
+//! The flag is part of a mark at the end of the manifest's protobuf message:
+//!
+//! ```text
+//! key of an unknown field | length | id of the batch | key of the writer flags | flags
+//! ```
+//!
+//! While the version is held the length covers the id alone, and the flags override the manifest's
+//! own. Releasing it makes the length cover the flags too. The file thus keeps its size, which
+//! readers and tags may have noted.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use chrono::Utc;
+use lance::dataset::transaction::{Operation, Transaction};
+use lance_io::object_store::ObjectStore;
+use lance_table::format::{IndexMetadata, Manifest};
+use lance_table::io::commit::{
+    ManifestLocation, ManifestNamingScheme, write_manifest_file_to_path,
+};
+use lance_table::io::manifest::read_manifest_indexes;
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use uuid::Uuid;
+
+use super::store::Table;
+use super::versions::{Vetted, decode};
+use crate::error::{Error, HELD_FLAG, Result};
+
+/// The position of the message, the format's version and the magic number.
+const FOOTER_BYTES: usize = 16;
+/// Field 2047, which has a length.
+const UNKNOWN_KEY: [u8; 2] = [0xfa, 0x7f];
+/// Field 10, which is a varint. With `HELD_FLAG` as its highest bit it takes nine bytes.
+const FLAGS_KEY: u8 = 0x50;
+const LENGTH_HELD: u8 = 16;
+const LENGTH_RELEASED: u8 = LENGTH_HELD + 1 + 9;
+
+pub fn is_held(manifest: &Manifest) -> bool {
+    manifest.writer_feature_flags & HELD_FLAG != 0
+}
+
+fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
+    let (body, footer) = manifest.split_last_chunk::<FOOTER_BYTES>()?;
+    let start = usize::try_from(u64::from_le_bytes(*footer.first_chunk()?)).ok()?;
+    let mut bytes = [body, &UNKNOWN_KEY, &[LENGTH_HELD], batch.as_bytes(), &[FLAGS_KEY]].concat();
+    prost::encoding::encode_varint((flags % HELD_FLAG) | HELD_FLAG, &mut bytes);
+    let (length, message) = bytes.get_mut(start..)?.split_first_chunk_mut()?;
+    *length = u32::try_from(message.len()).ok()?.to_le_bytes();
+    bytes.extend(footer);
+    Some(bytes.into())
+}
+
+/// The same manifest without its hold, if it is held and by this batch.
+fn released(manifest: &[u8], batch: Uuid) -> Option<Bytes> {
+    let at = manifest.len().checked_sub(FOOTER_BYTES + usize::from(LENGTH_RELEASED) + 1)?;
+    let (before, mark) = manifest.split_at_checked(at)?;
+    let rest = mark.strip_prefix(&[LENGTH_HELD])?;
+    rest.starts_with(batch.as_bytes()).then(|| [before, &[LENGTH_RELEASED], rest].concat().into())
+}
+
+impl Table {
+    /// Refuses a branch whose latest version a batch holds.
+    pub async fn require_unheld(&self, branch: Option<&str>) -> Result<()> {
+        let Some(head) = self.head(&self.chain(branch)?).await? else {
+            return Ok(());
+        };
+        // A damaged manifest is not held, and must stay deletable.
+        match self.read(&head.path).await? {
+            Some((_, bytes)) if decode(&bytes).await.is_ok_and(|it| is_held(&it)) => {
+                Err(Error::held())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a version that could not be held now, or not be taken back.
+    pub async fn require_holdable(&self, vetted: &Vetted) -> Result<()> {
+        if !vetted.is_next {
+            return Err(vetted.taken());
+        }
+        self.require_branch(vetted.branch.as_deref()).await?;
+        self.require_unheld(vetted.branch.as_deref()).await
+    }
+
+    /// Publishes a version for `batch`, which must go on to [`Table::release`] it.
+    pub async fn hold(&self, vetted: &Vetted, batch: Uuid) -> Result<()> {
+        let bytes = marked(&vetted.bytes, vetted.manifest_flags, batch)
+            .ok_or_else(|| Error::invalid("the file at manifest_path is not a Lance manifest"))?;
+        self.claim(vetted, bytes).await
+    }
+
+    /// Lets go of a version, if `batch` holds it. Unless it is to `stand`, it is first followed by
+    /// one that takes it back. Any number of processes may do this at once.
+    pub async fn release(
+        &self,
+        branch: Option<&str>,
+        number: u64,
+        batch: Uuid,
+        stand: bool,
+    ) -> Result<()> {
+        let chain = self.chain(branch)?;
+        let Some(head) = self.head(&chain).await? else {
+            return Ok(());
+        };
+        let path = |number| head.naming_scheme.manifest_path(chain.path(), number);
+        let stored = self.read(&path(number)).await?;
+        let Some(bytes) = stored.and_then(|(_, bytes)| released(&bytes, batch)) else {
+            return Ok(());
+        };
+        if !stand && head.version == number {
+            let before = self.read(&path(number.saturating_sub(1))).await?;
+            // A client can have put anything there, and Lance may panic on it.
+            let undo = tokio::spawn(undoing(bytes.clone(), before.map(|(_, bytes)| bytes)));
+            match undo.await.map_err(Error::from).flatten() {
+                Ok(undo) => drop(self.create(&path(number.saturating_add(1)), undo).await?),
+                Err(cause) => {
+                    tracing::error!(%cause, table = %chain, number, "a failed batch's version stands");
+                }
+            }
+        }
+        self.access.store.inner.put(&path(number), bytes.into()).await?;
+        Ok(())
+    }
+}
+
+/// The manifest that follows `held` and has the content of the one `before` it. Before the first
+/// version there were no rows.
+async fn undoing(held: Bytes, before: Option<Bytes>) -> Result<Bytes> {
+    let mut held = decode(&held).await?;
+    let number = held.version;
+    if number == 1 {
+        let operation = Operation::Overwrite {
+            fragments: Vec::new(),
+            schema: held.schema.clone(),
+            config_upsert_values: None,
+            initial_bases: None,
+        };
+        held.fragments = Arc::default();
+        return encode_after(number, held, Vec::new(), operation).await;
+    }
+    let before = before.ok_or_else(|| Error::internal("a client deleted the version before"))?;
+    let mut manifest = decode(&before).await?;
+    let indices = indices_of(before, &manifest).await?;
+    // Ids that the held version gave out are not used again.
+    manifest.max_fragment_id = manifest.max_fragment_id.max(held.max_fragment_id);
+    manifest.next_row_id = manifest.next_row_id.max(held.next_row_id);
+    if let Some(id) = &mut manifest.max_allocated_field_id {
+        *id = held.max_field_id().max(*id);
+    }
+    let version = manifest.version;
+    encode_after(number, manifest, indices, Operation::Restore { version }).await
+}
+
+async fn indices_of(file: Bytes, manifest: &Manifest) -> Result<Vec<IndexMetadata>> {
+    let (memory, path) = (ObjectStore::memory(), Path::from("manifest"));
+    memory.inner.put(&path, file.into()).await?;
+    let location = ManifestLocation {
+        version: manifest.version,
+        path,
+        size: None,
+        naming_scheme: ManifestNamingScheme::V2,
+        e_tag: None,
+        identity: None,
+    };
+    Ok(read_manifest_indexes(&memory, &location, manifest).await?)
+}
+
+/// Encodes `manifest` as the version after `number`. A commit through Lance would refuse the hold.
+async fn encode_after(
+    number: u64,
+    mut manifest: Manifest,
+    indices: Vec<IndexMetadata>,
+    operation: Operation,
+) -> Result<Bytes> {
+    let now = Utc::now().timestamp_nanos_opt().unwrap_or_default();
+    manifest.version = number.saturating_add(1);
+    manifest.set_timestamp(now.unsigned_abs().into());
+    (manifest.index_section, manifest.transaction_file) = (None, None);
+    let indices = Some(indices).filter(|indices| !indices.is_empty());
+    let transaction = Some((&Transaction::new(number, operation, None)).try_into()?);
+    let (memory, path) = (ObjectStore::memory(), Path::from("manifest"));
+    write_manifest_file_to_path(&memory, &mut manifest, indices, &path, transaction).await?;
+    Ok(memory.read_one_all(&path).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use arrow::datatypes::{DataType, Field, Schema};
+    use lance_table::feature_flags::ensure_can_write_manifest;
+    use lance_table::format::DataStorageFormat;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_its_own_batch_releases_a_manifest_and_lance_writes_on_it_only_then() {
+        let schema = Schema::new(vec![Field::new("id", DataType::Int64, true)]);
+        let (schema, format) = ((&schema).try_into().unwrap(), DataStorageFormat::default());
+        let mut manifest = Manifest::new(schema, Arc::default(), format, HashMap::new());
+        manifest.writer_feature_flags = 1;
+        let restore = Operation::Restore { version: 1 };
+        let plain = encode_after(1, manifest, Vec::new(), restore).await.unwrap();
+        let batch = Uuid::new_v4();
+
+        let held = marked(&plain, 1, batch).unwrap();
+        let refusal = ensure_can_write_manifest(&decode(&held).await.unwrap()).unwrap_err();
+        assert_eq!(Error::from(refusal), Error::held());
+        assert_eq!(released(&held, Uuid::new_v4()), None);
+
+        let free = released(&held, batch).unwrap();
+        assert_eq!(free.len(), held.len());
+        assert_eq!(decode(&free).await, decode(&plain).await);
+        assert_eq!(released(&free, batch), None);
+    }
+}

@@ -1,0 +1,147 @@
+//! A stream of rows on its way into a table, and fitting those rows to a schema.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, SchemaRef};
+use arrow::util::display::FormatOptions;
+use datafusion::error::DataFusionError;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+
+/// A cast that fails on a value that does not fit, where Arrow's default would give null.
+pub const STRICT: CastOptions = CastOptions { safe: false, format_options: FormatOptions::new() };
+
+pub struct Rows {
+    pub schema: SchemaRef,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Rows {
+    pub fn of(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        let batches = stream::iter(batches).map(Ok).boxed();
+        Self { schema, batches }
+    }
+
+    /// Has Lance consume the rows. It would turn their error into text, so that is kept aside.
+    pub async fn feed<T, F>(self, consume: impl FnOnce(SendableRecordBatchStream) -> F) -> Result<T>
+    where
+        F: Future<Output = lance::Result<T>>,
+    {
+        let input_error = Arc::new(Mutex::new(None));
+        let batches = self.batches.map_err({
+            let input_error = input_error.clone();
+            move |error| {
+                DataFusionError::External(Box::new(input_error.lock().insert(error).clone()))
+            }
+        });
+        let outcome = consume(Box::pin(RecordBatchStreamAdapter::new(self.schema, batches))).await;
+        let input_error = input_error.lock().take();
+        input_error.map_or(outcome.map_err(Error::from), Err)
+    }
+}
+
+/// Gives a batch the columns of `schema`, matched by name. A column that it lacks is null, and
+/// `complete` may then fill nulls in before they are held against the schema.
+pub fn conform(
+    batch: &RecordBatch,
+    schema: &SchemaRef,
+    complete: impl Fn(&Field, ArrayRef) -> Result<ArrayRef>,
+) -> Result<RecordBatch> {
+    for (position, given) in batch.schema_ref().fields().iter().enumerate() {
+        let name = given.name();
+        if schema.column_with_name(name).is_none() || batch.schema_ref().index_of(name)? != position
+        {
+            let names: Vec<_> = schema.fields().iter().map(|field| field.name()).collect();
+            return Err(Error::SchemaMismatch(format!(
+                "column {name:?} is unknown or repeated; the columns are {names:?}"
+            )));
+        }
+    }
+    let column = |field: &Arc<Field>| {
+        let values = match batch.column_by_name(field.name()) {
+            Some(values) => convert(values, field)?,
+            None => new_null_array(field.data_type(), batch.num_rows()),
+        };
+        let values = complete(field, values)?;
+        if !field.is_nullable() && values.logical_null_count() > 0 {
+            return Err(Error::SchemaMismatch(format!(
+                "column {:?} takes no nulls; give it a value in every row",
+                field.name()
+            )));
+        }
+        Ok(values)
+    };
+    let columns = schema.fields().iter().map(column).collect::<Result<_>>()?;
+    Ok(RecordBatch::try_new(schema.clone(), columns)?)
+}
+
+/// Lance stores a JSON column in a binary form, and is given it as text.
+pub fn encode_json(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    if !lance_arrow::json::is_json_field(field) || !same_values(values.data_type(), &DataType::Utf8)
+    {
+        return Ok(values.clone());
+    }
+    let texts = cast_with_options(values, &DataType::Utf8, &STRICT)?;
+    let encoded = lance_arrow::json::JsonArray::try_from(texts);
+    let refuse = |cause| Error::invalid(format!("column {:?} takes JSON: {cause}", field.name()));
+    Ok(Arc::new(encoded.map_err(refuse)?.into_inner()))
+}
+
+fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    let values = &encode_json(values, field)?;
+    let (given, wanted) = (values.data_type(), field.data_type());
+    let mismatch = |cause: &dyn std::fmt::Display| {
+        Error::SchemaMismatch(format!(
+            "column {:?} is {wanted}, not {given}; {cause}",
+            field.name()
+        ))
+    };
+    if !same_values(given, wanted) {
+        return Err(mismatch(&"cast it before sending"));
+    }
+    cast_with_options(values, wanted, &STRICT).map_err(|cause| mismatch(&cause))
+}
+
+/// Casts each column of a batch to the type that its namesake has in `schema`.
+pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let mut columns = Vec::new();
+    for (given, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+        let wanted = schema.field_with_name(given.name())?.data_type();
+        let values = cast_with_options(values, wanted, &STRICT).map_err(Error::invalid)?;
+        columns.push((given.name(), values));
+    }
+    Ok(RecordBatch::try_from_iter(columns)?)
+}
+
+/// Whether two types are layouts of the same values, so that a cast that succeeds loses nothing.
+fn same_values(a: &DataType, b: &DataType) -> bool {
+    use DataType::{
+        Binary, BinaryView, Dictionary, FixedSizeList, LargeBinary, LargeList, LargeUtf8, List,
+        Null, Struct, Utf8, Utf8View,
+    };
+    match (a, b) {
+        (Null, _)
+        | (Utf8 | LargeUtf8 | Utf8View, Utf8 | LargeUtf8 | Utf8View)
+        | (Binary | LargeBinary | BinaryView, Binary | LargeBinary | BinaryView) => true,
+        (Dictionary(_, values), other) | (other, Dictionary(_, values)) => {
+            same_values(values, other)
+        }
+        (
+            List(a) | LargeList(a) | FixedSizeList(a, _),
+            List(b) | LargeList(b) | FixedSizeList(b, _),
+        ) => same_values(a.data_type(), b.data_type()),
+        (Struct(a), Struct(b)) => {
+            let alike = |(a, b): (&Arc<Field>, &Arc<Field>)| {
+                a.name() == b.name() && same_values(a.data_type(), b.data_type())
+            };
+            a.len() == b.len() && a.iter().zip(b).all(alike)
+        }
+        _ => a == b || (a.is_integer() && b.is_integer()),
+    }
+}

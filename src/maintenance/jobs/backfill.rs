@@ -1,0 +1,113 @@
+//! The job that fills a computed column.
+
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+
+use serde::{Deserialize, Serialize};
+
+use super::Jobs;
+use super::record::Task;
+use super::runner::Run;
+use crate::auth::{Role, Scope};
+use crate::catalog::Part;
+use crate::dataset::{Backfill, Revision, field_at};
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::limits::Limits;
+use crate::sql::Filter;
+
+/// How many rounds in a row may lose to other writers.
+const MOST_CONFLICTS: usize = 10;
+const FRAGMENTS: &str = "fragments_written";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BackfillTask {
+    pub branch: Option<String>,
+    pub column: String,
+    pub filter: Option<String>,
+    /// The job ends once it has rewritten this many fragments.
+    pub most_fragments: Option<NonZeroUsize>,
+    pub fragments_per_commit: Option<NonZeroUsize>,
+}
+
+impl BackfillTask {
+    /// Binds the task to the latest version.
+    async fn plan(&self, part: &Part, limits: &Limits) -> Result<Backfill> {
+        let branch = Revision::on_branch(self.branch.as_deref())?;
+        let filter = Filter::parse(self.filter.as_deref(), limits)?;
+        part.require_direct_writes()?;
+        let dataset = part.written(&branch).await?;
+        let column = field_at(dataset.schema(), &self.column)?;
+        if part.is_partitioned_by(&column.name) {
+            return Err(Error::invalid(format!(
+                "{:?} decides which partition a row lies in, so it cannot be backfilled",
+                self.column
+            )));
+        }
+        Backfill::new(dataset, &self.column, filter.as_ref(), limits)
+    }
+}
+
+impl Part {
+    fn is_partitioned_by(&self, column: &str) -> bool {
+        self.layout().is_some_and(|layout| layout.newest.columns().any(|key| key == column))
+    }
+}
+
+impl Jobs {
+    /// Checks a backfill and queues it. Gives the job's id.
+    pub async fn backfill(&self, scope: &Scope, id: Id, task: BackfillTask) -> Result<String> {
+        let target = self.catalog.target(scope, id, Role::Writer).await?;
+        let part = target.whole()?;
+        task.plan(part, &self.catalog.limits).await?;
+        self.submit(scope, &target.id, part, Task::Backfill(task)).await
+    }
+}
+
+impl Run {
+    pub async fn backfill(&self, scope: &Scope, task: &BackfillTask) -> Result<()> {
+        let limit = |given: Option<NonZeroUsize>| given.map_or(usize::MAX, NonZeroUsize::get);
+        let earlier = self.job.progress.get(FRAGMENTS).copied();
+        let mut written = usize::try_from(earlier.unwrap_or(0)).map_err(Error::internal)?;
+        let (mut done, mut conflicts) = (HashSet::new(), 0);
+        // Each round looks at the latest version, so rows that other writers move are followed.
+        loop {
+            let part = self.part(scope).await?;
+            let backfill = task.plan(&part, &self.jobs.catalog.limits).await?;
+            let left = limit(task.most_fragments).saturating_sub(written);
+            let round = backfill.stage(&done, left.min(limit(task.fragments_per_commit))).await?;
+            if round.fragments() == 0 {
+                return self.committed(vec![(FRAGMENTS, written as u64)], true).await;
+            }
+            let leave = async {
+                self.part(scope).await?;
+                self.begin_commit().await
+            };
+            if let Err(refusal) = leave.await {
+                backfill.abandon(&round).await;
+                return Err(refusal);
+            }
+            match backfill.commit(&*part.table()?, &round).await {
+                Ok(version) => {
+                    (written, conflicts) = (written + round.fragments(), 0);
+                    let is_last = round.is_last || round.fragments() == left;
+                    let figures = vec![(FRAGMENTS, written as u64), ("version", version)];
+                    self.committed(figures, is_last).await?;
+                    if is_last {
+                        return Ok(());
+                    }
+                    done.extend(round.visited);
+                }
+                Err(conflict @ Error::Conflict(_)) => {
+                    backfill.abandon(&round).await;
+                    self.committed(Vec::new(), false).await?;
+                    conflicts += 1;
+                    if conflicts == MOST_CONFLICTS {
+                        return Err(conflict);
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Work that outlasts its request: backfills and refreshes of materialized views.
+//!
+//! A job is a row of a manifest under `_pennon/`, so any replica can run, show or cancel it. It
+//! runs as the key that asked for it, and commits to its table only while it holds its lease.
+
+mod backfill;
+mod record;
+mod runner;
+mod transactions;
+mod views;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use self::record::{Job, Order, Task};
+use crate::auth::{Authenticator, Role, Scope};
+use crate::catalog::{Catalog, Part, Place};
+use crate::error::{Error, Result};
+use crate::id::{Id, SelectorText, segments_of};
+use crate::manifest::{Manifest, ManifestOptions, Snapshot};
+
+pub use backfill::BackfillTask;
+pub use record::Status;
+pub use transactions::{Action, IfPresent};
+pub use views::{NewView, RefreshTask};
+
+/// One key may fill this part of the queue, so that it cannot shut the others out.
+const SHARES_OF_QUEUE: usize = 4;
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Jobs")]
+pub struct JobOptions {
+    /// Most jobs that this server runs at a time; with 0 it leaves them to other replicas
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    max_running_jobs: u16,
+    /// Most jobs that wait or run, on all replicas together; one key gets a quarter
+    #[arg(long, value_name = "N", default_value = "1000")]
+    max_queued_jobs: NonZeroUsize,
+    /// Most memory for the sorts, groups and joins of one view's query
+    #[arg(long, value_name = "BYTES", default_value_t = 512 << 20)]
+    max_job_memory: usize,
+    /// Longest run of a job
+    #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration)]
+    max_job_time: Duration,
+    /// How long after its server fell silent a job is resumed
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    job_lease: Duration,
+    /// How long the record of an ended job is kept
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = duration)]
+    job_retention: Duration,
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    let allowed = Duration::from_secs(1)..=Duration::from_hours(24 * 3650);
+    let given = humantime::parse_duration(text).map_err(Error::invalid)?;
+    let given = Some(given).filter(|given| allowed.contains(given));
+    given.ok_or_else(|| Error::invalid("it must be from a second to ten years"))
+}
+
+pub struct Jobs {
+    catalog: Arc<Catalog>,
+    auth: Arc<Authenticator>,
+    records: Manifest,
+    options: JobOptions,
+    /// Tells this process's runner that a job may be ready.
+    wake: Notify,
+}
+
+impl Jobs {
+    pub fn new(
+        catalog: Arc<Catalog>,
+        auth: Arc<Authenticator>,
+        manifests: &ManifestOptions,
+        options: JobOptions,
+    ) -> Result<Self> {
+        Ok(Self {
+            records: Manifest::new(catalog.storage.state("jobs"), manifests.clone())?,
+            catalog,
+            auth,
+            options,
+            wake: Notify::new(),
+        })
+    }
+
+    /// Records a job on the dataset that `id` led to, and gives the job's id.
+    async fn submit(&self, scope: &Scope, id: &Id, part: &Part, task: Task) -> Result<String> {
+        // A selector can mean another partition to another key. A stored id cannot.
+        let table = match self.catalog.place(scope, id, Role::Writer).await? {
+            Place::Plain(_) => id.segments().to_vec(),
+            Place::Partitioned(mounted) => {
+                [mounted.split(id).0, &segments_of(part.entry.id())].concat()
+            }
+        };
+        self.id_of(table.clone())?;
+        let job = Job::new(scope, table, part.location(), &task);
+        let order = Order { task, grants: scope.key().grants.clone() };
+        let options = self.options;
+        let add = self.records.commit(move |records| {
+            require_room(records, &job.key, &options)?;
+            job.add(records, &order).map(|()| job.id.clone())
+        });
+        let id = add.await?;
+        self.wake.notify_one();
+        Ok(id)
+    }
+
+    fn id_of(&self, segments: Vec<String>) -> Result<Id> {
+        Id::new(segments, SelectorText::default(), &self.catalog.limits)
+    }
+}
+
+pub fn require_room(records: &Snapshot, key: &str, options: &JobOptions) -> Result<()> {
+    let (open, most) = (Job::open(records), options.max_queued_jobs.get());
+    let own = open.iter().filter(|job| job.key == key).count();
+    if open.len() >= most || own >= most.div_ceil(SHARES_OF_QUEUE) {
+        return Err(Error::Throttled(
+            "too many jobs are waiting: the limit is set by --max-queued-jobs, and a key gets a \
+             quarter of it; try again when one has ended, or cancel one"
+                .into(),
+        ));
+    }
+    Ok(())
+}
+
+/// Runs work that computes for long between its waits on a thread of its own, where it holds up
+/// no request. Dropping the handle does not stop it.
+pub fn off_runtime<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
+    let (runtime, work) = (tokio::runtime::Handle::current(), Box::pin(work));
+    tokio::task::spawn_blocking(move || runtime.block_on(work))
+}

@@ -1,0 +1,107 @@
+//! Datasets as one table for DataFusion.
+//!
+//! No part of a query is pushed into the scan, so it sees only rows that have passed their mask.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::error::DataFusionError;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use lance::dataset::scanner::Scanner;
+use lance_core::datatypes::BlobHandling;
+use lance_datafusion::exec::{LanceExecutionOptions, execute_plan};
+
+use crate::dataset::Shard;
+use crate::error::{Error, Result};
+use crate::sql::Filter;
+
+#[derive(Clone)]
+pub struct Source {
+    pub schema: SchemaRef,
+    pub datasets: Arc<[Shard]>,
+}
+
+/// Reads these columns in the types that the dataset's schema gives them. Lance's own stream
+/// would turn JSON into text and a blob into its address.
+pub async fn read_stored(mut scan: Scanner, columns: &Schema) -> Result<SendableRecordBatchStream> {
+    let quoted = |field: &FieldRef| {
+        let name = field.name().clone();
+        let column = Filter::column(&name).as_str().to_owned();
+        (name, column)
+    };
+    let names: Vec<_> = columns.fields().iter().map(quoted).collect();
+    scan.blob_handling(BlobHandling::AllBinary);
+    scan.project_with_transform(&names)?;
+    let plan = Box::pin(scan.create_plan()).await?;
+    Ok(execute_plan(plan, LanceExecutionOptions::default())?)
+}
+
+async fn rows_of(
+    shard: Shard,
+    wanted: SchemaRef,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let batches =
+        shard.pick(shard.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
+    let batches = batches.await?.map(move |batch| {
+        let batch = batch?;
+        let columns = wanted.fields().iter();
+        let columns = columns.filter_map(|field| batch.column_by_name(field.name()).cloned());
+        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+        RecordBatch::try_new_with_options(wanted.clone(), columns.collect(), &options)
+            .map_err(|cause| Error::Unsupported(format!("a column cannot be read in SQL: {cause}")))
+    });
+    Ok(batches.boxed())
+}
+
+#[async_trait]
+impl TableProvider for Source {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
+        let schema = datafusion::common::project_schema(&self.schema, projection)?;
+        let projected = Arc::new(Self { schema: schema.clone(), datasets: self.datasets.clone() });
+        let plan = StreamingTableExec::try_new(schema, vec![projected], None, [], false, limit)?;
+        Ok(Arc::new(plan))
+    }
+}
+
+impl PartitionStream for Source {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let scans = self.datasets.iter().cloned();
+        let scans: Vec<_> = scans.map(|one| rows_of(one, self.schema.clone())).collect();
+        let batches = stream::iter(scans).buffered(1).try_flatten();
+        let batches = batches.map_err(|error| DataFusionError::External(Box::new(error)));
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
+    }
+}
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Source")
+    }
+}

@@ -1,0 +1,272 @@
+//! Scans, vector search and full-text search on one dataset.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Float32Array, ListArray, RecordBatchIterator};
+use arrow::buffer::OffsetBuffer;
+use arrow::compute::cast_with_options;
+use arrow::datatypes::{DataType, Field, SchemaRef};
+use futures::{StreamExt, TryStreamExt};
+use lance::Dataset;
+use lance::dataset::scanner::{ColumnOrdering, RowAddrMask, RowAddrTreeMap, Scanner};
+use lance::index::vector::utils::get_vector_type;
+use lance_index::scalar::FullTextSearchQuery;
+use lance_index::vector::ApproxMode;
+use lance_linalg::distance::DistanceType;
+
+use crate::dataset::{Rows, STRICT, require_column};
+use crate::error::{Error, Result};
+use crate::sql::Filter;
+
+/// What one scan may have read ahead of a slow client. Lance's own default is 2 GiB.
+pub const READ_AHEAD_BYTES: u64 = 128 << 20;
+pub const BATCH_BYTES: u64 = 8 << 20;
+pub const DEFAULT_NEIGHBOURS: u64 = 10;
+
+#[derive(Debug, Clone, Default)]
+pub struct Query {
+    pub projection: Projection,
+    pub filter: Option<Filter>,
+    /// Whether the filter runs before a search picks its best rows, or after.
+    pub prefilter: bool,
+    pub nearest: Option<Nearest>,
+    pub text: Option<FullTextSearchQuery>,
+    pub order: Vec<ColumnOrdering>,
+    pub limit: Option<u64>,
+    pub offset: u64,
+    /// Searches indexed rows only.
+    pub fast_search: bool,
+    pub with_row_id: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub enum Projection {
+    #[default]
+    All,
+    Columns(Vec<String>),
+    /// Names for SQL expressions.
+    Aliases(Vec<(String, Filter)>),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Nearest {
+    pub column: Option<String>,
+    pub vectors: Vec<Vec<f32>>,
+    pub distance_type: Option<DistanceType>,
+    pub bounds: (Option<f32>, Option<f32>),
+    pub minimum_nprobes: Option<usize>,
+    pub maximum_nprobes: Option<usize>,
+    pub ef: Option<usize>,
+    pub refine_factor: Option<u32>,
+    pub search_effort: Option<f64>,
+    pub approx_mode: Option<ApproxMode>,
+    pub bypass_index: bool,
+}
+
+impl Query {
+    pub async fn run(&self, dataset: &Dataset) -> Result<Rows> {
+        self.run_among(dataset, None).await
+    }
+
+    pub async fn schema(&self, dataset: &Dataset) -> Result<SchemaRef> {
+        Ok(Self { limit: Some(0), ..self.clone() }.run(dataset).await?.schema)
+    }
+
+    /// Refuses a vector search that cannot work. Gives its column, and whether it is a batch.
+    pub async fn check_nearest(&self, dataset: &Dataset) -> Result<(String, bool)> {
+        let nearest =
+            self.nearest.as_ref().ok_or_else(|| Error::internal("no vector to search"))?;
+        self.scanner(dataset).await?;
+        let column = nearest.column_in(dataset)?;
+        let is_multi = matches!(get_vector_type(dataset.schema(), &column)?.0, DataType::List(_));
+        Ok((column, nearest.vectors.len() > 1 && !is_multi))
+    }
+
+    /// Runs as if the dataset had only the rows with these ids.
+    pub async fn run_among(&self, dataset: &Dataset, ids: Option<RowAddrTreeMap>) -> Result<Rows> {
+        let mut scanner = self.scanner(dataset).await?;
+        if let Some(ids) = ids {
+            scanner.with_row_id_prefilter(RowAddrMask::from_allowed(ids));
+        }
+        let stream = scanner.try_into_stream().await.map_err(Error::blame_request)?;
+        let schema = lance_io::stream::RecordBatchStream::schema(&stream);
+        // To Lance a limit of 0 is no limit.
+        let batches = stream.take(if self.limit == Some(0) { 0 } else { usize::MAX });
+        Ok(Rows { schema, batches: batches.map_err(Error::from).boxed() })
+    }
+
+    pub async fn explain(&self, dataset: &Dataset, verbose: bool) -> Result<String> {
+        Box::pin(self.scanner(dataset).await?.explain_plan(verbose))
+            .await
+            .map_err(Error::blame_request)
+    }
+
+    pub async fn analyze(&self, dataset: &Dataset) -> Result<String> {
+        Box::pin(self.scanner(dataset).await?.analyze_plan()).await.map_err(Error::blame_request)
+    }
+
+    async fn scanner(&self, dataset: &Dataset) -> Result<Scanner> {
+        // Lance allocates by these numbers, so none may exceed what the table can return.
+        let rows = dataset.count_rows(None).await?.max(1) as u64;
+        let offset = self.offset.min(rows);
+        let default_limit = self.nearest.as_ref().map(|_| DEFAULT_NEIGHBOURS);
+        let limit = self.limit.or(default_limit).map(|limit| limit.clamp(1, rows));
+
+        let mut scanner = dataset.scan();
+        scanner
+            .io_buffer_size(READ_AHEAD_BYTES)
+            .batch_size_bytes(BATCH_BYTES)
+            .prefilter(self.prefilter);
+        let is_batch = match &self.nearest {
+            Some(nearest) => {
+                nearest.apply(&mut scanner, dataset, limit.unwrap_or(rows) + offset, rows)?
+            }
+            None => false,
+        };
+        if is_batch && offset > 0 {
+            return Err(Error::invalid(
+                "a batch of searches takes no offset; send each vector on its own",
+            ));
+        }
+        // Each search of a batch has its own `k`, which a limit on the whole would cut short.
+        let limit = limit.filter(|_| !is_batch);
+        if let Some(text) = &self.text {
+            text.columns()
+                .iter()
+                .try_for_each(|column| require_column(dataset.schema(), column).map(drop))?;
+            scanner.full_text_search(text.clone()).map_err(Error::blame_request)?;
+        }
+        if self.fast_search {
+            scanner.fast_search();
+        }
+        if self.with_row_id {
+            scanner.with_row_id();
+        }
+        self.projection.apply(&mut scanner, dataset)?;
+        if let Some(filter) = &self.filter {
+            match &filter.tree {
+                Some(_) => scanner.filter_expr(filter.bind(&Arc::new(dataset.schema().into()))?),
+                None => scanner.filter(filter.as_str()).map_err(Error::blame_request)?,
+            };
+        }
+        if !self.order.is_empty() {
+            scanner.order_by(Some(self.order.clone())).map_err(Error::blame_request)?;
+        }
+        let offset = (offset > 0).then_some(offset.cast_signed());
+        scanner.limit(limit.map(u64::cast_signed), offset).map_err(Error::blame_request)?;
+        Ok(scanner)
+    }
+}
+
+impl Projection {
+    fn apply(&self, scanner: &mut Scanner, dataset: &Dataset) -> Result<()> {
+        let projected = match self {
+            Self::All => return Ok(()),
+            Self::Columns(names) => {
+                // Lance makes the columns that start with `_`, such as `_distance`, itself.
+                for name in names.iter().filter(|name| !name.starts_with('_') && *name != "*") {
+                    require_column(dataset.schema(), name)?;
+                }
+                scanner.project(names)
+            }
+            Self::Aliases(aliases) => {
+                let aliases: Vec<_> =
+                    aliases.iter().map(|(name, sql)| (name, sql.as_str())).collect();
+                scanner.project_with_transform(&aliases)
+            }
+        };
+        projected.map(drop).map_err(Error::blame_request)
+    }
+}
+
+impl Nearest {
+    fn column_in(&self, dataset: &Dataset) -> Result<String> {
+        self.column.clone().map_or_else(|| only_vector_column(dataset), Ok)
+    }
+
+    /// Tells whether this is a batch of searches.
+    fn apply(&self, scanner: &mut Scanner, dataset: &Dataset, k: u64, rows: u64) -> Result<bool> {
+        let column = self.column_in(dataset)?;
+        require_column(dataset.schema(), &column)?;
+        let (vector_type, element) =
+            get_vector_type(dataset.schema(), &column).map_err(Error::blame_request)?;
+        let size = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
+        scanner.nearest(&column, &self.key(&element)?, size(k)).map_err(Error::blame_request)?;
+
+        let most_refinement = u32::try_from(rows.div_ceil(k)).unwrap_or(u32::MAX);
+        let refine_factor = self.refine_factor.map(|factor| factor.min(most_refinement));
+        let candidates = size(k * u64::from(refine_factor.unwrap_or(1)));
+        if let Some(factor) = refine_factor {
+            scanner.refine(factor);
+        }
+        if let Some(ef) = self.ef {
+            if ef < candidates {
+                return Err(Error::invalid(format!(
+                    "ef must be at least (k + offset) × refine_factor, here {candidates}"
+                )));
+            }
+            scanner.ef(ef.min(size(rows).max(candidates)));
+        }
+        if let Some(distance_type) = self.distance_type {
+            scanner.distance_metric(distance_type);
+        }
+        if let Some(count) = self.minimum_nprobes {
+            scanner.minimum_nprobes(count);
+        }
+        if let Some(count) = self.maximum_nprobes {
+            scanner.maximum_nprobes(count);
+        }
+        if let Some(effort) = self.search_effort {
+            scanner.search_effort(effort).map_err(Error::blame_request)?;
+        }
+        if let Some(mode) = self.approx_mode {
+            scanner.approx_mode(mode);
+        }
+        scanner.distance_range(self.bounds.0, self.bounds.1).use_index(!self.bypass_index);
+        Ok(self.vectors.len() > 1 && !matches!(vector_type, DataType::List(_)))
+    }
+
+    /// One vector as it is, and several as a list: the parts of one multi-vector query if the
+    /// column holds multi-vectors, else a batch of searches.
+    fn key(&self, element: &DataType) -> Result<ArrayRef> {
+        let mut values: ArrayRef = Arc::new(Float32Array::from(self.vectors.concat()));
+        if !element.is_floating() {
+            values = cast_with_options(&values, element, &STRICT).map_err(|_| {
+                Error::invalid(format!("the column holds {element}, and vector has other numbers"))
+            })?;
+        }
+        if self.vectors.len() == 1 {
+            return Ok(values);
+        }
+        let item = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+        let offsets = OffsetBuffer::from_lengths(self.vectors.iter().map(Vec::len));
+        Ok(Arc::new(ListArray::try_new(item, offsets, values, None)?))
+    }
+}
+
+/// The column named `vector`, else the only one that holds vectors.
+fn only_vector_column(dataset: &Dataset) -> Result<String> {
+    let schema = dataset.schema();
+    let names =
+        schema.fields.iter().map(|field| lance_core::datatypes::format_field_path(&[&field.name]));
+    let mut found: Vec<String> =
+        names.filter(|name| get_vector_type(schema, name).is_ok()).collect();
+    if found.iter().any(|name| name == "vector") {
+        return Ok("vector".into());
+    }
+    match found.pop() {
+        Some(name) if found.is_empty() => Ok(name),
+        Some(_) => {
+            Err(Error::invalid("the table has several vector columns; name one as vector_column"))
+        }
+        None => Err(Error::ColumnNotFound(
+            "the table has no vector column at its top level; give vector_column".into(),
+        )),
+    }
+}
+
+/// A dataset with no rows, in memory, for a query to shape its result by.
+pub async fn empty_dataset(schema: &SchemaRef) -> Result<Dataset> {
+    let no_rows = RecordBatchIterator::new([], schema.clone());
+    Ok(Box::pin(Dataset::write(no_rows, "memory://", None)).await?)
+}

@@ -1,0 +1,221 @@
+//! A caller's SQL, a filter or a value, checked at the edge to be one expression of bounded size.
+
+use std::any::TypeId;
+use std::ops::ControlFlow;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::Expr;
+use datafusion::sql::sqlparser::ast::{self, Visit, Visitor};
+use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use lance_datafusion::planner::Planner;
+
+use super::growth::refuse_growth;
+use crate::error::{Error, Result};
+use crate::limits::{Limits, within};
+
+/// No level of an expression takes more operator tokens than this.
+const TOKENS_PER_LEVEL: usize = 8;
+
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+#[serde(transparent)]
+pub struct Filter {
+    text: String,
+    /// In place of text, for a filter that the server built.
+    #[serde(skip)]
+    pub tree: Option<Expr>,
+}
+
+impl Filter {
+    /// A blank filter is none.
+    pub fn parse(text: Option<&str>, limits: &Limits) -> Result<Option<Self>> {
+        let Some(text) = text.filter(|text| !text.trim().is_empty()) else {
+            return Ok(None);
+        };
+        within("bytes in a filter", text.len(), limits.max_filter_bytes, "--max-filter-bytes")?;
+        let refuse = |cause: &dyn std::fmt::Display| {
+            Error::invalid(format!("the filter is not one SQL expression: {cause}"))
+        };
+        let check_depth = |depth| {
+            within("levels in a filter", depth, limits.max_filter_depth, "--max-filter-depth")
+        };
+
+        let tokens = Tokenizer::new(&LanceSql, text).tokenize().map_err(|cause| refuse(&cause))?;
+        // A long chain parses into a tree so deep that merely dropping it overflows the stack.
+        let chain = longest_chain(&tokens);
+        check_depth(chain / TOKENS_PER_LEVEL)?;
+        let mut parser = Parser::new(&LanceSql)
+            .with_recursion_limit(limits.max_filter_depth.saturating_add(2))
+            .with_tokens(tokens);
+        let parsed =
+            parser.parse_expr().and_then(|expr| parser.expect_token(&Token::EOF).map(|_| expr));
+        // The parser does not always say that its recursion limit is what stopped it.
+        let expr = parsed.or_else(|cause| check_depth(chain).and(Err(refuse(&cause))))?;
+        let mut depth = Depth::default();
+        let _ = expr.visit(&mut depth);
+        check_depth(depth.deepest)?;
+        refuse_growth(&expr)?;
+        Ok(Some(Self::trusted(text.to_owned())))
+    }
+
+    /// Like [`Filter::parse`], for a `field` that must hold an expression.
+    pub fn require(field: &str, text: &str, limits: &Limits) -> Result<Self> {
+        Self::parse(Some(text), limits)?.ok_or_else(|| {
+            Error::invalid(format!("{field} holds a blank where an SQL expression must be"))
+        })
+    }
+
+    /// The expression that is one top-level column.
+    pub fn column(name: &str) -> Self {
+        Self::trusted(format!("`{}`", name.replace('`', "``")))
+    }
+
+    /// SQL that the server put together from quoted names and literals.
+    pub fn trusted(text: String) -> Self {
+        Self { text, tree: None }
+    }
+
+    /// A filter for queries and staged changes, which has no text for Lance's own changes.
+    pub fn of(tree: Expr) -> Self {
+        Self { text: String::new(), tree: Some(tree) }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Resolves the filter's columns and types.
+    pub fn bind(&self, schema: &SchemaRef) -> Result<Expr> {
+        let planner = Planner::new(schema.clone());
+        let parsed = self.tree.clone().map_or_else(|| planner.parse_filter(&self.text), Ok);
+        let bound = parsed.and_then(|expr| planner.optimize_expr(expr));
+        bound.map_err(|cause| {
+            Error::invalid(format!("the filter does not fit the table: {}", Error::from(cause)))
+        })
+    }
+}
+
+/// The most operators between a leaf and the top, which bounds the depth of the parsed tree.
+fn longest_chain(tokens: &[Token]) -> usize {
+    /// Within one pair of brackets: operators of the current item, and the deepest part so far.
+    #[derive(Default)]
+    struct Group {
+        operators: usize,
+        nested: usize,
+        earlier_items: usize,
+    }
+    let depth = |group: &Group| group.earlier_items.max(group.operators + group.nested);
+    let (mut outer, mut group) = (Vec::new(), Group::default());
+    for token in tokens {
+        match token {
+            Token::Whitespace(_) | Token::Number(..) | Token::SingleQuotedString(_) => {}
+            Token::Word(word) if word.keyword == Keyword::NoKeyword => {}
+            Token::Comma => group = Group { earlier_items: depth(&group), ..Group::default() },
+            Token::LParen | Token::LBracket => outer.push(std::mem::take(&mut group)),
+            Token::RParen | Token::RBracket => {
+                let inner = depth(&group);
+                group = outer.pop().unwrap_or_default();
+                group.operators += 1;
+                group.nested = group.nested.max(inner);
+            }
+            _ => group.operators += 1,
+        }
+    }
+    outer.iter().map(depth).sum::<usize>() + depth(&group)
+}
+
+#[derive(Default)]
+struct Depth {
+    current: usize,
+    deepest: usize,
+}
+
+impl Visitor for Depth {
+    type Break = ();
+
+    fn pre_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<()> {
+        self.current += 1;
+        self.deepest = self.deepest.max(self.current);
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<()> {
+        self.current -= 1;
+        ControlFlow::Continue(())
+    }
+}
+
+/// Lance's dialect, which it does not export: backticks quote names, and double quotes text.
+#[derive(Debug)]
+struct LanceSql;
+
+impl Dialect for LanceSql {
+    fn dialect(&self) -> TypeId {
+        GenericDialect.dialect()
+    }
+
+    fn is_identifier_start(&self, ch: char) -> bool {
+        GenericDialect.is_identifier_start(ch)
+    }
+
+    fn is_identifier_part(&self, ch: char) -> bool {
+        GenericDialect.is_identifier_part(ch)
+    }
+
+    fn is_delimited_identifier_start(&self, ch: char) -> bool {
+        ch == '`'
+    }
+
+    fn supports_bitwise_shift_operators(&self) -> bool {
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Option<Filter>> {
+        Filter::parse(Some(text), &Limits::standard())
+    }
+
+    #[test]
+    fn text_after_the_expression_is_refused() {
+        for text in
+            ["a = 1) OR (true", "a = 1; DROP TABLE t", "a = 1 LIMIT 1", "a = 1 UNION SELECT 1"]
+        {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_few_bytes_of_sql_cannot_ask_for_gigabytes() {
+        assert!(parse("lpad(a, 8, '0') = repeat(repeat('0', 2), 4)").is_ok());
+        for text in [
+            "REPEAT('x', 30000000)",
+            "repeat(repeat('x', 1000), 1000)",
+            "rpad(a, n)",
+            "range(0, 1e9)",
+            "replace(replace(a, b, a), b, a)",
+        ] {
+            assert!(parse(text).unwrap_err().to_string().contains("literals"), "{text}");
+        }
+    }
+
+    #[test]
+    fn long_lists_pass_and_long_chains_do_not() {
+        let list = vec!["-1"; 10_000].join(",");
+        assert!(parse(&format!("a IN ({list})")).is_ok());
+        assert!(parse(&vec!["a == 1"; 100].join(" OR ")).is_ok());
+        for chain in [
+            vec!["a"; 200].join("+"),
+            vec!["a"; 30_000].join("+"),
+            "(".repeat(30_000) + &")".repeat(30_000),
+        ] {
+            let refusal = parse(&chain).unwrap_err().to_string();
+            assert!(refusal.contains("--max-filter-depth"), "{refusal}");
+        }
+    }
+}

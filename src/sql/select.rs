@@ -1,0 +1,167 @@
+//! A caller's SQL query, checked to be one SELECT of bounded size that only reads tables.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use datafusion::common::TableReference;
+use datafusion::sql::parser::Statement as Planned;
+use datafusion::sql::resolve::resolve_table_references;
+use datafusion::sql::sqlparser::ast::{self, Statement, TableFactor, Visit, Visitor};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+
+use crate::error::{Error, Result};
+use crate::limits::{Limits, within};
+
+/// Operators and keywords in a query, for each level that a filter may have.
+const OPERATORS_PER_LEVEL: usize = 8;
+/// Each table, subquery in FROM and set operation adds a level to the plan.
+const MOST_RELATIONS: usize = 64;
+/// A WITH query is planned once for each use, so uses within uses multiply.
+const MOST_EXPANSIONS: usize = 256;
+
+#[derive(Debug, Clone)]
+pub struct Select {
+    pub statement: Statement,
+    tables: Vec<TableReference>,
+}
+
+impl Select {
+    pub fn parse(text: &str, limits: &Limits) -> Result<Self> {
+        let (bytes, levels) = (limits.max_filter_bytes, limits.max_filter_depth);
+        within("bytes in a query", text.len(), bytes, "--max-filter-bytes")?;
+        let tokens = Tokenizer::new(&GenericDialect, text).tokenize();
+        let tokens = tokens.map_err(|cause| refuse(&cause))?;
+        // A long chain parses into a tree so deep that merely dropping it overflows the stack.
+        within(
+            "operators and keywords in a query",
+            tokens.iter().filter(|token| is_operator(token)).count(),
+            levels.saturating_mul(OPERATORS_PER_LEVEL),
+            "--max-filter-depth",
+        )?;
+        let mut shape = Shape {
+            relations: tokens.iter().filter(|token| joins_sets(token)).count(),
+            ..Shape::default()
+        };
+        let mut parser = Parser::new(&GenericDialect).with_tokens(tokens);
+        let query = parser.parse_query().map_err(|cause| refuse(&cause))?;
+        let _ = parser.consume_token(&Token::SemiColon);
+        let end = parser.expect_token(&Token::EOF);
+        end.map_err(|cause| refuse(&cause))?;
+
+        if let ControlFlow::Break(what) = query.visit(&mut shape) {
+            return Err(refuse(&format!("it has {what}")));
+        }
+        within("levels in an expression", shape.deepest, levels, "--max-filter-depth")?;
+        if shape.relations > MOST_RELATIONS || shape.expansions() > MOST_EXPANSIONS {
+            return Err(Error::invalid(format!(
+                "the query combines more than {MOST_RELATIONS} tables and subqueries, or repeats \
+                 a WITH query more than {MOST_EXPANSIONS} times; split it into several views"
+            )));
+        }
+        let statement = Statement::Query(query);
+        let planned = Planned::Statement(Box::new(statement.clone()));
+        let (tables, _) = resolve_table_references(&planned, false).map_err(|cause| {
+            Error::invalid(format!(
+                "{cause}; write a longer id as one quoted name, such as \"a$b$c$d\""
+            ))
+        })?;
+        Ok(Self { statement, tables })
+    }
+
+    /// The tables that the query reads, as it spells them.
+    pub fn tables(&self) -> &[TableReference] {
+        &self.tables
+    }
+}
+
+fn refuse(cause: &dyn std::fmt::Display) -> Error {
+    Error::invalid(format!("source_query must be one SQL SELECT that only reads tables: {cause}"))
+}
+
+fn is_operator(token: &Token) -> bool {
+    match token {
+        Token::Word(word) => word.keyword != Keyword::NoKeyword,
+        Token::Whitespace(_) | Token::Number(..) | Token::SingleQuotedString(_) => false,
+        other => !matches!(other, Token::Comma | Token::RParen),
+    }
+}
+
+fn joins_sets(token: &Token) -> bool {
+    use Keyword::{EXCEPT, INTERSECT, MINUS, UNION};
+    matches!(token, Token::Word(word) if matches!(word.keyword, UNION | EXCEPT | INTERSECT | MINUS))
+}
+
+#[derive(Default)]
+struct Shape {
+    depth: usize,
+    deepest: usize,
+    relations: usize,
+    /// The names that WITH defines, and how often each name is read.
+    defined: Vec<String>,
+    uses: HashMap<String, usize>,
+}
+
+impl Shape {
+    fn expansions(&self) -> usize {
+        let uses = self.defined.iter().filter_map(|name| self.uses.get(name));
+        uses.fold(1, |product, uses| product.saturating_mul(*uses))
+    }
+}
+
+impl Visitor for Shape {
+    type Break = &'static str;
+
+    fn pre_visit_statement(&mut self, _: &Statement) -> ControlFlow<Self::Break> {
+        ControlFlow::Break("a statement that changes something")
+    }
+
+    fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<Self::Break> {
+        if !query.pipe_operators.is_empty() {
+            return ControlFlow::Break("pipe operators");
+        }
+        if query.with.as_ref().is_some_and(|with| with.recursive) {
+            return ControlFlow::Break("WITH RECURSIVE");
+        }
+        let defined = query.with.iter().flat_map(|with| &with.cte_tables);
+        self.defined.extend(defined.map(|cte| cte.alias.name.value.clone()));
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &ast::Select) -> ControlFlow<Self::Break> {
+        match select.into {
+            Some(_) => ControlFlow::Break("INTO"),
+            None => ControlFlow::Continue(()),
+        }
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<Self::Break> {
+        self.relations += 1;
+        match factor {
+            TableFactor::Table { args: Some(_), .. }
+            | TableFactor::Function { .. }
+            | TableFactor::TableFunction { .. } => return ControlFlow::Break("a table function"),
+            TableFactor::Table { sample: Some(_), .. } => return ControlFlow::Break("a sample"),
+            TableFactor::Table { name, .. } => {
+                let last = name.0.last().and_then(ast::ObjectNamePart::as_ident);
+                let name = last.map(|ident| ident.value.clone()).unwrap_or_default();
+                *self.uses.entry(name).or_default() += 1;
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Self::Break> {
+        self.depth += 1;
+        self.deepest = self.deepest.max(self.depth);
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Self::Break> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+}
