@@ -2,13 +2,13 @@
 //!
 //! No file moves, so clients that list the root go on finding their tables.
 
-use crate::catalog::Catalog;
+use crate::catalog::{self, Catalog};
 use crate::error::Result;
 use crate::manifest::Entry;
 
 pub async fn run(catalog: &Catalog, dry_run: bool) -> Result<Vec<String>> {
     let root = catalog.manifest().latest().await?;
-    let names = catalog.folder_tables(&root).await?;
+    let names = catalog::list_v1_tables(&catalog, &root).await?;
     let changes = names.iter().map(|name| format!("a row for the table {name:?}")).collect();
     if dry_run || names.is_empty() {
         return Ok(changes);

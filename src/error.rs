@@ -6,29 +6,8 @@
 use std::fmt::Display;
 
 use arrow::error::ArrowError;
-use datafusion::error::DataFusionError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// How Arrow and DataFusion begin the errors that a caller's expression or values cause.
-const CAUSED_BY_VALUES: [&str; 10] = [
-    "Arithmetic overflow",
-    "Cast error",
-    "Compute error",
-    "Divide by zero",
-    "Error during planning",
-    "Execution error",
-    "Invalid argument error",
-    "Optimizer rule",
-    "Parser error",
-    "Schema error",
-];
-
-/// The Lance writer feature flag of a version that a batch holds. No Lance knows it, so all refuse
-/// to build on that version, and name the flags in their refusal.
-pub const HELD_FLAG: u64 = 1 << 62;
-/// The same for a version that nothing may follow, because its rows are being moved elsewhere.
-pub const SEALED_FLAG: u64 = 1 << 61;
 
 /// Why a request failed. It is `Clone` because one probe or commit answers many requests.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -68,7 +47,7 @@ pub enum Error {
     #[error("{0}")]
     WrongMethod(String),
     #[error("{0}")]
-    Conflict(String),
+    Conflict(Conflict),
     #[error("{0}")]
     Denied(String),
     #[error("{0}")]
@@ -92,6 +71,22 @@ pub enum Error {
     BranchExists(String),
 }
 
+/// The kinds of code 14 that code branches on.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Conflict {
+    /// The work was based on a version that is no longer the head, and can be done again.
+    #[error("another writer changed the table first; try again")]
+    StaleBase,
+    #[error("a batch is being committed to this table; try again")]
+    BatchInProgress,
+    #[error("a partition is being moved to the newest spec; try again")]
+    Sealed,
+    #[error("the namespace's schema or spec is being changed; try again")]
+    LayoutChanging,
+    #[error("{0}")]
+    Other(String),
+}
+
 impl Error {
     pub fn invalid(message: impl Display) -> Self {
         Self::InvalidInput(message.to_string())
@@ -110,24 +105,13 @@ impl Error {
         }
     }
 
-    pub fn held() -> Self {
-        Self::Conflict("a batch is being committed to this table; try again".into())
-    }
-
-    pub fn sealed() -> Self {
-        Self::Conflict("a partition is being moved to the newest spec; try again".into())
-    }
-
-    pub fn reshaping() -> Self {
-        Self::Conflict("the namespace's schema or spec is being changed; try again".into())
-    }
-
-    pub fn overtaken() -> Self {
-        Self::Conflict("another writer changed the table first; try again".into())
+    /// A conflict that the caller may try again after, and that no code here tells from others.
+    pub fn conflict(message: impl Display) -> Self {
+        Self::Conflict(Conflict::Other(message.to_string()))
     }
 
     /// Whether a commit that failed in this way may have landed all the same.
-    pub fn leaves_doubt(&self) -> bool {
+    pub fn is_outcome_unknown(&self) -> bool {
         matches!(self, Self::Unavailable(_) | Self::Internal(_))
     }
 
@@ -176,7 +160,7 @@ impl Error {
     }
 
     /// Classifies a foreign error by the first cause in its chain that says what went wrong.
-    fn from_cause(cause: &(dyn std::error::Error + 'static)) -> Option<Self> {
+    pub fn from_cause(cause: &(dyn std::error::Error + 'static)) -> Option<Self> {
         std::iter::successors(Some(cause), |cause| cause.source()).find_map(|cause| {
             if let Some(ours) = cause.downcast_ref::<Self>() {
                 return Some(ours.clone());
@@ -186,70 +170,11 @@ impl Error {
             Some(inner.unwrap_or_else(|| Self::Unavailable(error.to_string())))
         })
     }
-
-    fn from_lance(error: &lance::Error) -> Self {
-        use lance::Error as Lance;
-
-        if let Some(known) = Self::from_cause(error) {
-            return known;
-        }
-        let message = without_source_locations(&error.to_string());
-        match error {
-            Lance::Shared { source } => Self::from_lance(source),
-            Lance::InvalidInput { .. } | Lance::InvalidRef { .. } | Lance::Unprocessable { .. } => {
-                Self::InvalidInput(message)
-            }
-            Lance::SchemaMismatch { .. } | Lance::Schema { .. } => Self::SchemaMismatch(message),
-            Lance::FieldNotFound { .. } => Self::ColumnNotFound(message),
-            Lance::VersionNotFound { .. } => Self::VersionNotFound(message),
-            Lance::NotSupported { .. } if names_flag(&message, HELD_FLAG) => Self::held(),
-            Lance::NotSupported { .. } if names_flag(&message, SEALED_FLAG) => Self::sealed(),
-            Lance::NotSupported { .. } => Self::Unsupported(message),
-            Lance::CommitConflict { .. }
-            | Lance::RetryableCommitConflict { .. }
-            | Lance::IncompatibleTransaction { .. }
-            | Lance::TooMuchWriteContention { .. } => Self::overtaken(),
-            Lance::CorruptFile { .. } | Lance::NotFound { .. } => {
-                tracing::warn!(cause = message, "a dataset is damaged");
-                Self::InvalidState(
-                    "a file of the table is missing or damaged; the server's log names it".into(),
-                )
-            }
-            Lance::Timeout { .. } => Self::Unavailable(message),
-            _ if CAUSED_BY_VALUES.iter().any(|kind| message.contains(kind)) => {
-                Self::InvalidInput(message)
-            }
-            _ => Self::Internal(message),
-        }
-    }
-}
-
-fn names_flag(message: &str, flag: u64) -> bool {
-    let flags = message.rsplit_once("Flags: ").map(|(_, flags)| flags.parse::<u64>());
-    matches!(flags, Some(Ok(flags)) if flags & flag != 0)
-}
-
-/// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.
-pub fn without_source_locations(message: &str) -> String {
-    let kept: Vec<&str> = message.split(", ").filter(|part| !part.contains(".rs:")).collect();
-    kept.join(", ")
-}
-
-impl From<lance::Error> for Error {
-    fn from(error: lance::Error) -> Self {
-        Self::from_lance(&error)
-    }
 }
 
 impl From<object_store::Error> for Error {
     fn from(error: object_store::Error) -> Self {
         Self::from_cause(&error).unwrap_or_else(|| Self::Unavailable(error.to_string()))
-    }
-}
-
-impl From<DataFusionError> for Error {
-    fn from(error: DataFusionError) -> Self {
-        Self::from_cause(&error).unwrap_or_else(|| lance::Error::from(error).into())
     }
 }
 
@@ -262,29 +187,5 @@ impl From<ArrowError> for Error {
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::internal(error)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lance_messages_lose_their_source_locations() {
-        let error = Error::from(lance::Error::invalid_input("k must be positive, not 0"));
-        let expected = "Invalid user input: k must be positive, not 0";
-        assert_eq!(error, Error::invalid(expected));
-    }
-
-    #[test]
-    fn storage_causes_stay_out_of_replies() {
-        let cause = object_store::Error::Generic {
-            store: "S3",
-            source: "http://storage.internal refused".into(),
-        };
-        let error = Error::from(lance::Error::from(cause));
-        assert_eq!(error.code_and_status(), (17, 503));
-        assert!(error.to_string().contains("storage.internal"));
-        assert!(!error.public_message().contains("storage.internal"));
     }
 }

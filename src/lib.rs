@@ -12,6 +12,7 @@ mod context;
 mod data;
 mod dataset;
 mod error;
+mod format;
 #[cfg(test)]
 mod fuzz;
 mod http;

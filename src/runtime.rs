@@ -4,9 +4,11 @@
 
 use std::sync::LazyLock;
 
+use futures::{StreamExt, TryStreamExt, stream};
 use thread_priority::{ThreadPriority, ThreadPriorityValue};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Error, Result};
@@ -38,7 +40,7 @@ fn start(builder: &mut Builder) -> Result<Runtime> {
 }
 
 /// Runs a build or a rewrite in its turn. Work that was admitted goes on if the caller leaves.
-pub async fn heavy<T: Send + 'static>(
+pub async fn run_heavy<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let admitted = ADMITTED.try_acquire().map_err(|_| {
@@ -55,8 +57,37 @@ pub async fn heavy<T: Send + 'static>(
 }
 
 /// Starts reading rows. That stops when the handle is dropped.
-pub fn reading<T: Send + 'static>(
+pub fn spawn_query<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<AbortOnDropHandle<T>> {
     Ok(AbortOnDropHandle::new(QUERIES.as_ref().map_err(Clone::clone)?.spawn(Box::pin(work))))
+}
+
+/// How many datasets one request works on at a time.
+pub const MAX_CONCURRENCY: usize = 16;
+
+/// Runs work on several items at a time, and gives the results in order or the first failure.
+pub async fn try_map_concurrently<I, T, F>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> F,
+) -> Result<Vec<T>>
+where
+    F: Future<Output = Result<T>>,
+{
+    let tasks: Vec<_> = items.into_iter().map(|item| Box::pin(work(item))).collect();
+    stream::iter(tasks).buffered(MAX_CONCURRENCY).try_collect().await
+}
+
+/// Runs every task to its end, so that none is still writing when its failure is cleaned up.
+pub async fn join_all_without_cancelling<F: Future>(tasks: Vec<F>) -> Vec<F::Output> {
+    stream::iter(tasks).buffered(MAX_CONCURRENCY).collect().await
+}
+
+/// Runs work that computes for long between its waits on a thread of its own, where it holds up
+/// no request. Dropping the handle does not stop it.
+pub fn spawn_on_own_thread<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
+    let (runtime, work) = (tokio::runtime::Handle::current(), Box::pin(work));
+    tokio::task::spawn_blocking(move || runtime.block_on(work))
 }

@@ -17,6 +17,7 @@ use super::oidc::{self, Oidc, OidcOptions};
 use super::scope::{Proof, Scope};
 use super::tokens::{self, NewToken, Tokens};
 use crate::error::{Error, Result};
+use crate::format::KEYS_DIR;
 use crate::manifest::{Entry, Kind, Manifest, ManifestOptions, Snapshot};
 use crate::secret::Secret;
 use crate::storage::Storage;
@@ -52,7 +53,7 @@ impl Authenticator {
     ) -> Result<Self> {
         let options = ManifestOptions { max_staleness: MAX_REVOCATION_LAG, ..options.clone() };
         Ok(Self {
-            stored: Manifest::new(storage.state("keys"), options)?,
+            stored: Manifest::new(storage.state(KEYS_DIR), options)?,
             verified_keys: moka::sync::Cache::new(MAX_CACHED_KEYS),
             admin: Scope::new(KeyInfo::administrator(ADMIN_KEY_ID.into()), Proof::Key),
             admin_hash: admin_key.map(|key| hash(key.expose())),

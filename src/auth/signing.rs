@@ -11,6 +11,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use crate::error::{Error, Result};
+use crate::format::SIGNING_KEY_FILE;
 use crate::secret::Secret;
 use crate::storage::Storage;
 
@@ -32,7 +33,7 @@ pub async fn signing_key(
         let derived = mac.chain_update("pennon signing key").finalize();
         return Ok(hex::encode(derived.into_bytes()).into());
     }
-    let kept = match storage.state("signing-key").local_dir() {
+    let kept = match storage.state(SIGNING_KEY_FILE).local_dir() {
         Some(file) => tokio::task::spawn_blocking(move || read_or_create(&file, read_only)).await?,
         None => Err(io::Error::other("the root is a bucket")),
     };

@@ -12,116 +12,117 @@ use lance::dataset::NewColumnTransform;
 use lance_core::datatypes::Schema;
 use sha2::{Digest, Sha256};
 
-use super::handle::Part;
-use super::locations::Claim;
-use super::mount::{MOUNTED_AT, View};
-use super::partitions::require_room;
-use super::target::Target;
-use super::{Catalog, Properties};
+use super::Catalog;
+use super::drop::drop_entries_when;
+use super::handle::{TableHandle, pinned_at};
+use super::locations::{Claim, claim_location};
+use super::mount::NamespaceView;
+use super::partitions::{propose_partition, require_room};
+use super::properties::Properties;
+use super::target::{Target, plain_handle};
 use crate::auth::{Role, Scope};
-use crate::data::pinned_at;
-use crate::dataset::{self, Guard, Revision, RowMask, Shard};
+use crate::dataset::{
+    self, CommitConditions, MaskedDataset, PendingCommit, Revision, RowMask, WriteMode,
+};
 use crate::error::{Error, Result};
+use crate::format::{ADOPTED_KEY, ANCHOR_PREFIX, MOUNTED_AT_KEY, RELEASED_KEY};
 use crate::id::{DELIMITER, Id};
 use crate::manifest::{Edit, Entry, Snapshot};
 use crate::partition::{self, Layout, tree};
 
-const ANCHOR: &str = "_pennon_adopted_";
-/// In a mounted manifest's metadata: the anchors of partitions that have been removed.
-const RELEASED: &str = "pennon.released";
-
 /// A dataset that may be adopted. Nothing of it has been changed yet.
 pub struct Adoptee {
-    part: Part,
+    handle: TableHandle,
     pub dataset: Arc<Dataset>,
     claim: Claim,
     anchor: Entry,
 }
 
 pub fn is_anchor(row: &Entry) -> bool {
-    row.name().starts_with(ANCHOR) && row.property(ANCHOR).is_some()
+    row.name().starts_with(ANCHOR_PREFIX) && row.property(ANCHOR_PREFIX).is_some()
 }
 
 fn anchor_id(namespace: &str, uri: &str) -> String {
-    format!("{namespace}{DELIMITER}{ANCHOR}{}", hex::encode(Sha256::digest(uri)))
+    format!("{namespace}{DELIMITER}{ANCHOR_PREFIX}{}", hex::encode(Sha256::digest(uri)))
 }
 
-impl Catalog {
-    pub async fn adoptee(
-        &self,
-        scope: &Scope,
-        id: &Id,
-        namespace: &str,
-        location: &str,
-    ) -> Result<Adoptee> {
-        let claim = self.claim(scope, id, location).await?;
-        let part = self.plain_part(Entry::table(namespace, &claim.stored), Role::Admin)?;
-        let anchor = Entry::table(&anchor_id(namespace, &part.location.uri()), &claim.stored);
-        let anchor = anchor.with_properties(&[(ANCHOR.into(), "true".into())].into());
-        let dataset = part.open(&Revision::default()).await?.ok_or_else(|| {
-            Error::invalid(format!("there is no Lance dataset at {location:?}; name one to adopt"))
-        })?;
-        let adoptee = Adoptee { part, dataset, claim, anchor };
-        adoptee.require_free(&*self.manifest().latest().await?).map(|()| adoptee)
-    }
+pub async fn open_adoptee(
+    catalog: &Catalog,
+    scope: &Scope,
+    id: &Id,
+    namespace: &str,
+    location: &str,
+) -> Result<Adoptee> {
+    let claim = claim_location(catalog, scope, id, location).await?;
+    let handle = plain_handle(catalog, Entry::table(namespace, &claim.stored), Role::Admin)?;
+    let anchor = Entry::table(&anchor_id(namespace, &handle.location.uri()), &claim.stored);
+    let anchor = anchor.with_properties(&[(ANCHOR_PREFIX.into(), "true".into())].into());
+    let dataset = handle.open(&Revision::default()).await?.ok_or_else(|| {
+        Error::invalid(format!("there is no Lance dataset at {location:?}; name one to adopt"))
+    })?;
+    let adoptee = Adoptee { handle, dataset, claim, anchor };
+    adoptee.require_free(&*catalog.manifest().latest().await?).map(|()| adoptee)
+}
 
-    /// Removes partitions with their files: `at_once`, or after the sweeper's grace. `finish` is
-    /// told their number, and makes further edits in the same commit.
-    pub async fn remove_partitions(
-        self: &Arc<Self>,
-        view: &View,
-        choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
-        finish: impl Fn(&mut Edit, usize) -> Result<()> + Send + Sync + 'static,
-        at_once: bool,
-    ) -> Result<Vec<Entry>> {
-        let finish = move |edit: &mut Edit, rows: &[Entry]| {
-            let mut released = released(edit);
-            for row in rows {
-                tree::prune(edit, row.id());
-                let uri = row.location().filter(|location| location.contains("://"));
-                released.extend(
-                    edit.metadata().get(MOUNTED_AT).zip(uri).map(|(id, uri)| anchor_id(id, uri)),
-                );
-            }
-            set_released(edit, &released);
-            edit.exclude_stock_writers();
-            edit.purge();
-            finish(edit, rows.len())
-        };
-        let rows = self.remove_rows(&view.manifest, choose, finish, at_once).await?;
-        self.release_adopted(&view.refreshed().await?, at_once).await.map(|()| rows)
-    }
-
-    /// Removes the anchors of removed partitions, and with them their files.
-    pub async fn release_adopted(self: &Arc<Self>, view: &View, at_once: bool) -> Result<()> {
-        let anchors = released(&view.snapshot);
-        if anchors.is_empty() {
-            return Ok(());
+/// Removes partitions with their files: `at_once`, or after the sweeper's grace. `finish` is
+/// told their number, and makes further edits in the same commit.
+pub async fn remove_partitions(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
+    finish: impl Fn(&mut Edit, usize) -> Result<()> + Send + Sync + 'static,
+    at_once: bool,
+) -> Result<Vec<Entry>> {
+    let finish = move |edit: &mut Edit, rows: &[Entry]| {
+        let mut released = released(edit);
+        for row in rows {
+            tree::prune(edit, row.id());
+            let uri = row.location().filter(|location| location.contains("://"));
+            released.extend(
+                edit.metadata().get(MOUNTED_AT_KEY).zip(uri).map(|(id, uri)| anchor_id(id, uri)),
+            );
         }
-        let doomed = anchors.clone();
-        let choose = move |root: &Snapshot| {
-            Ok(doomed.iter().filter_map(|id| root.get(id).cloned()).collect())
-        };
-        self.remove_rows(self.manifest(), choose, |_, _| Ok(()), at_once).await?;
-        let clear = view.manifest.commit(move |edit| {
-            let mut rest = released(edit);
-            rest.retain(|id| !anchors.contains(id));
-            set_released(edit, &rest);
-            Ok(())
-        });
-        clear.await
+        set_released(edit, &released);
+        edit.exclude_stock_writers();
+        edit.purge();
+        finish(edit, rows.len())
+    };
+    let rows = drop_entries_when(catalog, &view.manifest, choose, finish, at_once).await?;
+    release_adopted(catalog, &view.refreshed().await?, at_once).await.map(|()| rows)
+}
+
+/// Removes the anchors of removed partitions, and with them their files.
+pub async fn release_adopted(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    at_once: bool,
+) -> Result<()> {
+    let anchors = released(&view.snapshot);
+    if anchors.is_empty() {
+        return Ok(());
     }
+    let doomed = anchors.clone();
+    let choose =
+        move |root: &Snapshot| Ok(doomed.iter().filter_map(|id| root.get(id).cloned()).collect());
+    drop_entries_when(catalog, catalog.manifest(), choose, |_, _| Ok(()), at_once).await?;
+    let clear = view.manifest.commit(move |edit| {
+        let mut rest = released(edit);
+        rest.retain(|id| !anchors.contains(id));
+        set_released(edit, &rest);
+        Ok(())
+    });
+    clear.await
 }
 
 fn released(snapshot: &Snapshot) -> Vec<String> {
-    let text = snapshot.metadata().get(RELEASED);
+    let text = snapshot.metadata().get(RELEASED_KEY);
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 fn set_released(edit: &mut Edit, anchors: &[String]) {
     match anchors {
-        [] => edit.remove_metadata(RELEASED),
-        _ => edit.set_metadata(RELEASED, &serde_json::json!(anchors).to_string()),
+        [] => edit.remove_metadata(RELEASED_KEY),
+        _ => edit.set_metadata(RELEASED_KEY, &serde_json::json!(anchors).to_string()),
     }
 }
 
@@ -129,6 +130,20 @@ impl Adoptee {
     /// An anchor of its own is left from an attempt that was cut short.
     fn require_free(&self, root: &Snapshot) -> Result<()> {
         if root.get(self.anchor.id()).is_some() { Ok(()) } else { self.claim.check(root) }
+    }
+
+    async fn merge_wal(&self) -> Result<()> {
+        let store = self.handle.store()?;
+        loop {
+            let head = self.handle.written(&Revision::default()).await?;
+            let mut pending =
+                PendingCommit::new(store.clone(), Some(head.clone()), WriteMode::Append);
+            pending.guard.exact = true;
+            if !Box::pin(dataset::stage_wal(&store, &head, &mut pending)).await? {
+                return Ok(());
+            }
+            Box::pin(pending.commit()).await?;
+        }
     }
 
     pub fn anchor(&self, root: &mut Edit) -> Result<()> {
@@ -158,20 +173,21 @@ impl Adoptee {
     /// Merges the dataset's log, and gives it the columns and field ids of `layout`. Gives its version.
     pub async fn fit(&self, layout: &Layout) -> Result<u64> {
         let lacking = self.lacking(&layout.schema)?;
-        self.part.merge_log().await?;
-        let head = self.part.written(&Revision::default()).await?;
+        self.merge_wal().await?;
+        let head = self.handle.written(&Revision::default()).await?;
         if dataset::difference(head.schema(), &layout.schema).is_none() {
             return Ok(head.version_id());
         }
-        let guard = Guard {
+        let guard = CommitConditions {
             schema: Some(layout.schema.clone()),
             renumbers: true,
             exact: true,
-            ..Guard::default()
+            ..CommitConditions::default()
         };
-        let mut dataset = self.part.table()?.guarded(&head, &guard).await?;
+        let mut dataset =
+            dataset::open_with_conditions(&*self.handle.store()?, &head, &guard).await?;
         if lacking.fields.is_empty() {
-            dataset.update_config([("pennon.adopted", "true")]).await?;
+            dataset.update_config([(ADOPTED_KEY, "true")]).await?;
         } else {
             let added =
                 dataset.add_columns(NewColumnTransform::AllNulls(lacking.into()), None, None);
@@ -188,7 +204,7 @@ impl Adoptee {
         (spec, values): (u32, &[datafusion::scalar::ScalarValue]),
         version: u64,
     ) -> Result<Entry> {
-        let (spec, uri) = (layout.spec(spec)?, self.part.location.uri());
+        let (spec, uri) = (layout.spec(spec)?, self.handle.location.uri());
         if edit.table_at(&uri).is_some() {
             return Err(Error::invalid("that dataset is a partition of this namespace already"));
         }
@@ -214,19 +230,19 @@ impl Adoptee {
                 other.name()
             )));
         }
-        self.part.merge_log().await?;
-        let shard = Shard::whole(self.part.written(&Revision::default()).await?);
+        self.merge_wal().await?;
+        let masked = MaskedDataset::whole(self.handle.written(&Revision::default()).await?);
         let only_keys = |schema: ArrowSchema| {
             Arc::new(ArrowSchema::new(
                 schema.fields.iter().filter(|it| is_key(it.name())).cloned().collect::<Vec<_>>(),
             ))
         };
         let (present, all) =
-            (only_keys(shard.dataset.schema().into()), only_keys((&layout.schema).into()));
+            (only_keys(masked.dataset.schema().into()), only_keys((&layout.schema).into()));
         if present.fields.is_empty() {
             return Ok(());
         }
-        let mut batches = shard.pick(shard.dataset.scan(), None, is_key).await?;
+        let mut batches = masked.pick(masked.dataset.scan(), None, is_key).await?;
         while let Some(batch) = batches.try_next().await? {
             let batch = dataset::stored_columns(&batch, &present)?;
             partition::admit(layout, &all, selection, &batch, &target.catalog.limits).map_err(|_| {
@@ -237,50 +253,47 @@ impl Adoptee {
     }
 }
 
-impl Target {
-    /// RegisterTable at a full selector.
-    pub async fn adopt(
-        &self,
-        scope: &Scope,
-        location: &str,
-        properties: Properties,
-    ) -> Result<Part> {
-        let (catalog, partitioned) = (&self.catalog, self.for_writing()?);
-        let (view, values) = (&partitioned.view, partitioned.full(&self.id, self.role)?);
-        let exists = Error::TableExists(self.id.to_string());
-        if tree::get(&view.snapshot, &view.layout.newest, &values)?.is_some() {
-            return Err(exists);
-        }
-        catalog.propose(view, &values)?;
-        let namespace = view.snapshot.metadata().get(MOUNTED_AT);
-        let adoptee =
-            catalog.adoptee(scope, &self.id, namespace.map_or("", |id| id), location).await?;
-        let adoptee = Arc::new(adoptee);
-        adoptee.require_rows_of(self).await?;
-        let version = adoptee.fit(&view.layout).await?;
-        if namespace.is_some() {
-            let adoptee = adoptee.clone();
-            catalog.manifest().commit(move |root| adoptee.anchor(root)).await?;
-        }
-
-        let (layout, own, new, limits) =
-            (view.layout.clone(), values.clone(), adoptee.clone(), catalog.limits);
-        let put = view.manifest.commit(move |edit| {
-            if tree::get(edit, &layout.newest, &own)?.is_some() {
-                return Err(exists.clone());
-            }
-            let row = new
-                .put(edit, &layout, (layout.newest.id, &own), version)?
-                .with_properties(&properties);
-            edit.put(row.clone())?;
-            require_room(edit, &layout, &limits).map(|()| row)
-        });
-        let outcome = put.await;
-        if outcome.as_ref().is_err_and(|error| !error.leaves_doubt())
-            && view.manifest.latest().await?.table_at(&adoptee.part.location.uri()).is_none()
-        {
-            catalog.manifest().commit(move |root| Ok(root.remove(adoptee.anchor.id()))).await?;
-        }
-        self.part_for(values, &outcome?)
+/// RegisterTable at a full selector.
+pub async fn adopt(
+    target: &Target,
+    scope: &Scope,
+    location: &str,
+    properties: Properties,
+) -> Result<TableHandle> {
+    let (catalog, partitioned) = (&target.catalog, target.for_writing()?);
+    let (view, values) = (&partitioned.view, partitioned.full(&target.id, target.role)?);
+    let exists = Error::TableExists(target.id.to_string());
+    if tree::get(&view.snapshot, &view.layout.newest, &values)?.is_some() {
+        return Err(exists);
     }
+    propose_partition(&catalog, view, &values)?;
+    let namespace = view.snapshot.metadata().get(MOUNTED_AT_KEY);
+    let adoptee =
+        open_adoptee(&catalog, scope, &target.id, namespace.map_or("", |id| id), location).await?;
+    let adoptee = Arc::new(adoptee);
+    adoptee.require_rows_of(target).await?;
+    let version = adoptee.fit(&view.layout).await?;
+    if namespace.is_some() {
+        let adoptee = adoptee.clone();
+        catalog.manifest().commit(move |root| adoptee.anchor(root)).await?;
+    }
+
+    let (layout, own, new, limits) =
+        (view.layout.clone(), values.clone(), adoptee.clone(), catalog.limits);
+    let put = view.manifest.commit(move |edit| {
+        if tree::get(edit, &layout.newest, &own)?.is_some() {
+            return Err(exists.clone());
+        }
+        let row =
+            new.put(edit, &layout, (layout.newest.id, &own), version)?.with_properties(&properties);
+        edit.put(row.clone())?;
+        require_room(edit, &layout, &limits).map(|()| row)
+    });
+    let outcome = put.await;
+    if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown())
+        && view.manifest.latest().await?.table_at(&adoptee.handle.location.uri()).is_none()
+    {
+        catalog.manifest().commit(move |root| Ok(root.remove(adoptee.anchor.id()))).await?;
+    }
+    target.handle_for(values, &outcome?)
 }

@@ -2,47 +2,47 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use datafusion::scalar::ScalarValue;
 use lance::Dataset;
 use lance_core::datatypes::Schema;
 
-use super::mount::View;
-use super::{Properties, shown_properties};
+use super::mount::NamespaceView;
+use super::properties::{Properties, shown_properties};
 use crate::auth::Role;
-use crate::dataset::{self, Revision, RowMask, Shard, Table, Tables};
-use crate::error::{Error, Result};
+use crate::dataset::{
+    self, CommitConditions, DatasetCache, DatasetStore, MaskedDataset, Revision, RowMask,
+};
+use crate::error::{Conflict, Error, Result};
+use crate::format::{RESHAPED_KEY, UNPUBLISHED_KEY};
 use crate::id::DELIMITER;
-use crate::manifest::Entry;
+use crate::manifest::{Edit, Entry, Snapshot};
 use crate::partition::{Layout, Partition, RowFilter};
 use crate::storage::Location;
 
 pub const READ_VERSION: &str = "read_version";
-/// In a partition's config: the id of the last change of schema, and the version before it.
-pub const RESHAPED: &str = "pennon.reshaped";
-/// In a partition's config: the ranges of versions that atomic requests made and never published.
-pub const UNPUBLISHED: &str = "pennon.unpublished";
 
 #[derive(Clone)]
-pub struct Part {
+pub struct TableHandle {
     pub entry: Entry,
     pub location: Location,
     /// The caller's role over every row, or `None` if the dataset is wider than the grant.
     pub role: Option<Role>,
     /// What the selected rows pass, unless all rows are selected.
     pub filter: Option<RowFilter>,
-    pub home: Option<Home>,
-    pub tables: Tables,
+    pub partition_of: Option<PartitionOf>,
+    pub datasets: DatasetCache,
 }
 
 /// Where a partition lies in its namespace.
 #[derive(Clone)]
-pub struct Home {
-    pub view: View,
+pub struct PartitionOf {
+    pub view: NamespaceView,
     pub spec: u32,
     pub values: Vec<ScalarValue>,
 }
 
-impl Part {
+impl TableHandle {
     pub fn location(&self) -> &Location {
         &self.location
     }
@@ -57,7 +57,7 @@ impl Part {
     }
 
     pub fn layout(&self) -> Option<&Arc<Layout>> {
-        self.home.as_ref().map(|home| &home.view.layout)
+        self.partition_of.as_ref().map(|partition_of| &partition_of.view.layout)
     }
 
     /// The schema that every new version must have, if this is a partition.
@@ -65,10 +65,14 @@ impl Part {
         self.layout().map(|layout| &layout.schema)
     }
 
-    pub fn partition(&self) -> Result<(&View, Partition<'_>)> {
-        let home = self.home.as_ref().ok_or_else(|| Error::internal("not a partition"))?;
-        let spec = home.view.layout.spec(home.spec)?;
-        Ok((&home.view, Partition { spec, values: home.values.clone(), entry: &self.entry }))
+    pub fn partition(&self) -> Result<(&NamespaceView, Partition<'_>)> {
+        let partition_of =
+            self.partition_of.as_ref().ok_or_else(|| Error::internal("not a partition"))?;
+        let spec = partition_of.view.layout.spec(partition_of.spec)?;
+        Ok((
+            &partition_of.view,
+            Partition { spec, values: partition_of.values.clone(), entry: &self.entry },
+        ))
     }
 
     /// The segments that name this partition, as one text.
@@ -82,7 +86,9 @@ impl Part {
     }
 
     pub fn is_of_older_spec(&self) -> bool {
-        self.home.as_ref().is_some_and(|home| home.spec != home.view.layout.newest.id)
+        self.partition_of
+            .as_ref()
+            .is_some_and(|partition_of| partition_of.spec != partition_of.view.layout.newest.id)
     }
 
     /// The state that the manifest tells readers to see; the latest unless it is pinned.
@@ -114,15 +120,15 @@ impl Part {
         (self.is_atomic() || self.pinned().is_latest()).then_some(()).ok_or_else(refusal)
     }
 
-    pub fn table(&self) -> Result<Arc<Table>> {
-        self.tables.at(&self.location)
+    pub fn store(&self) -> Result<Arc<DatasetStore>> {
+        self.datasets.at(&self.location)
     }
 
     /// The last published version, whatever its schema.
     pub async fn head(&self) -> Result<Option<Arc<Dataset>>> {
         match self.pinned() {
             pin if pin.is_latest() && self.is_atomic() => Ok(None),
-            pin => self.table()?.open(&pin).await,
+            pin => dataset::open_revision(&*self.store()?, &pin).await,
         }
     }
 
@@ -134,7 +140,7 @@ impl Part {
             {
                 return Err(revision.not_found());
             }
-            return self.table()?.open(revision).await;
+            return dataset::open_revision(&*self.store()?, revision).await;
         }
         let Some(head) = self.head().await? else {
             return Ok(None);
@@ -146,7 +152,8 @@ impl Part {
         let Some((_, before)) = reshaped(&head) else {
             return Err(refusal);
         };
-        let before = self.table()?.open(&Revision::at(before)).await.ok().flatten();
+        let before =
+            dataset::open_revision(&*self.store()?, &Revision::at(before)).await.ok().flatten();
         before.filter(|it| self.require_schema(it).is_ok()).map(Some).ok_or(refusal)
     }
 
@@ -179,22 +186,54 @@ impl Part {
     }
 
     /// Opens the selected rows for reading.
-    pub async fn read(&self, revision: &Revision) -> Result<Option<Shard>> {
+    pub async fn read(&self, revision: &Revision) -> Result<Option<MaskedDataset>> {
         let Some(dataset) = self.open(revision).await? else {
             return Ok(None);
         };
         if revision.is_latest() {
-            self.table()?.require_merged_log(&dataset).await?;
+            dataset::require_merged_wal(&*self.store()?, &dataset).await?;
         }
-        Ok(Some(self.shard(dataset)))
+        Ok(Some(self.masked(dataset)))
     }
 
     pub fn mask(&self) -> Option<Arc<dyn RowMask>> {
         self.filter.clone().map(|filter| Arc::new(filter) as Arc<dyn RowMask>)
     }
 
-    pub fn shard(&self, dataset: Arc<Dataset>) -> Shard {
-        Shard { dataset, mask: self.mask() }
+    pub fn masked(&self, dataset: Arc<Dataset>) -> MaskedDataset {
+        MaskedDataset { dataset, mask: self.mask() }
+    }
+
+    pub fn guard(&self, exact: bool) -> CommitConditions {
+        CommitConditions {
+            schema: self.required_schema().cloned(),
+            exact,
+            ..CommitConditions::default()
+        }
+    }
+
+    /// Refuses a version that takes no ordinary change.
+    pub fn require_changeable(&self, dataset: &Dataset) -> Result<()> {
+        self.require_unpinned()?;
+        let refusal = |own| {
+            if reshaped(dataset).is_some() {
+                Error::Conflict(Conflict::LayoutChanging)
+            } else {
+                own
+            }
+        };
+        self.require_schema(dataset).map_err(refusal)
+    }
+
+    /// This dataset as the latest manifest has it, with all its rows.
+    pub async fn refreshed(&self) -> Result<Self> {
+        let mut handle = Self { filter: None, ..self.clone() };
+        if let Some(partition_of) = &mut handle.partition_of {
+            partition_of.view = partition_of.view.refreshed().await?;
+            let row = require_unchanged(&partition_of.view.snapshot, &self.entry);
+            handle.entry = row.map_err(|_| dropped())?.clone();
+        }
+        Ok(handle)
     }
 }
 
@@ -203,15 +242,36 @@ pub fn read_version(entry: &Entry) -> Option<u64> {
 }
 
 pub fn reshaped(dataset: &Dataset) -> Option<(&str, u64)> {
-    let (id, before) = dataset.config().get(RESHAPED)?.split_once(' ')?;
+    let (id, before) = dataset.config().get(RESHAPED_KEY)?.split_once(' ')?;
     Some((id, before.parse().ok()?))
 }
 
 pub fn unpublished(dataset: &Dataset) -> Vec<(u64, u64)> {
-    let noted = dataset.config().get(UNPUBLISHED);
+    let noted = dataset.config().get(UNPUBLISHED_KEY);
     noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 pub fn only_declared() -> Error {
     Error::InvalidState("the table is only declared; write rows to it first".into())
+}
+
+pub fn dropped() -> Error {
+    Error::conflict("the table was dropped during this write")
+}
+
+pub fn pinned_at(edit: &mut Edit, row: Entry, version: Option<u64>) -> Result<Entry> {
+    edit.add_column(READ_VERSION, DataType::UInt64)?;
+    Ok(row.with_column(READ_VERSION, version.into()))
+}
+
+/// Checks that a row read before the commit still stands for the same dataset.
+pub fn require_unchanged<'a>(manifest: &'a Snapshot, known: &Entry) -> Result<&'a Entry> {
+    match manifest.get(known.id()) {
+        Some(row) if row.location() == known.location() => Ok(row),
+        Some(_) => Err(Error::conflict(format!(
+            "table {:?} was replaced meanwhile; try again",
+            known.id()
+        ))),
+        None => Err(Error::TableNotFound(known.id().into())),
+    }
 }

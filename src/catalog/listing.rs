@@ -7,15 +7,18 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Catalog;
 use super::adoption::is_anchor;
-use super::mount::{MOUNT, View};
-use super::resolve::{Place, require_namespace};
+use super::browse::browse;
+use super::mount::NamespaceView;
+use super::resolve::{Resolved, grants_on, require_namespace, resolve_id};
+use super::v1_tables::list_v1_tables;
 use crate::auth::{Role, Scope};
 use crate::error::Result;
+use crate::format::MOUNT_KEY;
 use crate::id::{DELIMITER, Id, segments_of};
 use crate::manifest::{Entry, Kind, Snapshot};
 use crate::page::{Page, Paging, bad_token};
 use crate::partition::{Layout, Selection, Selector};
-use crate::query::FAN_OUT;
+use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
 /// A table in a list. Its location is worked out only if the list must look at its files.
@@ -29,126 +32,125 @@ struct Listed {
 /// (none for V1 folders), its row of the root manifest, and its selector if it is a partition.
 type Position = (Option<String>, String, String);
 
-impl Catalog {
-    pub async fn list_namespaces(
-        &self,
-        scope: &Scope,
-        id: &Id,
-        paging: &Paging,
-    ) -> Result<Page<String>> {
-        let root = match self.place(scope, id, Role::Reader).await? {
-            Place::Plain(root) => root,
-            Place::Partitioned(mounted) => {
-                return Ok(self
-                    .browse(scope, id, &mounted, Kind::Namespace, paging)?
-                    .map(|(name, _)| name));
-            }
-        };
-        let object_id = open_for_listing(id, &root)?;
-        let visible = |row: &&Entry| scope.can_browse(&segments_of(row.id()));
-        let rows = root.children(&object_id, Kind::Namespace, paging.after()).filter(visible);
-        Ok(paging.cut(rows.map(|row| row.name().to_owned()), String::clone))
-    }
-
-    pub async fn list_tables(
-        &self,
-        scope: &Scope,
-        id: &Id,
-        paging: &Paging,
-        include_declared: bool,
-    ) -> Result<Page<String>> {
-        let root = match self.place(scope, id, Role::Reader).await? {
-            Place::Plain(root) => root,
-            Place::Partitioned(mounted) => {
-                let page = self.browse(scope, id, &mounted, Kind::Table, paging)?;
-                let base = mounted.view.manifest.root();
-                let page =
-                    page.map(|(name, part)| Listed { name, row: part.entry, base: base.clone() });
-                return self.names(page, include_declared).await;
-            }
-        };
-        let object_id = open_for_listing(id, &root)?;
-        let mut rows: Vec<Entry> = Vec::new();
-        if scope.role_in(id.segments()).is_some() {
-            rows.extend(
-                root.children(&object_id, Kind::Table, paging.after())
-                    .take(paging.wanted())
-                    .cloned(),
-            );
-            if id.is_root() {
-                rows.extend(self.folders_after(&root, paging.after(), paging.wanted()).await?);
-                rows.sort_by(|a, b| a.id().cmp(b.id()));
-            }
+pub async fn list_namespaces(
+    catalog: &Catalog,
+    scope: &Scope,
+    id: &Id,
+    paging: &Paging,
+) -> Result<Page<String>> {
+    let root = match resolve_id(catalog, scope, id, Role::Reader).await? {
+        Resolved::Plain(root) => root,
+        Resolved::Partitioned(mounted) => {
+            return Ok(browse(catalog, scope, id, &mounted, Kind::Namespace, paging)?
+                .map(|(name, _)| name));
         }
-        let page = paging.cut(rows, |row| row.name().to_owned());
-        if include_declared {
-            return Ok(page.map(|row| row.name().to_owned()));
+    };
+    let object_id = open_for_listing(id, &root)?;
+    let visible = |row: &&Entry| scope.can_browse(&segments_of(row.id()));
+    let rows = root.children(&object_id, Kind::Namespace, paging.after()).filter(visible);
+    Ok(paging.cut(rows.map(|row| row.name().to_owned()), String::clone))
+}
+
+pub async fn list_tables(
+    catalog: &Catalog,
+    scope: &Scope,
+    id: &Id,
+    paging: &Paging,
+    include_declared: bool,
+) -> Result<Page<String>> {
+    let root = match resolve_id(catalog, scope, id, Role::Reader).await? {
+        Resolved::Plain(root) => root,
+        Resolved::Partitioned(mounted) => {
+            let page = browse(catalog, scope, id, &mounted, Kind::Table, paging)?;
+            let base = mounted.view.manifest.root();
+            let page =
+                page.map(|(name, handle)| Listed { name, row: handle.entry, base: base.clone() });
+            return page_names(catalog, page, include_declared).await;
         }
-        self.names(page.map(|row| self.listed(row.name(), &row)), false).await
-    }
-
-    /// Every table and partition that the caller may read, by full id.
-    pub async fn list_all_tables(
-        &self,
-        scope: &Scope,
-        paging: &Paging,
-        include_declared: bool,
-    ) -> Result<Page<Vec<String>>> {
-        let after: Option<Position> =
-            paging.after().map(serde_json::from_str).transpose().map_err(|_| bad_token())?;
-        let root = self.manifest().snapshot().await?;
-        let mut walk =
-            Walk { catalog: self, scope, after, wanted: paging.wanted(), found: Vec::new() };
-        if Layout::is_recorded_in(root.metadata()) {
-            walk.partitions(None, "", &self.root.view(root)?)?;
-        } else {
-            walk.folders(&root).await?;
-            for start in widest_namespaces(scope) {
-                walk.below(&root, start).await?;
-            }
+    };
+    let object_id = open_for_listing(id, &root)?;
+    let mut rows: Vec<Entry> = Vec::new();
+    if scope.role_in(id.segments()).is_some() {
+        rows.extend(
+            root.children(&object_id, Kind::Table, paging.after()).take(paging.wanted()).cloned(),
+        );
+        if id.is_root() {
+            rows.extend(v1_tables_after(catalog, &root, paging.after(), paging.wanted()).await?);
+            rows.sort_by(|a, b| a.id().cmp(b.id()));
         }
-        let page = paging.cut(walk.found, |(position, _)| serde_json::json!(position).to_string());
-        let names = self.names(page.map(|(_, table)| table), include_declared).await?;
-        Ok(names.map(|id| segments_of(&id)))
     }
-
-    fn listed(&self, name: &str, row: &Entry) -> Listed {
-        Listed { name: name.to_owned(), row: row.clone(), base: self.storage.root().clone() }
+    let page = paging.cut(rows, |row| row.name().to_owned());
+    if include_declared {
+        return Ok(page.map(|row| row.name().to_owned()));
     }
+    page_names(catalog, page.map(|row| listed_table(catalog, row.name(), &row)), false).await
+}
 
-    async fn folders_after(
-        &self,
-        root: &Snapshot,
-        after: Option<&str>,
-        count: usize,
-    ) -> Result<Vec<Entry>> {
-        let names = self.folder_tables(root).await?;
-        let later = names.iter().skip(names.partition_point(|name| Some(name.as_str()) <= after));
-        let rows = later
-            .filter(|name| root.get(name).is_none())
-            .map(|name| Entry::table(name, &format!("{name}.lance")));
-        Ok(rows.take(count).collect())
-    }
-
-    /// The names on a page, which comes out short if tables that are only declared are left out.
-    async fn names(&self, page: Page<Listed>, include_declared: bool) -> Result<Page<String>> {
-        if include_declared {
-            return Ok(page.map(|table| table.name));
+/// Every table and partition that the caller may read, by full id.
+pub async fn list_all_tables(
+    catalog: &Catalog,
+    scope: &Scope,
+    paging: &Paging,
+    include_declared: bool,
+) -> Result<Page<Vec<String>>> {
+    let after: Option<Position> =
+        paging.after().map(serde_json::from_str).transpose().map_err(|_| bad_token())?;
+    let root = catalog.manifest().snapshot().await?;
+    let mut walk =
+        Walk { catalog: catalog, scope, after, wanted: paging.wanted(), found: Vec::new() };
+    if Layout::is_recorded_in(root.metadata()) {
+        walk.partitions(None, "", &catalog.root.view(root)?)?;
+    } else {
+        walk.folders(&root).await?;
+        for start in widest_namespaces(scope) {
+            walk.below(&root, start).await?;
         }
-        let checks: Vec<_> =
-            page.items.into_iter().map(|table| self.name_if_written(table)).collect();
-        let written: Vec<_> = stream::iter(checks).buffered(FAN_OUT).try_collect().await?;
-        Ok(Page { items: written.into_iter().flatten().collect(), token: page.token })
     }
+    let page = paging.cut(walk.found, |(position, _)| serde_json::json!(position).to_string());
+    let names = page_names(catalog, page.map(|(_, table)| table), include_declared).await?;
+    Ok(names.map(|id| segments_of(&id)))
+}
 
-    async fn name_if_written(&self, table: Listed) -> Result<Option<String>> {
-        let written = match self.location_of(&table.base, &table.row) {
-            Ok(location) => self.tables.at(&location)?.is_written().await?,
-            // It was registered, not declared, if it lies where this server may not look.
-            Err(_) => true,
-        };
-        Ok(written.then_some(table.name))
+fn listed_table(catalog: &Catalog, name: &str, row: &Entry) -> Listed {
+    Listed { name: name.to_owned(), row: row.clone(), base: catalog.storage.root().clone() }
+}
+
+async fn v1_tables_after(
+    catalog: &Catalog,
+    root: &Snapshot,
+    after: Option<&str>,
+    count: usize,
+) -> Result<Vec<Entry>> {
+    let names = list_v1_tables(catalog, root).await?;
+    let later = names.iter().skip(names.partition_point(|name| Some(name.as_str()) <= after));
+    let rows = later
+        .filter(|name| root.get(name).is_none())
+        .map(|name| Entry::table(name, &format!("{name}.lance")));
+    Ok(rows.take(count).collect())
+}
+
+/// The names on a page, which comes out short if tables that are only declared are left out.
+async fn page_names(
+    catalog: &Catalog,
+    page: Page<Listed>,
+    include_declared: bool,
+) -> Result<Page<String>> {
+    if include_declared {
+        return Ok(page.map(|table| table.name));
     }
+    let checks: Vec<_> =
+        page.items.into_iter().map(|table| name_if_written(catalog, table)).collect();
+    let written: Vec<_> = stream::iter(checks).buffered(MAX_CONCURRENCY).try_collect().await?;
+    Ok(Page { items: written.into_iter().flatten().collect(), token: page.token })
+}
+
+async fn name_if_written(catalog: &Catalog, table: Listed) -> Result<Option<String>> {
+    let written = match catalog.location_of(&table.base, &table.row) {
+        Ok(location) => catalog.datasets.at(&location)?.is_written().await?,
+        // It was registered, not declared, if it lies where this server may not look.
+        Err(_) => true,
+    };
+    Ok(written.then_some(table.name))
 }
 
 /// The object id of a plain namespace, which must exist.
@@ -181,10 +183,10 @@ impl Walk<'_> {
             after => after.as_ref().map(|(_, name, _)| name.as_str()),
         };
         if self.scope.role_in(&[]).is_some() {
-            for row in self.catalog.folders_after(root, after, self.wanted).await? {
+            for row in v1_tables_after(&self.catalog, root, after, self.wanted).await? {
                 self.found.push((
                     (None, row.id().into(), String::new()),
-                    self.catalog.listed(row.id(), &row),
+                    listed_table(&self.catalog, row.id(), &row),
                 ));
             }
         }
@@ -210,9 +212,9 @@ impl Walk<'_> {
                 && self.scope.role_in(&segments_of(parent)).is_some()
             {
                 let position = (Some(start.clone()), row.id().into(), String::new());
-                self.found.push((position, self.catalog.listed(row.id(), row)));
+                self.found.push((position, listed_table(&self.catalog, row.id(), row)));
             } else if let Some(folder) =
-                row.property(MOUNT).filter(|_| row.kind() == Kind::Namespace)
+                row.property(MOUNT_KEY).filter(|_| row.kind() == Kind::Namespace)
             {
                 self.partitions(Some(&start), row.id(), &self.catalog.view_of(&folder).await?)?;
             }
@@ -221,9 +223,14 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn partitions(&mut self, start: Option<&String>, namespace: &str, view: &View) -> Result<()> {
+    fn partitions(
+        &mut self,
+        start: Option<&String>,
+        namespace: &str,
+        view: &NamespaceView,
+    ) -> Result<()> {
         let path = segments_of(namespace);
-        let grants = self.catalog.granted(self.scope, &path, &view.layout, Role::Reader);
+        let grants = grants_on(&self.catalog, self.scope, &path, &view.layout, Role::Reader);
         let Some(selection) = Selection::new(Selector::default(), grants) else {
             return Ok(());
         };

@@ -6,54 +6,69 @@
 mod adoption;
 mod browse;
 mod drop;
+mod entries;
+mod evolve;
+mod folder_names;
 mod handle;
 mod listing;
 mod locations;
 mod mount;
 mod namespaces;
 mod partitions;
+mod properties;
 mod resolve;
 mod tables;
 mod target;
+mod task;
 mod tombstones;
+mod v1_cache;
 mod v1_tables;
+mod written;
 
-pub use adoption::is_anchor;
-pub use browse::PartitionInfo;
-pub use drop::postponed;
+pub use adoption::{is_anchor, release_adopted, remove_partitions};
+pub use browse::{PartitionInfo, list_partitions};
+pub use drop::{delete_folder, drop_entries, postponed, require_no_tombstone};
+pub use entries::{find_table, require_free, require_rowless, require_table, take_row};
+pub use evolve::{evolve, next_spec_id};
+pub use folder_names::{fresh_folder, is_drawn_at_random, v1_name};
 pub use handle::{
-    Part, READ_VERSION, RESHAPED, UNPUBLISHED, only_declared, read_version, reshaped, unpublished,
+    TableHandle, dropped, only_declared, pinned_at, read_version, require_unchanged, reshaped,
+    unpublished,
 };
-pub use locations::{Claim, fresh_folder};
-pub use mount::{MOUNT, View, is_mounted};
-pub use namespaces::DropBehavior;
-pub use resolve::Place;
-pub use tables::{Removed, require_free, require_unchanged, take_row};
-pub use target::{Partitioned, Target, across, each_to_its_end};
-pub use tombstones::{CredentialLife, Deletion, GRACE, is_drawn_at_random};
-pub use v1_tables::v1_name;
+pub use listing::{list_all_tables, list_namespaces, list_tables};
+pub use locations::{Claim, claim_location, is_live};
+pub use mount::{NamespaceView, is_mounted};
+pub use namespaces::{DropBehavior, create_namespace, describe_namespace, drop_namespace};
+pub use partitions::{create_partitions, propose_partition};
+pub use properties::{Properties, check_properties};
+pub use resolve::{Resolved, authorize_selector, check_grant, resolve_id};
+pub use tables::{
+    Removed, add_table, declare_table, deregister_table, describe_removed, register_table,
+    rename_table, root_for_row_change, set_properties, unused_v1_folder,
+};
+pub use target::{
+    Partitioned, Target, all_handles, partitioned_target, plain_handle, resolve_target,
+    selected_handles, system_target,
+};
+pub use task::{AlterSchema, Task, change_layout, moving, require_moving, require_none_moving};
+pub use tombstones::{CredentialLife, GRACE, Tombstone};
+pub use v1_tables::{hide_folder, list_v1_tables, show_folder};
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use self::mount::{Mount, Mounts};
-use self::tombstones::{CredentialLife, Deletions};
-use self::v1_tables::Folders;
-use crate::dataset::Tables;
+use self::tombstones::Tombstones;
+use self::v1_cache::V1Cache;
+use self::written::WrittenPartitions;
+use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
+use crate::format::STATE_DIR;
 use crate::limits::Limits;
-use crate::maintenance::{Upkeep, UpkeepOptions};
-use crate::manifest::{Entry, Manifest, ManifestOptions};
+use crate::manifest::{Entry, MANIFEST_DIR, Manifest, ManifestOptions};
 use crate::partition::FilterText;
 use crate::storage::{Location, Storage};
 
-/// Every replica keeps every row's properties in memory.
-const LARGEST_PROPERTIES: usize = 64 << 10;
-
 const CHECKED_VERSIONS: u64 = 65_536;
-pub const OWN_PROPERTIES: &str = "pennon.";
-
-pub type Properties = HashMap<String, String>;
 
 /// What to do when the thing to be created exists.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,14 +82,14 @@ pub struct Catalog {
     pub storage: Storage,
     pub root: Arc<Mount>,
     pub mounts: Mounts,
-    pub folders: Folders,
-    pub deletions: Deletions,
-    pub tables: Tables,
+    v1_cache: V1Cache,
+    pub tombstones: Tombstones,
+    pub datasets: DatasetCache,
     pub limits: Limits,
     pub read_only: bool,
-    pub upkeep: Upkeep,
+    pub written: WrittenPartitions,
     /// Whether a version of a partition, known by its time, has no row that passes a filter.
-    pub without_rows: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
+    without_rows: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
 }
 
 impl Catalog {
@@ -82,20 +97,19 @@ impl Catalog {
         storage: Storage,
         options: &ManifestOptions,
         credentials: CredentialLife,
-        tables: Tables,
+        datasets: DatasetCache,
         limits: Limits,
-        upkeep: UpkeepOptions,
     ) -> Result<Self> {
         Ok(Self {
             root: Arc::new(Mount::new(storage.root().clone(), options.clone())?),
             mounts: Mounts::new(storage.root().clone(), options.clone()),
-            folders: Folders::default(),
-            deletions: Deletions::new(&storage, options, credentials)?,
-            tables,
+            v1_cache: V1Cache::default(),
+            tombstones: Tombstones::new(&storage, options, credentials)?,
+            datasets,
             storage,
             limits,
             read_only: options.read_only,
-            upkeep: Upkeep::new(upkeep),
+            written: WrittenPartitions::default(),
             without_rows: moka::future::Cache::new(CHECKED_VERSIONS),
         })
     }
@@ -108,28 +122,37 @@ impl Catalog {
     pub async fn check_ready(&self) -> Result<()> {
         self.manifest().latest().await.map(drop)
     }
-}
 
-/// Refuses large properties, and those through which Pennon itself marks rows.
-pub fn check_properties(properties: &Properties) -> Result<()> {
-    if properties.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
-        > LARGEST_PROPERTIES
-    {
-        return Err(Error::invalid(
-            "properties may take up to 64 KiB; keep larger values in the table",
-        ));
+    /// The location of a table row in the manifest at `base`.
+    pub fn location_of(&self, base: &Location, entry: &Entry) -> Result<Location> {
+        let located = self.storage.locate(base, entry.location().unwrap_or_default());
+        located.ok().filter(|location| !self.is_reserved(location)).ok_or_else(|| {
+            Error::InvalidState(format!(
+                "table {:?} is registered at a location that this server may not use; admit it \
+                 with --allow-location, or deregister the table",
+                entry.id()
+            ))
+        })
     }
-    match properties.keys().find(|key| key.starts_with(OWN_PROPERTIES)) {
-        Some(key) => Err(Error::invalid(format!(
-            "properties that start with `pennon.` are reserved; rename {key:?}"
-        ))),
-        None => Ok(()),
-    }
-}
 
-/// A table's properties without Pennon's own, such as a view's query and its maker's grants.
-pub fn shown_properties(row: &Entry) -> Properties {
-    let mut properties = row.properties();
-    properties.retain(|key, _| !key.starts_with(OWN_PROPERTIES));
-    properties
+    /// Whether a location touches a manifest or Pennon's own state.
+    pub fn is_reserved(&self, location: &Location) -> bool {
+        let area = location.area();
+        let mut names = location.relative_to(&area).unwrap_or_default().split('/');
+        let reserved = |name: &str| {
+            name.eq_ignore_ascii_case(MANIFEST_DIR) || name.eq_ignore_ascii_case(STATE_DIR)
+        };
+        location.contains(self.storage.root()) || names.any(reserved)
+    }
+
+    /// A location as the root manifest stores it: relative, if it lies in the root.
+    pub fn stored_text(&self, location: &Location) -> String {
+        let relative = location.relative_to(self.storage.root());
+        relative.map_or_else(|| location.uri(), str::to_owned)
+    }
+
+    pub async fn view_of(&self, folder: &str) -> Result<NamespaceView> {
+        let mount = self.mounts.at(folder)?;
+        mount.view(mount.manifest.snapshot().await?)
+    }
 }

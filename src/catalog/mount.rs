@@ -4,18 +4,12 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 
-use super::Properties;
+use super::properties::Properties;
 use crate::error::{Error, Result};
+use crate::format::{MOUNT_KEY, MOUNTED_AT_KEY};
 use crate::manifest::{Manifest, ManifestOptions, Snapshot};
 use crate::partition::Layout;
 use crate::storage::Location;
-
-/// On a namespace row of the root: the folder of the partitioned namespace that it stands for.
-pub const MOUNT: &str = "pennon.mount";
-/// In the metadata of a mounted manifest: the id of the row that mounts it.
-pub const MOUNTED_AT: &str = "pennon.mounted_at";
-/// A child row that keeps a stock client from dropping the namespace as empty.
-pub const GUARD: &str = "_pennon_guard";
 
 const OPEN_MOUNTS: u64 = 1024;
 
@@ -23,7 +17,7 @@ pub struct Mount {
     pub manifest: Manifest,
     parsed: ArcSwapOption<Parsed>,
     /// Held by whoever runs the namespace's task in this process.
-    pub task_turn: tokio::sync::Mutex<()>,
+    pub task_lock: tokio::sync::Mutex<()>,
 }
 
 struct Parsed {
@@ -34,7 +28,7 @@ struct Parsed {
 
 /// A partitioned namespace at one moment.
 #[derive(Clone)]
-pub struct View {
+pub struct NamespaceView {
     pub mount: Arc<Mount>,
     pub manifest: Manifest,
     pub snapshot: Arc<Snapshot>,
@@ -46,11 +40,11 @@ impl Mount {
         Ok(Self {
             manifest: Manifest::new(folder, options)?,
             parsed: ArcSwapOption::empty(),
-            task_turn: tokio::sync::Mutex::default(),
+            task_lock: tokio::sync::Mutex::default(),
         })
     }
 
-    pub fn view(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Result<View> {
+    pub fn view(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Result<NamespaceView> {
         let layout = match self.parsed.load().as_deref() {
             Some(parsed) if parsed.version == snapshot.version() => parsed.layout.clone(),
             known => {
@@ -67,11 +61,11 @@ impl Mount {
                 layout
             }
         };
-        Ok(View { mount: self.clone(), manifest: self.manifest.clone(), snapshot, layout })
+        Ok(NamespaceView { mount: self.clone(), manifest: self.manifest.clone(), snapshot, layout })
     }
 }
 
-impl View {
+impl NamespaceView {
     pub async fn refreshed(&self) -> Result<Self> {
         self.mount.view(self.manifest.latest().await?)
     }
@@ -79,8 +73,8 @@ impl View {
 
 /// Whether the root mounts the manifest `inner`, which lies in `folder`.
 pub fn is_mounted(root: &Snapshot, folder: &str, inner: &Snapshot) -> bool {
-    let row = inner.metadata().get(MOUNTED_AT).and_then(|id| root.get(id));
-    row.and_then(|row| row.property(MOUNT)).is_some_and(|mount| mount == folder)
+    let row = inner.metadata().get(MOUNTED_AT_KEY).and_then(|id| root.get(id));
+    row.and_then(|row| row.property(MOUNT_KEY)).is_some_and(|mount| mount == folder)
 }
 
 /// What would be bad input in a request is bad state when it comes from a manifest.

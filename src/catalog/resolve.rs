@@ -3,141 +3,135 @@
 use std::sync::Arc;
 
 use super::Catalog;
-use super::mount::{MOUNT, View};
+use super::mount::NamespaceView;
 use crate::auth::{Role, Scope, denied};
 use crate::error::{Error, Result};
+use crate::format::MOUNT_KEY;
 use crate::id::{DELIMITER, Id};
 use crate::manifest::{Kind, Snapshot};
 use crate::partition::{Layout, Selection, Selector, tree};
 
-pub enum Place {
+pub enum Resolved {
     Plain(Arc<Snapshot>),
     Partitioned(Mounted),
 }
 
 pub struct Mounted {
-    pub view: View,
+    pub view: NamespaceView,
     /// How many segments of the id name the namespace. The rest are a selector.
     pub depth: usize,
 }
 
-impl Catalog {
-    /// Finds an id's place. The caller has some grant near it, and must still be checked.
-    pub async fn place(&self, scope: &Scope, id: &Id, role: Role) -> Result<Place> {
-        let path = id.segments();
-        if !scope.can_browse(path) {
-            return Err(denied(role, id));
-        }
-        if self.read_only && role > Role::Reader {
-            return Err(Error::Denied(
-                "this server was started with --read-only; send changes to another".into(),
-            ));
-        }
-        // Probing the likely mount along with the root saves a round trip to storage.
-        let likely = self.manifest().cached().and_then(|root| mount_on(&root, path));
-        let (root, probed) = match likely {
-            None => (self.manifest().snapshot().await?, None),
-            Some((_, folder)) => {
-                let mount = self.mounts.at(&folder)?;
-                let (root, inner) =
-                    tokio::join!(self.manifest().snapshot(), mount.manifest.snapshot());
-                (root?, Some((folder, mount, inner)))
-            }
-        };
-        if Layout::is_recorded_in(root.metadata()) {
-            let view = self.root.view(root)?;
-            return Ok(Place::Partitioned(Mounted { view, depth: 0 }));
-        }
-        let Some((depth, folder)) = mount_on(&root, path) else {
-            return Ok(Place::Plain(root));
-        };
-        let view = match probed {
-            Some((probed, mount, inner)) if probed == folder => {
-                inner.and_then(|inner| mount.view(inner))
-            }
-            _ => self.view_of(&folder).await,
-        };
-        // What looks like damage can be a drop that is deleting the folder right now.
-        if matches!(view, Err(Error::InvalidState(_)))
-            && mount_on(&*self.manifest().latest().await?, path) != Some((depth, folder))
-        {
-            let namespace = path.get(..depth).unwrap_or(path);
-            return Err(Error::NamespaceNotFound(namespace.join(DELIMITER)));
-        }
-        Ok(Place::Partitioned(Mounted { view: view?, depth }))
+/// Finds an id's place. The caller has some grant near it, and must still be checked.
+pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -> Result<Resolved> {
+    let path = id.segments();
+    if !scope.can_browse(path) {
+        return Err(denied(role, id));
     }
-
-    pub async fn view_of(&self, folder: &str) -> Result<View> {
-        let mount = self.mounts.at(folder)?;
-        mount.view(mount.manifest.snapshot().await?)
+    if catalog.read_only && role > Role::Reader {
+        return Err(Error::Denied(
+            "this server was started with --read-only; send changes to another".into(),
+        ));
     }
-
-    /// What the id selects within the caller's grants of at least `role`. `missing` makes the
-    /// error for a stored id that has no row.
-    pub fn select(
-        &self,
-        scope: &Scope,
-        id: &Id,
-        mounted: &Mounted,
-        role: Role,
-        missing: fn(String) -> Error,
-    ) -> Result<Selection> {
-        let (namespace, rest) = mounted.split(id);
-        let View { layout, snapshot, .. } = &mounted.view;
-        let grants = self.granted(scope, namespace, layout, role);
-        if grants.is_empty() {
-            return Err(denied(role, id));
+    // Probing the likely mount along with the root saves a round trip to storage.
+    let likely = catalog.manifest().cached().and_then(|root| mount_on(&root, path));
+    let (root, probed) = match likely {
+        None => (catalog.manifest().snapshot().await?, None),
+        Some((_, folder)) => {
+            let mount = catalog.mounts.at(&folder)?;
+            let (root, inner) =
+                tokio::join!(catalog.manifest().snapshot(), mount.manifest.snapshot());
+            (root?, Some((folder, mount, inner)))
         }
-        let asked = if tree::is_stored_id(rest) {
-            let Some(stored) = tree::selector_of(layout, snapshot, rest)? else {
-                scope.require(role, namespace, id)?;
-                return Err(missing(id.to_string()));
-            };
-            let body = Selector::parse(layout, &[], id.selector(), &self.limits)?;
-            stored.and(&body).ok_or_else(|| denied(role, id))?
-        } else {
-            Selector::parse(layout, rest, id.selector(), &self.limits)?
+    };
+    if Layout::is_recorded_in(root.metadata()) {
+        let view = catalog.root.view(root)?;
+        return Ok(Resolved::Partitioned(Mounted { view, depth: 0 }));
+    }
+    let Some((depth, folder)) = mount_on(&root, path) else {
+        return Ok(Resolved::Plain(root));
+    };
+    let view = match probed {
+        Some((probed, mount, inner)) if probed == folder => {
+            inner.and_then(|inner| mount.view(inner))
+        }
+        _ => catalog.view_of(&folder).await,
+    };
+    // What looks like damage can be a drop that is deleting the folder right now.
+    if matches!(view, Err(Error::InvalidState(_)))
+        && mount_on(&*catalog.manifest().latest().await?, path) != Some((depth, folder))
+    {
+        let namespace = path.get(..depth).unwrap_or(path);
+        return Err(Error::NamespaceNotFound(namespace.join(DELIMITER)));
+    }
+    Ok(Resolved::Partitioned(Mounted { view: view?, depth }))
+}
+
+/// What the id selects within the caller's grants of at least `role`. `missing` makes the
+/// error for a stored id that has no row.
+pub fn authorize_selector(
+    catalog: &Catalog,
+    scope: &Scope,
+    id: &Id,
+    mounted: &Mounted,
+    role: Role,
+    missing: fn(String) -> Error,
+) -> Result<Selection> {
+    let (namespace, rest) = mounted.split(id);
+    let NamespaceView { layout, snapshot, .. } = &mounted.view;
+    let grants = grants_on(catalog, scope, namespace, layout, role);
+    if grants.is_empty() {
+        return Err(denied(role, id));
+    }
+    let asked = if tree::is_stored_id(rest) {
+        let Some(stored) = tree::selector_of(layout, snapshot, rest)? else {
+            scope.require(role, namespace, id)?;
+            return Err(missing(id.to_string()));
         };
-        Selection::new(asked, grants).ok_or_else(|| denied(role, id))
-    }
+        let body = Selector::parse(layout, &[], id.selector(), &catalog.limits)?;
+        stored.and(&body).ok_or_else(|| denied(role, id))?
+    } else {
+        Selector::parse(layout, rest, id.selector(), &catalog.limits)?
+    };
+    Selection::new(asked, grants).ok_or_else(|| denied(role, id))
+}
 
-    /// The caller's grants on a partitioned namespace. One whose selector does not fit the
-    /// namespace grants nothing there.
-    pub fn granted(
-        &self,
-        scope: &Scope,
-        namespace: &[String],
-        layout: &Layout,
-        role: Role,
-    ) -> Vec<(Selector, Role)> {
-        let grants = scope.grants_over(namespace).filter(|grant| grant.role >= role);
-        grants
-            .filter_map(|grant| {
-                Some((
-                    Selector::parse(layout, &[], &grant.selector, &self.limits).ok()?,
-                    grant.role,
-                ))
-            })
-            .collect()
-    }
+/// The caller's grants on a partitioned namespace. One whose selector does not fit the
+/// namespace grants nothing there.
+pub fn grants_on(
+    catalog: &Catalog,
+    scope: &Scope,
+    namespace: &[String],
+    layout: &Layout,
+    role: Role,
+) -> Vec<(Selector, Role)> {
+    let grants = scope.grants_over(namespace).filter(|grant| grant.role >= role);
+    grants
+        .filter_map(|grant| {
+            Some((Selector::parse(layout, &[], &grant.selector, &catalog.limits).ok()?, grant.role))
+        })
+        .collect()
+}
 
-    /// Refuses a grant that could never match, so that the mistake shows when the key is made.
-    pub async fn check_grant(&self, scope: &Scope, grant: &crate::auth::Grant) -> Result<()> {
-        let id =
-            Id::new(grant.namespace.clone(), crate::id::SelectorText::default(), &self.limits)?;
-        id.object_id()?;
-        grant.selector.0.values().flatten().try_for_each(|text| self.limits.check_value(text))?;
-        match self.place(scope, &id, Role::Admin).await? {
-            Place::Plain(_) => Ok(()),
-            Place::Partitioned(mounted) if mounted.depth < grant.namespace.len() => {
-                Err(Error::invalid(format!(
-                    "the grant's namespace {:?} leads into a partitioned namespace; end it there and give the rest as selector",
-                    id.to_string()
-                )))
-            }
-            Place::Partitioned(mounted) => {
-                Selector::parse(&mounted.view.layout, &[], &grant.selector, &self.limits).map(drop)
-            }
+/// Refuses a grant that could never match, so that the mistake shows when the key is made.
+pub async fn check_grant(
+    catalog: &Catalog,
+    scope: &Scope,
+    grant: &crate::auth::Grant,
+) -> Result<()> {
+    let id = Id::new(grant.namespace.clone(), crate::id::SelectorText::default(), &catalog.limits)?;
+    id.object_id()?;
+    grant.selector.0.values().flatten().try_for_each(|text| catalog.limits.check_value(text))?;
+    match resolve_id(catalog, scope, &id, Role::Admin).await? {
+        Resolved::Plain(_) => Ok(()),
+        Resolved::Partitioned(mounted) if mounted.depth < grant.namespace.len() => {
+            Err(Error::invalid(format!(
+                "the grant's namespace {:?} leads into a partitioned namespace; end it there and give the rest as selector",
+                id.to_string()
+            )))
+        }
+        Resolved::Partitioned(mounted) => {
+            Selector::parse(&mounted.view.layout, &[], &grant.selector, &catalog.limits).map(drop)
         }
     }
 }
@@ -155,7 +149,7 @@ fn mount_on(root: &Snapshot, path: &[String]) -> Option<(usize, String)> {
     for (name, depth) in path.iter().take_while(|name| !name.contains(DELIMITER)).zip(1..) {
         id.push_str(name);
         let row = root.get(&id).filter(|row| row.kind() == Kind::Namespace)?;
-        if let Some(folder) = row.property(MOUNT) {
+        if let Some(folder) = row.property(MOUNT_KEY) {
             return Some((depth, folder));
         }
         id.push_str(DELIMITER);
@@ -171,7 +165,7 @@ pub fn require_namespace(root: &Snapshot, path: &[String]) -> Result<()> {
     let id = path.join(DELIMITER);
     match root.get(&id).filter(|row| row.kind() == Kind::Namespace) {
         None => Err(Error::NamespaceNotFound(id)),
-        Some(row) if row.property(MOUNT).is_some() => Err(Error::invalid(format!(
+        Some(row) if row.property(MOUNT_KEY).is_some() => Err(Error::invalid(format!(
             "{id:?} is a partitioned namespace, which holds only its partitions; choose another namespace"
         ))),
         Some(_) => Ok(()),

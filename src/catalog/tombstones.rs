@@ -11,8 +11,9 @@ use std::time::Duration;
 use chrono::Utc;
 use sha2::{Digest, Sha256};
 
-use super::v1_tables::v1_name;
+use super::folder_names::is_drawn_at_random;
 use crate::error::Result;
+use crate::format::TOMBSTONES_DIR;
 use crate::manifest::{Entry, Manifest, ManifestOptions, Snapshot};
 use crate::storage::Storage;
 
@@ -30,21 +31,21 @@ pub enum CredentialLife {
     Fixed(Duration),
 }
 
-pub struct Deletions {
+pub struct Tombstones {
     records: Manifest,
     credentials: CredentialLife,
 }
 
 /// One folder, by its location as the root manifest would store it.
 #[derive(Debug, Clone)]
-pub struct Deletion {
+pub struct Tombstone {
     pub location: String,
     /// Whether the files have been deleted once already.
     pub emptied: bool,
     record: Entry,
 }
 
-impl Deletion {
+impl Tombstone {
     fn read(record: &Entry) -> Self {
         Self {
             location: record.location().unwrap_or_default().to_owned(),
@@ -80,13 +81,13 @@ fn is_emptied(record: &Entry) -> bool {
     record.property("emptied").is_some_and(|emptied| emptied == "true")
 }
 
-impl Deletions {
+impl Tombstones {
     pub fn new(
         storage: &Storage,
         options: &ManifestOptions,
         credentials: CredentialLife,
     ) -> Result<Self> {
-        let records = Manifest::new(storage.state("deletions"), options.clone())?;
+        let records = Manifest::new(storage.state(TOMBSTONES_DIR), options.clone())?;
         Ok(Self { records, credentials })
     }
 
@@ -100,21 +101,21 @@ impl Deletions {
         Ok(pending.table_at(location).is_some_and(|record| !is_emptied(record)))
     }
 
-    pub async fn still_holds(&self, deletion: &Deletion) -> Result<bool> {
-        Ok(self.pending().await?.get(deletion.record.id()) == Some(&deletion.record))
+    pub async fn still_holds(&self, tombstone: &Tombstone) -> Result<bool> {
+        Ok(self.pending().await?.get(tombstone.record.id()) == Some(&tombstone.record))
     }
 
-    pub async fn add(&self, locations: impl Iterator<Item = String>) -> Result<Vec<Deletion>> {
+    pub async fn add(&self, locations: impl Iterator<Item = String>) -> Result<Vec<Tombstone>> {
         let records: Vec<_> = locations.map(|location| record(&location, false, GRACE)).collect();
         self.apply(
             records.iter().map(|record| (record.id().into(), Some(record.clone()))).collect(),
         )
         .await?;
-        Ok(records.iter().map(Deletion::read).collect())
+        Ok(records.iter().map(Tombstone::read).collect())
     }
 
     /// Notes that folders are empty, and keeps their records for as long as that may change.
-    pub async fn mark_emptied(&self, deletions: Vec<Deletion>) -> Result<()> {
+    pub async fn mark_emptied(&self, tombstones: Vec<Tombstone>) -> Result<()> {
         let hold = |location: &str| match self.credentials {
             CredentialLife::None | CredentialLife::WhileTableLives(_)
                 if is_drawn_at_random(location) =>
@@ -126,21 +127,21 @@ impl Deletions {
                 Some(life + GRACE)
             }
         };
-        let next = |deletion: &Deletion| {
+        let next = |tombstone: &Tombstone| {
             let emptied =
-                hold(&deletion.location).map(|hold| record(&deletion.location, true, hold));
-            (deletion.record.id().to_owned(), emptied)
+                hold(&tombstone.location).map(|hold| record(&tombstone.location, true, hold));
+            (tombstone.record.id().to_owned(), emptied)
         };
-        self.apply(deletions.iter().map(next).collect()).await
+        self.apply(tombstones.iter().map(next).collect()).await
     }
 
     /// Removes records, but not one that a later drop of the same folder has replaced.
-    pub async fn discard(&self, deletions: Vec<Deletion>) -> Result<()> {
-        if deletions.is_empty() {
+    pub async fn discard(&self, tombstones: Vec<Tombstone>) -> Result<()> {
+        if tombstones.is_empty() {
             return Ok(());
         }
         let commit = self.records.commit(move |edit| {
-            for Deletion { record, .. } in &deletions {
+            for Tombstone { record, .. } in &tombstones {
                 if edit.get(record.id()) == Some(record) {
                     edit.remove(record.id());
                 }
@@ -164,13 +165,13 @@ impl Deletions {
         commit.await
     }
 
-    pub async fn unemptied(&self) -> Result<Vec<Deletion>> {
+    pub async fn unemptied(&self) -> Result<Vec<Tombstone>> {
         let pending = self.pending().await?;
         let fresh = pending.descendants("", None).take_while(|record| !is_emptied(record));
-        Ok(fresh.map(Deletion::read).collect())
+        Ok(fresh.map(Tombstone::read).collect())
     }
 
-    pub async fn due(&self) -> Result<Vec<Deletion>> {
+    pub async fn due(&self) -> Result<Vec<Tombstone>> {
         let (pending, now) = (self.pending().await?, Utc::now().timestamp_micros());
         let due = move || {
             let is_due = |record: &&Entry| {
@@ -179,15 +180,8 @@ impl Deletions {
                     .and_then(|due| due.parse::<i64>().ok())
                     .is_none_or(|due| due <= now)
             };
-            pending.descendants("", None).filter(is_due).map(Deletion::read).collect()
+            pending.descendants("", None).filter(is_due).map(Tombstone::read).collect()
         };
         Ok(tokio::task::spawn_blocking(due).await?)
     }
-}
-
-pub fn is_drawn_at_random(location: &str) -> bool {
-    let prefix = location.split_once('_').map_or("", |(prefix, _)| prefix);
-    prefix.len() == 8
-        && prefix.chars().all(|ch| ch.is_ascii_hexdigit())
-        && v1_name(location).is_none()
 }

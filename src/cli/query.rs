@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::http::JSON_LINES;
 
 /// A table is laid out in memory. `--json` streams.
-const MOST_TABLE_ROWS: u32 = 10_000;
+const MAX_TABLE_ROWS: u32 = 10_000;
 
 #[derive(clap::Args)]
 pub struct Query {
@@ -43,8 +43,8 @@ pub struct Query {
 impl Query {
     pub async fn run(self) -> Result<()> {
         let client = self.server.connect()?;
-        if self.limit > MOST_TABLE_ROWS && !client.wants_json {
-            return Err(Error::invalid(format!("add --json for over {MOST_TABLE_ROWS} rows")));
+        if self.limit > MAX_TABLE_ROWS && !client.wants_json {
+            return Err(Error::invalid(format!("add --json for over {MAX_TABLE_ROWS} rows")));
         }
         let columns = (!self.text_columns.is_empty()).then_some(&self.text_columns);
         let text = |words| json!({ "string_query": { "query": words, "columns": columns } });

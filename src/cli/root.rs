@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::show::{harmless, progress, say, table};
 use crate::catalog::{Catalog, CredentialLife};
-use crate::dataset::Tables;
+use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::maintenance::{Finding, Problem, UpkeepOptions};
+use crate::maintenance::{self, Finding, Problem};
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
 use crate::storage::{Location, Storage, StorageOptions};
@@ -34,8 +34,6 @@ pub struct Root {
 struct Defaults {
     #[command(flatten)]
     limits: Limits,
-    #[command(flatten)]
-    upkeep: UpkeepOptions,
 }
 
 impl Root {
@@ -46,15 +44,13 @@ impl Root {
 
     async fn catalog(&self, read_only: bool) -> Result<Arc<Catalog>> {
         let storage = self.storage().await?;
-        let Defaults { limits, upkeep } =
-            Parser::try_parse_from(["pennon"]).map_err(Error::internal)?;
+        let Defaults { limits } = Parser::try_parse_from(["pennon"]).map_err(Error::internal)?;
         // Longer than a server keeps versions, so that nothing is pruned which one may still read.
         let retention = Duration::from_hours(24);
         let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
-        let tables = Tables::new(Location::uri);
-        let catalog =
-            Catalog::new(storage, &options, CredentialLife::None, tables, limits, upkeep)?;
-        if !catalog.exists().await? {
+        let tables = DatasetCache::new(Location::uri);
+        let catalog = Catalog::new(storage, &options, CredentialLife::None, tables, limits)?;
+        if !maintenance::catalog_exists(&catalog).await? {
             return Err(Error::invalid(format!(
                 "there is no catalog at {:?}; check --root",
                 self.root
@@ -79,12 +75,11 @@ pub struct Check {
 impl Check {
     pub async fn run(self) -> Result<()> {
         let (catalog, spinner) = (self.root.catalog(true).await?, progress("checking", None));
-        let mut findings = catalog
-            .check(&|| {
-                spinner.inc(1);
-                spinner.set_message(format!("{} datasets", spinner.position()));
-            })
-            .await?;
+        let mut findings = maintenance::check_catalog(&catalog, &|| {
+            spinner.inc(1);
+            spinner.set_message(format!("{} datasets", spinner.position()));
+        })
+        .await?;
         drop(spinner);
 
         let is_orphan =
@@ -97,7 +92,7 @@ impl Check {
             )));
         }
         for name in &self.delete {
-            catalog.delete_orphan(name).await?;
+            maintenance::delete_orphan(&catalog, name).await?;
             findings.retain(|it| !is_orphan(it, name));
             eprintln!("deleted {}", harmless(name));
         }
@@ -131,7 +126,7 @@ impl Migrate {
     pub async fn run(self) -> Result<()> {
         let (catalog, spinner) =
             (self.root.catalog(self.dry_run).await?, progress("migrating", None));
-        let steps = catalog.migrate(self.dry_run).await?;
+        let steps = maintenance::migrate(&catalog, self.dry_run).await?;
         drop(spinner);
         let header = ["MIGRATION", if self.dry_run { "TO DO" } else { "DONE" }];
         say(&match steps.len() {

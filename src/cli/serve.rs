@@ -15,11 +15,11 @@ use super::show::say;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
 use crate::catalog::{Catalog, CredentialLife};
 use crate::context::{self, Contexts, EmbeddingOptions};
-use crate::dataset::Tables;
+use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
 use crate::http::{self, Admission, App, Audit, TlsOptions};
 use crate::limits::Limits;
-use crate::maintenance::{JobOptions, Jobs, UpkeepOptions};
+use crate::maintenance::{self, JobOptions, Jobs, MaintenanceOptions};
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
 use crate::vending::{VendingOptions, Vendor};
@@ -76,7 +76,7 @@ pub struct Serve {
     #[command(flatten)]
     jobs: JobOptions,
     #[command(flatten)]
-    upkeep: UpkeepOptions,
+    maintenance: MaintenanceOptions,
 }
 
 impl Serve {
@@ -102,8 +102,12 @@ impl Serve {
         let app = self.assemble(url.clone()).await?;
         let audit = app.audit.clone();
         if !self.read_only {
-            tokio::spawn(app.catalog.clone().sweep_forever());
-            tokio::spawn(app.catalog.clone().keep_up_forever(context::remove_expired));
+            tokio::spawn(maintenance::run_gc(app.catalog.clone()));
+            tokio::spawn(maintenance::run_scheduler(
+                app.catalog.clone(),
+                self.maintenance,
+                context::remove_expired,
+            ));
             tokio::spawn(app.jobs.clone().run_forever());
         }
         let service = http::service(app);
@@ -185,15 +189,8 @@ impl Serve {
             &self.oidc,
         )?;
         let root = storage.root().to_string();
-        let tables = Tables::new(vendor.uris());
-        let catalog = Arc::new(Catalog::new(
-            storage,
-            &options,
-            credentials,
-            tables,
-            self.limits,
-            self.upkeep,
-        )?);
+        let tables = DatasetCache::new(vendor.uris());
+        let catalog = Arc::new(Catalog::new(storage, &options, credentials, tables, self.limits)?);
         catalog
             .check_ready()
             .await
@@ -210,6 +207,7 @@ impl Serve {
             contexts: Contexts::new(&self.embedding, self.limits)?,
             vendor,
             limits: self.limits,
+            maintenance: self.maintenance,
             read_only: self.read_only,
             public_url: self.public_url.as_ref().map(Url::to_string),
             local_url,

@@ -20,7 +20,7 @@ use super::{METADATA, Record, json};
 use crate::error::{Error, Result};
 
 /// The tests become a chain, whose depth must stay bounded.
-const MOST_TESTS: usize = 64;
+const MAX_TESTS: usize = 64;
 const LONGEST_LIST: usize = 10_000;
 
 enum Test {
@@ -60,9 +60,9 @@ pub(super) fn parse(filters: &Record, schema: &Schema) -> Result<Option<Expr>> {
             }
         }
     }
-    if on_columns.len() + on_metadata.len() > MOST_TESTS {
+    if on_columns.len() + on_metadata.len() > MAX_TESTS {
         return Err(Error::invalid(format!(
-            "filters takes up to {MOST_TESTS} tests; use `in` for many values"
+            "filters takes up to {MAX_TESTS} tests; use `in` for many values"
         )));
     }
     if !on_metadata.is_empty() {

@@ -16,8 +16,9 @@ use crate::catalog::Target;
 use crate::dataset::{Merge, Rows, When};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
+use crate::{data, maintenance};
 
-const MOST_IDS: usize = 10_000;
+const MAX_IDS: usize = 10_000;
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[schema(as = context::Forget)]
@@ -36,7 +37,7 @@ impl Forget {
         let store = Store::of(target)?;
         let test = match (self.ids, self.filters) {
             (Some(ids), None) if ids.is_empty() => return Ok(0),
-            (Some(ids), None) if ids.len() <= MOST_IDS => {
+            (Some(ids), None) if ids.len() <= MAX_IDS => {
                 Some(ident(ID).in_list(ids.iter().map(lit).collect(), false))
             }
             (None, Some(given)) => filters::parse(&given, &store.layout.arrow_schema)?,
@@ -44,11 +45,16 @@ impl Forget {
         };
         let test = test.ok_or_else(|| {
             Error::invalid(format!(
-                "give either ids, up to {MOST_IDS}, or filters with at least one test"
+                "give either ids, up to {MAX_IDS}, or filters with at least one test"
             ))
         })?;
         if self.purge == Some(true) {
-            return store.target.purge(&Filter::of(test.clone()), store.delete(test)).await;
+            return maintenance::purge(
+                &store.target,
+                &Filter::of(test.clone()),
+                store.delete(test),
+            )
+            .await;
         }
         store.delete(test).await
     }
@@ -66,10 +72,7 @@ pub fn remove_expired(target: Target) -> BoxFuture<'static, Result<()>> {
 impl Store {
     async fn delete(&self, test: Expr) -> Result<u64> {
         Box::pin(self.mark_predecessors(&test)).await?;
-        self.target
-            .refreshed()
-            .await?
-            .delete_staged(&Filter::of(test))
+        data::delete_staged(&self.target.refreshed().await?, &Filter::of(test))
             .await
             .map(|(_, count)| count)
     }
@@ -84,9 +87,11 @@ impl Store {
             .into_iter()
             .chain(owner.iter().map(|it| (&**it, &**it)));
         let (renames, mut marks): (Vec<_>, _) = (renames.collect(), Vec::new());
-        for shard in self.target.read(None, Some(&successors)).await?.rows.shards.iter() {
+        for masked in
+            data::open_for_reading(&self.target, None, Some(&successors)).await?.rows.members.iter()
+        {
             let is_read = |name: &str| renames.iter().any(|(from, _)| *from == name);
-            let mut found = shard.pick(shard.dataset.scan(), Some(&bound), is_read).await?;
+            let mut found = masked.pick(masked.dataset.scan(), Some(&bound), is_read).await?;
             while let Some(batch) = found.try_next().await? {
                 let columns = renames
                     .iter()
@@ -101,6 +106,6 @@ impl Store {
         let rows = Rows::of(shape, distinct(&marks, &on, true)?);
         let merge = Merge { nulls_match: true, ..Merge::new(on, When::Always, false) };
         // A predecessor has the same owner, and may lie in a partition of an older spec.
-        self.target.across_specs().merge_staged(&merge, rows).await.map(drop)
+        data::merge_staged(&self.target.across_specs(), &merge, rows).await.map(drop)
     }
 }

@@ -91,7 +91,7 @@ async fn commit(group: Vec<Waiting>, write: Write) {
                 let _ = write.reply.send(Ok(ids));
             }
         }
-        Err(error) if group.len() == 1 || error.leaves_doubt() => {
+        Err(error) if group.len() == 1 || error.is_outcome_unknown() => {
             for write in group {
                 let _ = write.reply.send(Err(error.clone()));
             }

@@ -15,9 +15,9 @@ use moka::future::Cache;
 
 use super::filters::predicate;
 use super::{ID, Store};
-use crate::dataset::Shard;
+use crate::dataset::MaskedDataset;
 use crate::error::{Error, Result};
-use crate::query::FAN_OUT;
+use crate::runtime::MAX_CONCURRENCY;
 use crate::sql::Filter;
 
 pub(super) const SUPERSEDES: &str = "supersedes_id";
@@ -100,8 +100,12 @@ fn is_retired() -> Expr {
 
 impl Store {
     /// The test for the records that a read shows, if any are hidden.
-    pub(super) async fn visible(&self, shards: &[Shard], shown: Shown) -> Result<Option<Expr>> {
-        let surveys = self.surveys(shards).await?;
+    pub(super) async fn visible(
+        &self,
+        members: &[MaskedDataset],
+        shown: Shown,
+    ) -> Result<Option<Expr>> {
+        let surveys = self.surveys(members).await?;
         let mut hidden = Vec::new();
         if !shown.expired && surveys.iter().any(|it| it.has_expiry) {
             hidden.push(is_expired());
@@ -114,8 +118,8 @@ impl Store {
     }
 
     /// The test for the records that an upsert may replace.
-    pub(super) async fn is_current(&self, shards: &[Shard]) -> Result<Expr> {
-        let superseded = self.is_superseded(&self.surveys(shards).await?)?;
+    pub(super) async fn is_current(&self, members: &[MaskedDataset]) -> Result<Expr> {
+        let superseded = self.is_superseded(&self.surveys(members).await?)?;
         Ok(!superseded.into_iter().fold(is_replaced(), Expr::or))
     }
 
@@ -132,32 +136,32 @@ impl Store {
         Ok(Some(predicate("is_superseded", &fields.collect::<Result<Vec<_>, _>>()?, test)))
     }
 
-    async fn surveys(&self, shards: &[Shard]) -> Result<Vec<Arc<Survey>>> {
-        let surveys: Vec<_> = shards.iter().map(|shard| self.cached_survey(shard)).collect();
-        stream::iter(surveys).buffer_unordered(FAN_OUT).try_collect().await
+    async fn surveys(&self, members: &[MaskedDataset]) -> Result<Vec<Arc<Survey>>> {
+        let surveys: Vec<_> = members.iter().map(|masked| self.cached_survey(masked)).collect();
+        stream::iter(surveys).buffer_unordered(MAX_CONCURRENCY).try_collect().await
     }
 
-    async fn cached_survey(&self, shard: &Shard) -> Result<Arc<Survey>> {
-        let survey = Box::pin(self.survey(shard));
-        if shard.mask.is_some() {
+    async fn cached_survey(&self, masked: &MaskedDataset) -> Result<Arc<Survey>> {
+        let survey = Box::pin(self.survey(masked));
+        if masked.mask.is_some() {
             return survey.await;
         }
         let version = (
-            shard.dataset.uri().into(),
-            shard.dataset.manifest().timestamp_nanos,
+            masked.dataset.uri().into(),
+            masked.dataset.manifest().timestamp_nanos,
             self.owner_columns(),
         );
         SURVEYS.try_get_with(version, survey).await.map_err(Arc::unwrap_or_clone)
     }
 
-    async fn survey(&self, shard: &Shard) -> Result<Arc<Survey>> {
+    async fn survey(&self, masked: &MaskedDataset) -> Result<Arc<Survey>> {
         let names = self.with_owner(SUPERSEDES);
         let notable =
             is_retired().or(ident(EXPIRES_AT).is_not_null()).or(ident(SUPERSEDES).is_not_null());
         let notable = Filter::of(notable).bind(&self.layout.arrow_schema)?;
         let wanted = |name: &str| name == EXPIRES_AT || names.iter().any(|it| it == name);
         let (mut batches, mut survey) =
-            (shard.pick(shard.dataset.scan(), Some(&notable), wanted).await?, Survey::default());
+            (masked.pick(masked.dataset.scan(), Some(&notable), wanted).await?, Survey::default());
         while let Some(batch) = batches.try_next().await? {
             // Telling the retired from the other notable rows would take more columns than it saves.
             survey.has_retired = true;

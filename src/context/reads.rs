@@ -14,17 +14,17 @@ use utoipa::ToSchema;
 use super::lifecycle::Shown;
 use super::{CREATED_AT, Contexts, EMBEDDING, EXTERNAL_ID, ID, Record, Store, TEXT, filters, json};
 use crate::catalog::Target;
-use crate::data::Reading;
+use crate::data::{self, OpenTarget};
 use crate::dataset::{self, size_of_batch};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::page::{bad_token, key_in, token_for};
 use crate::partition::METRIC;
-use crate::query::{DISTANCE, Nearest, Projection, Query, SCORE};
+use crate::query::{self, DISTANCE, Nearest, Projection, Query, SCORE};
 use crate::sql::Filter;
 
 const ROW_ID: &str = "_rowid";
-const MOST_RESULTS: u32 = 1000;
+const MAX_RESULTS: u32 = 1000;
 /// The constant of reciprocal rank fusion.
 const FUSION_K: f64 = 60.0;
 /// How deep each channel's ranking is read, at least.
@@ -51,10 +51,10 @@ macro_rules! read_request {
         }
 
         impl $name {
-            fn view(&self) -> View<'_> {
+            fn view(&self) -> NamespaceView<'_> {
                 let (expired, retired) = (self.include_expired == Some(true), self.include_retired == Some(true));
                 let has_embedding = self.include_embedding != Some(false);
-                View { filters: self.filters.as_ref(), shown: Shown { expired, retired }, has_embedding }
+                NamespaceView { filters: self.filters.as_ref(), shown: Shown { expired, retired }, has_embedding }
             }
         }
     };
@@ -102,7 +102,7 @@ pub struct Ranked {
     pub matched_channels: Vec<&'static str>,
 }
 
-struct View<'a> {
+struct NamespaceView<'a> {
     filters: Option<&'a Record>,
     shown: Shown,
     has_embedding: bool,
@@ -110,19 +110,19 @@ struct View<'a> {
 
 /// The partitions at one moment, and the query for the records in them that a read may give.
 struct Opened {
-    reading: Reading,
+    reading: OpenTarget,
     query: Query,
 }
 
 fn limit(given: Option<u32>, default: u32) -> Result<u64> {
-    let limit = Some(given.unwrap_or(default)).filter(|it| (1..=MOST_RESULTS).contains(it));
+    let limit = Some(given.unwrap_or(default)).filter(|it| (1..=MAX_RESULTS).contains(it));
     limit
         .map(u64::from)
-        .ok_or_else(|| Error::invalid(format!("limit must be from 1 to {MOST_RESULTS}")))
+        .ok_or_else(|| Error::invalid(format!("limit must be from 1 to {MAX_RESULTS}")))
 }
 
 impl Store {
-    async fn open(&self, view: View<'_>, also: Option<Expr>) -> Result<Opened> {
+    async fn open(&self, view: NamespaceView<'_>, also: Option<Expr>) -> Result<Opened> {
         let schema = &self.layout.arrow_schema;
         let asked = view.filters.map(|given| filters::parse(given, schema)).transpose()?.flatten();
         // A record's successor has the same owner, so only a test of the owner can rule out both.
@@ -133,11 +133,13 @@ impl Store {
             .iter()
             .flat_map(datafusion::logical_expr::utils::split_conjunction)
             .filter(is_of_owner);
-        let reading = self
-            .target
-            .read(None, of_owner.cloned().reduce(Expr::and).map(Filter::of).as_ref())
-            .await?;
-        let visible = self.visible(&reading.rows.shards, view.shown).await?;
+        let reading = data::open_for_reading(
+            &self.target,
+            None,
+            of_owner.cloned().reduce(Expr::and).map(Filter::of).as_ref(),
+        )
+        .await?;
+        let visible = self.visible(&reading.rows.members, view.shown).await?;
         let columns = schema
             .fields()
             .iter()
@@ -174,8 +176,8 @@ impl Store {
     }
 }
 
-pub(super) async fn records(reading: &Reading, query: &Query) -> Result<Vec<Record>> {
-    let mut batches = Box::pin(reading.rows.plan(query)).await?.run()?.batches;
+pub(super) async fn records(reading: &OpenTarget, query: &Query) -> Result<Vec<Record>> {
+    let mut batches = Box::pin(query::plan(&reading.rows, query)).await?.run()?.batches;
     let (mut records, mut bytes) = (Vec::new(), 0);
     while let Some(batch) = batches.try_next().await? {
         // As JSON values, rows take several times their size in Arrow.

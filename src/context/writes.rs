@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::lifecycle::{CONTENT_TYPE, Key, STATUS, SUPERSEDES, keys_in};
 use super::{CREATED_AT, Contexts, EMBEDDING, EXTERNAL_ID, ID, Record, Store, TEXT, json};
 use crate::catalog::Target;
+use crate::data;
 use crate::dataset::{Merge, Revision, Rows, When, WriteMode};
 use crate::error::{Error, Result};
 use crate::limits::within;
@@ -177,7 +178,8 @@ impl Store {
         let columns =
             self.layout.arrow_schema.fields().iter().map(column).collect::<Result<Vec<_>>>()?;
         let batch = RecordBatch::try_from_iter_with_nullable(columns)?;
-        let mut admitted = self.target.own_rows(Rows::of(batch.schema(), vec![batch]))?.batches;
+        let mut admitted =
+            data::own_rows(&self.target, Rows::of(batch.schema(), vec![batch]))?.batches;
         admitted.try_next().await?.ok_or_else(|| Error::internal("a batch was lost"))
     }
 
@@ -195,22 +197,32 @@ impl Store {
                 let whole =
                     arrow::compute::concat_batches(&schema, batches).map_err(Error::invalid)?;
                 let rows = Rows::of(schema, vec![whole]);
-                Box::pin(self.target.insert(&Revision::default(), WriteMode::Append, rows)).await?;
+                Box::pin(data::insert(&self.target, &Revision::default(), WriteMode::Append, rows))
+                    .await?;
             }
             Write::AddOnce => drop(
-                self.target
-                    .merge_staged(&merge, Rows::of(schema, distinct(batches, &on, false)?))
-                    .await?,
+                data::merge_staged(
+                    &self.target,
+                    &merge,
+                    Rows::of(schema, distinct(batches, &on, false)?),
+                )
+                .await?,
             ),
             Write::Upsert => {
-                let is_current =
-                    self.is_current(&self.target.read(None, None).await?.rows.shards).await?;
+                let is_current = self
+                    .is_current(
+                        &data::open_for_reading(&self.target, None, None).await?.rows.members,
+                    )
+                    .await?;
                 (merge.update_matched, merge.keeps) =
                     (When::Always, vec![ID.into(), CREATED_AT.into()]);
                 merge.among = Some(Filter::of(is_current));
-                self.target
-                    .merge_staged(&merge, Rows::of(schema, distinct(batches, &on, true)?))
-                    .await?;
+                data::merge_staged(
+                    &self.target,
+                    &merge,
+                    Rows::of(schema, distinct(batches, &on, true)?),
+                )
+                .await?;
                 return self.stored_ids(batches, &on, merge.among.as_ref()).await;
             }
         }
@@ -233,9 +245,14 @@ impl Store {
             .into_iter()
             .fold(test, datafusion::logical_expr::Expr::and);
         let mut stored: HashMap<Key, String> = HashMap::new();
-        for shard in self.target.refreshed().await?.read(None, None).await?.rows.shards.iter() {
-            let mut found = shard
-                .pick(shard.dataset.scan(), Some(&test), |name| {
+        for masked in data::open_for_reading(&self.target.refreshed().await?, None, None)
+            .await?
+            .rows
+            .members
+            .iter()
+        {
+            let mut found = masked
+                .pick(masked.dataset.scan(), Some(&test), |name| {
                     name == ID || on.iter().any(|it| it == name)
                 })
                 .await?;

@@ -10,13 +10,19 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::batch_journal::{Chain, Plan, mark_committed};
+use super::batch_journal::{
+    Chain, Plan, abort_unless_committed, mark_committed, open_batch, remove_batch_record,
+    settle_batch,
+};
+use super::versions::versions_to_delete;
 use crate::auth::{Role, Scope};
 use crate::catalog::{
-    Catalog, Claim, Part, Place, Properties, Removed, check_properties, fresh_folder, require_free,
-    take_row, v1_name,
+    self, Catalog, Claim, Properties, Removed, Resolved, TableHandle, check_properties,
+    fresh_folder, require_free, take_row, v1_name,
 };
-use crate::dataset::{LARGEST_MANIFEST_BYTES, Revision, StagedVersion, Table, Version, Vetted};
+use crate::dataset::{
+    self, DatasetStore, LARGEST_MANIFEST_BYTES, Revision, StagedVersion, ValidatedVersion, Version,
+};
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::{Edit, Entry};
@@ -25,7 +31,7 @@ pub struct Batch {
     catalog: Arc<Catalog>,
     rows: Vec<RowChange>,
     named: HashSet<String>,
-    versions: Vec<(Chain, Arc<Table>, Vetted)>,
+    versions: Vec<(Chain, Arc<DatasetStore>, ValidatedVersion)>,
     plan: Plan,
 }
 
@@ -68,9 +74,9 @@ impl Batch {
         is_new.then_some(()).ok_or_else(|| twice("declare or deregister one table twice"))
     }
 
-    fn chain(&self, part: &Part, branch: Option<&str>) -> Chain {
+    fn chain(&self, handle: &TableHandle, branch: Option<&str>) -> Chain {
         Chain {
-            location: self.catalog.stored_text(part.location()),
+            location: self.catalog.stored_text(handle.location()),
             branch: branch.map(str::to_owned),
         }
     }
@@ -82,13 +88,20 @@ impl Batch {
         id: Id,
         location: Option<&str>,
         properties: &Properties,
-    ) -> Result<Part> {
+    ) -> Result<TableHandle> {
         let catalog = self.catalog.clone();
         check_properties(properties)?;
-        let root = match catalog.place(scope, &id, Role::Writer).await? {
-            Place::Plain(root) => root,
-            Place::Partitioned(mounted) => {
-                catalog.select(scope, &id, &mounted, Role::Writer, Error::TableNotFound)?;
+        let root = match catalog::resolve_id(&catalog, scope, &id, Role::Writer).await? {
+            Resolved::Plain(root) => root,
+            Resolved::Partitioned(mounted) => {
+                catalog::authorize_selector(
+                    &catalog,
+                    scope,
+                    &id,
+                    &mounted,
+                    Role::Writer,
+                    Error::TableNotFound,
+                )?;
                 return Err(Error::Unsupported(
                     "declare_table of a partition cannot be part of a batch, since its namespace \
                      has a manifest of its own; call DeclareTable first"
@@ -99,12 +112,12 @@ impl Batch {
         let role = scope.require(Role::Writer, id.parent(), &id)?;
         catalog.limits.check_name(id.name())?;
         self.name_once(&id)?;
-        if catalog.find_table(&root, &id).await?.is_some() {
+        if catalog::find_table(&catalog, &root, &id).await?.is_some() {
             return Err(Error::TableExists(id.to_string()));
         }
         require_free(&root, &id)?;
         let claim = match location {
-            Some(text) => Some(catalog.claim(scope, &id, text).await?),
+            Some(text) => Some(catalog::claim_location(&catalog, scope, &id, text).await?),
             None => None,
         };
         claim.iter().try_for_each(|claim| claim.check(&root))?;
@@ -112,31 +125,36 @@ impl Batch {
             claim.as_ref().map_or_else(|| fresh_folder(&id.to_string()), |it| it.stored.clone());
         let row = Entry::table(&id.to_string(), &folder).with_properties(properties);
         self.rows.push(RowChange::Declare(id, row.clone(), claim));
-        catalog.plain_part(row, role)
+        catalog::plain_handle(&catalog, row, role)
     }
 
     pub async fn deregister(&mut self, scope: &Scope, id: &Id) -> Result<Removed> {
-        let root = self.catalog.root_for_row_change(scope, id, "deregistered").await?;
+        let root = catalog::root_for_row_change(&self.catalog, scope, id, "deregistered").await?;
         self.name_once(id)?;
-        let known = self.catalog.require_table(&root, id).await?;
-        self.catalog.require_no_deletion(&known).await?;
-        let (removed, has_row) = (self.catalog.removed(&known), root.get(known.id()).is_some());
+        let known = catalog::require_table(&self.catalog, &root, id).await?;
+        catalog::require_no_tombstone(&self.catalog, &known).await?;
+        let (removed, has_row) =
+            (catalog::describe_removed(&self.catalog, &known), root.get(known.id()).is_some());
         let folder = known.location().filter(|folder| v1_name(folder).is_some());
         self.plan.hidden.extend(folder.map(str::to_owned));
         self.rows.push(RowChange::Deregister { known, has_row });
         Ok(removed)
     }
 
-    pub async fn create_version(&mut self, part: &Part, staged: &StagedVersion) -> Result<()> {
-        let (chain, table) = (self.chain(part, staged.branch.as_deref()), part.table()?);
+    pub async fn create_version(
+        &mut self,
+        handle: &TableHandle,
+        staged: &StagedVersion,
+    ) -> Result<()> {
+        let (chain, table) = (self.chain(handle, staged.branch.as_deref()), handle.store()?);
         if self.versions.iter().any(|(other, ..)| *other == chain) {
             return Err(twice("create two versions of one table and branch"));
         }
-        part.require_direct_writes()?;
-        let vetted = table.vet(staged, part.required_schema()).await?;
-        table.require_holdable(&vetted).await?;
-        self.plan.held.push((chain.clone(), vetted.number));
-        self.versions.push((chain, table, vetted));
+        handle.require_direct_writes()?;
+        let validated = dataset::validate_staged(&table, staged, handle.required_schema()).await?;
+        dataset::require_preparable(&table, &validated).await?;
+        self.plan.held.push((chain.clone(), validated.number));
+        self.versions.push((chain, table, validated));
         let bytes = self.versions.iter().map(|(.., it)| it.bytes.len() as u64);
         if bytes.sum::<u64>() > LARGEST_MANIFEST_BYTES {
             return Err(Error::invalid(
@@ -149,11 +167,11 @@ impl Batch {
     /// Gives the number of versions that will be deleted.
     pub async fn delete_versions(
         &mut self,
-        part: &Part,
+        handle: &TableHandle,
         branch: &Revision,
         ranges: &[Range<u64>],
     ) -> Result<usize> {
-        let chain = self.chain(part, branch.branch.as_deref());
+        let chain = self.chain(handle, branch.branch.as_deref());
         if self.plan.deleted.iter().any(|(other, _)| *other == chain) {
             return Err(twice("delete versions of one table and branch twice"));
         }
@@ -163,7 +181,7 @@ impl Batch {
         if self.plan.held.iter().any(is_deleted) {
             return Err(twice("delete a version that it creates"));
         }
-        let doomed = part.versions_to_delete(branch, ranges).await?;
+        let doomed = versions_to_delete(&handle, branch, ranges).await?;
         let count = doomed.len();
         let doomed = doomed.into_iter().map(|it| (it.number, it.e_tag));
         self.plan.deleted.push((chain, doomed.collect()));
@@ -178,34 +196,34 @@ impl Batch {
         match self.versions.as_slice() {
             [] if !has_more && self.rows.is_empty() => {}
             [] if !has_more => self.change_rows(None).await?,
-            [(_, table, vetted)] if !has_more && self.rows.is_empty() => {
-                return Ok(vec![table.publish(vetted).await?]);
+            [(_, table, validated)] if !has_more && self.rows.is_empty() => {
+                return Ok(vec![dataset::publish_version(&table, validated).await?]);
             }
             _ => self.commit_in_steps().await?,
         }
         for change in &self.rows {
             if let RowChange::Declare(_, row, _) = change {
-                self.catalog.show_folder(row, false).await?;
+                catalog::show_folder(&self.catalog, row, false).await?;
             }
         }
         let mut versions = Vec::new();
-        for (_, table, vetted) in &self.versions {
-            versions.push(table.published(vetted).await?);
+        for (_, table, validated) in &self.versions {
+            versions.push(dataset::finish_publishing(&table, validated).await?);
         }
         Ok(versions)
     }
 
     async fn commit_in_steps(&self) -> Result<()> {
         let catalog = &self.catalog;
-        let batch = catalog.open_batch(&self.plan).await?;
+        let batch = open_batch(&catalog, &self.plan).await?;
         let outcome = self.hold_and_decide(batch).await;
-        let committed = outcome.is_ok() || catalog.close_batch(batch).await?;
-        let settled = catalog.settle_batch(batch, &self.plan, committed).await;
+        let committed = outcome.is_ok() || abort_unless_committed(&catalog, batch).await?;
+        let settled = settle_batch(&catalog, batch, &self.plan, committed).await;
         // Whatever went wrong, the caller must not take it for a refusal of a committed batch.
         settled.map_err(|cause| Error::Unavailable(format!("settling a batch: {cause}")))?;
         // A write that timed out may still land, so the sweeper goes on watching for it.
         if committed || !matches!(outcome, Err(Error::Unavailable(_))) {
-            catalog.forget_batch(batch).await;
+            remove_batch_record(&catalog, batch).await;
         }
         if committed { Ok(()) } else { outcome }
     }
@@ -214,8 +232,8 @@ impl Batch {
         // With one order for all, the loser of two rival batches has nothing to take back.
         let mut versions: Vec<_> = self.versions.iter().collect();
         versions.sort_by_key(|(chain, ..)| chain);
-        for (_, table, vetted) in versions {
-            table.hold(vetted, batch).await?;
+        for (_, table, validated) in versions {
+            dataset::prepare_version(&table, validated, batch).await?;
         }
         self.change_rows(Some(batch)).await
     }

@@ -13,13 +13,13 @@ use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::catalog::{Catalog, GRACE};
+use crate::catalog::{self, Catalog, GRACE};
+use crate::dataset;
 use crate::error::{Error, Result};
+use crate::format::{BATCHES_DIR, BATCHES_KEY};
 use crate::manifest::{Edit, Entry, Snapshot};
-use crate::query::FAN_OUT;
+use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
-
-pub const BATCHES: &str = "pennon.batches";
 
 /// How long an aborted batch is watched, since a write of its stalled owner may land late.
 const WATCH: Duration = Duration::from_mins(10);
@@ -56,14 +56,14 @@ pub struct Chain {
 }
 
 fn records(root: &Snapshot) -> Result<BTreeMap<String, Record>> {
-    let text = root.metadata().get(BATCHES).map_or("{}", String::as_str);
+    let text = root.metadata().get(BATCHES_KEY).map_or("{}", String::as_str);
     serde_json::from_str(text).map_err(Error::internal)
 }
 
 fn change<T>(root: &mut Edit, how: impl FnOnce(&mut BTreeMap<String, Record>) -> T) -> Result<T> {
     let mut records = records(root)?;
     let outcome = how(&mut records);
-    root.set_metadata(BATCHES, &serde_json::to_string(&records).map_err(Error::internal)?);
+    root.set_metadata(BATCHES_KEY, &serde_json::to_string(&records).map_err(Error::internal)?);
     Ok(outcome)
 }
 
@@ -81,114 +81,123 @@ fn decide(root: &mut Edit, batch: Uuid, wanted: State) -> Result<bool> {
 
 /// Marks a batch as committed, as part of the commit that changes its rows.
 pub fn mark_committed(root: &mut Edit, batch: Uuid) -> Result<()> {
-    let late =
-        || Error::Conflict("the batch took too long and was undone; send a smaller one".into());
+    let late = || Error::conflict("the batch took too long and was undone; send a smaller one");
     decide(root, batch, State::Committed)?.then_some(()).ok_or_else(late)
 }
 
-impl Catalog {
-    fn plan_file(&self, batch: Uuid) -> (Location, Location) {
-        let folder = self.storage.state("batches");
-        (folder.child(&format!("{batch}.json")), folder)
-    }
+fn plan_file(catalog: &Catalog, batch: Uuid) -> (Location, Location) {
+    let folder = catalog.storage.state(BATCHES_DIR);
+    (folder.child(&format!("{batch}.json")), folder)
+}
 
-    /// Records a batch, before it holds anything.
-    pub async fn open_batch(&self, plan: &Plan) -> Result<Uuid> {
-        let (batch, began, state) = (Uuid::new_v4(), Utc::now(), State::Open);
-        let add = move |records: &mut BTreeMap<_, _>| {
-            records.insert(batch.to_string(), Record { state, began });
-        };
-        self.manifest().commit(move |root| change(root, add)).await?;
-        let (file, folder) = self.plan_file(batch);
-        let json = serde_json::to_vec(plan).map_err(Error::internal)?;
-        folder.store().put(file.path(), json.into()).await?;
-        Ok(batch)
-    }
+/// Records a batch, before it holds anything.
+pub async fn open_batch(catalog: &Catalog, plan: &Plan) -> Result<Uuid> {
+    let (batch, began, state) = (Uuid::new_v4(), Utc::now(), State::Open);
+    let add = move |records: &mut BTreeMap<_, _>| {
+        records.insert(batch.to_string(), Record { state, began });
+    };
+    catalog.manifest().commit(move |root| change(root, add)).await?;
+    let (file, folder) = plan_file(catalog, batch);
+    let json = serde_json::to_vec(plan).map_err(Error::internal)?;
+    folder.store().put(file.path(), json.into()).await?;
+    Ok(batch)
+}
 
-    /// Aborts a batch unless it is committed, and says whether it is.
-    pub async fn close_batch(&self, batch: Uuid) -> Result<bool> {
-        self.manifest().commit(move |root| decide(root, batch, State::Aborted)).await
-    }
+/// Aborts a batch unless it is committed, and says whether it is.
+pub async fn abort_unless_committed(catalog: &Catalog, batch: Uuid) -> Result<bool> {
+    catalog.manifest().commit(move |root| decide(root, batch, State::Aborted)).await
+}
 
-    /// Carries out the plan of a committed batch, or takes back what an aborted one holds.
-    pub async fn settle_batch(&self, batch: Uuid, plan: &Plan, committed: bool) -> Result<()> {
-        let table = |chain: &Chain| {
-            self.tables.at(&self.storage.locate(self.storage.root(), &chain.location)?)
-        };
-        let releases = plan.held.iter().map(|(chain, number)| async move {
-            table(chain)?.release(chain.branch.as_deref(), *number, batch, committed).await
-        });
-        // One table that fails must not keep the others held.
-        let releases = stream::iter(releases.collect::<Vec<_>>()).buffer_unordered(FAN_OUT);
-        releases.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
-        if !committed {
-            return Ok(());
+/// Carries out the plan of a committed batch, or takes back what an aborted one holds.
+pub async fn settle_batch(
+    catalog: &Catalog,
+    batch: Uuid,
+    plan: &Plan,
+    committed: bool,
+) -> Result<()> {
+    let table = |chain: &Chain| {
+        catalog.datasets.at(&catalog.storage.locate(catalog.storage.root(), &chain.location)?)
+    };
+    let releases = plan.held.iter().map(|(chain, number)| async move {
+        dataset::resolve_prepared(
+            &*table(chain)?,
+            chain.branch.as_deref(),
+            *number,
+            batch,
+            committed,
+        )
+        .await
+    });
+    // One table that fails must not keep the others held.
+    let releases = stream::iter(releases.collect::<Vec<_>>()).buffer_unordered(MAX_CONCURRENCY);
+    releases.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+    if !committed {
+        return Ok(());
+    }
+    for (chain, planned) in &plan.deleted {
+        let (table, branch) = (table(chain)?, chain.branch.as_deref());
+        let mut doomed = dataset::list_versions(&table, branch).await?;
+        doomed.retain(|version| planned.get(&version.number) == Some(&version.e_tag));
+        dataset::delete_versions(&table, branch, &doomed).await?;
+    }
+    for folder in &plan.hidden {
+        if catalog.manifest().latest().await?.table_at(folder).is_none() {
+            catalog::hide_folder(catalog, &Entry::table("", folder)).await?;
         }
-        for (chain, planned) in &plan.deleted {
-            let (table, branch) = (table(chain)?, chain.branch.as_deref());
-            let mut doomed = table.versions(branch).await?;
-            doomed.retain(|version| planned.get(&version.number) == Some(&version.e_tag));
-            table.delete_versions(branch, &doomed).await?;
-        }
-        for folder in &plan.hidden {
-            if self.manifest().latest().await?.table_at(folder).is_none() {
-                self.hide_folder(&Entry::table("", folder)).await?;
-            }
-        }
-        Ok(())
     }
+    Ok(())
+}
 
-    /// Drops the record of a batch that is settled. What fails here is left to the sweeper.
-    pub async fn forget_batch(&self, batch: Uuid) {
-        let (file, folder) = self.plan_file(batch);
-        let forget = async {
-            match folder.store().delete(file.path()).await {
-                Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
-                Err(error) => return Err(error.into()),
-            }
-            let remove =
-                move |records: &mut BTreeMap<_, _>| records.remove(&batch.to_string()).is_some();
-            self.manifest().commit(move |root| change(root, remove)).await
-        };
-        if let Err(cause) = forget.await {
+/// Drops the record of a batch that is settled. What fails here is left to the sweeper.
+pub async fn remove_batch_record(catalog: &Catalog, batch: Uuid) {
+    let (file, folder) = plan_file(catalog, batch);
+    let forget = async {
+        match folder.store().delete(file.path()).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let remove =
+            move |records: &mut BTreeMap<_, _>| records.remove(&batch.to_string()).is_some();
+        catalog.manifest().commit(move |root| change(root, remove)).await
+    };
+    if let Err(cause) = forget.await {
+        postponed(&cause);
+    }
+}
+
+/// Settles the batches that their owners have left.
+pub async fn recover_batches(catalog: &Catalog) {
+    let found = catalog.manifest().latest().await.and_then(|root| records(&root));
+    for (id, record) in found.inspect_err(postponed).unwrap_or_default() {
+        let age = (Utc::now() - record.began).to_std().unwrap_or_default();
+        if age > GRACE
+            && let Ok(batch) = id.parse()
+            && let Err(cause) = recover_batch(catalog, batch, age).await
+        {
             postponed(&cause);
         }
     }
+}
 
-    /// Settles the batches that their owners have left.
-    pub async fn finish_batches(&self) {
-        let found = self.manifest().latest().await.and_then(|root| records(&root));
-        for (id, record) in found.inspect_err(postponed).unwrap_or_default() {
-            let age = (Utc::now() - record.began).to_std().unwrap_or_default();
-            if age > GRACE
-                && let Ok(batch) = id.parse()
-                && let Err(cause) = self.finish_batch(batch, age).await
-            {
-                postponed(&cause);
-            }
-        }
+async fn recover_batch(catalog: &Catalog, batch: Uuid, age: Duration) -> Result<()> {
+    let committed = abort_unless_committed(catalog, batch).await?;
+    let (file, folder) = plan_file(catalog, batch);
+    let plan = match folder.store().get(file.path()).await {
+        Ok(found) => serde_json::from_slice(&found.bytes().await?).map_err(Error::internal)?,
+        Err(object_store::Error::NotFound { .. }) => Plan::default(),
+        Err(error) => return Err(error.into()),
+    };
+    let settled = settle_batch(catalog, batch, &plan, committed).await;
+    let is_over = match &settled {
+        Ok(()) => committed || age > WATCH,
+        Err(Error::Unavailable(_)) => false,
+        // A client has damaged its table, and no later try would do better.
+        Err(_) => age > WATCH,
+    };
+    if is_over {
+        remove_batch_record(catalog, batch).await;
     }
-
-    async fn finish_batch(&self, batch: Uuid, age: Duration) -> Result<()> {
-        let committed = self.close_batch(batch).await?;
-        let (file, folder) = self.plan_file(batch);
-        let plan = match folder.store().get(file.path()).await {
-            Ok(found) => serde_json::from_slice(&found.bytes().await?).map_err(Error::internal)?,
-            Err(object_store::Error::NotFound { .. }) => Plan::default(),
-            Err(error) => return Err(error.into()),
-        };
-        let settled = self.settle_batch(batch, &plan, committed).await;
-        let is_over = match &settled {
-            Ok(()) => committed || age > WATCH,
-            Err(Error::Unavailable(_)) => false,
-            // A client has damaged its table, and no later try would do better.
-            Err(_) => age > WATCH,
-        };
-        if is_over {
-            self.forget_batch(batch).await;
-        }
-        settled
-    }
+    settled
 }
 
 fn postponed(cause: &Error) {

@@ -4,51 +4,18 @@ use std::collections::HashMap;
 
 use lance_core::datatypes::Schema;
 
-use crate::catalog::{Properties, Target};
-use crate::dataset::{Commit, Revision, SchemaChange, field_at};
+use super::commit::{commit_with_lance, open_for_lance};
+use crate::catalog::{Properties, TableHandle};
+use crate::dataset::{self, CommitInfo, Revision, SchemaChange, field_at};
 use crate::error::Result;
-use crate::maintenance::off_runtime;
 
 /// What a change of schema made.
-pub struct Changed {
-    pub commit: Commit,
-    schema: Schema,
+pub struct AlteredSchema {
+    pub commit: CommitInfo,
+    pub schema: Schema,
 }
 
-impl Target {
-    /// Runs to its end even if the caller stops waiting.
-    pub async fn change_schema(self, branch: Revision, change: SchemaChange) -> Result<Changed> {
-        off_runtime(async move { self.change_schema_here(&branch, change).await }).await?
-    }
-
-    async fn change_schema_here(&self, branch: &Revision, change: SchemaChange) -> Result<Changed> {
-        if self.partitioned.is_some() && (self.is_virtual() || !change.is_metadata()) {
-            self.entire("columns change")?;
-            if !branch.is_latest() {
-                self.whole()?;
-            }
-            let commit = Commit { version: self.nominal_version(), transaction_id: None };
-            return Ok(Changed { commit, schema: self.reshape(change).await? });
-        }
-        let (part, change) = (self.whole()?, &change);
-        if self.partitioned.is_some() {
-            let apply = |mut dataset: lance::Dataset| async move {
-                change.apply(&mut dataset).await?;
-                let schema = dataset.schema().clone();
-                Ok((dataset, schema))
-            };
-            return part
-                .alter(branch, apply)
-                .await
-                .map(|(commit, schema)| Changed { commit, schema });
-        }
-        part.to_change(branch).await?;
-        let dataset = part.table()?.change_schema(branch, change).await?;
-        Ok(Changed { commit: Commit::of(&dataset).await, schema: dataset.schema().clone() })
-    }
-}
-
-impl Changed {
+impl AlteredSchema {
     pub fn schema_metadata(&self) -> Properties {
         self.schema.metadata.clone()
     }
@@ -62,4 +29,24 @@ impl Changed {
         };
         paths.iter().map(entry).collect()
     }
+}
+
+/// Changes the schema of a plain table, or the metadata of one partition.
+pub async fn alter_table_schema(
+    handle: &TableHandle,
+    branch: &Revision,
+    change: &SchemaChange,
+) -> Result<AlteredSchema> {
+    if handle.partition_of.is_some() {
+        let apply = |mut dataset: lance::Dataset| async move {
+            change.apply(&mut dataset).await?;
+            let schema = dataset.schema().clone();
+            Ok((dataset, schema))
+        };
+        let (commit, schema) = commit_with_lance(handle, branch, apply).await?;
+        return Ok(AlteredSchema { commit, schema });
+    }
+    open_for_lance(handle, branch).await?;
+    let dataset = dataset::change_schema(&*handle.store()?, branch, change).await?;
+    Ok(AlteredSchema { commit: CommitInfo::of(&dataset).await, schema: dataset.schema().clone() })
 }

@@ -8,7 +8,7 @@ use crate::catalog::Target;
 use crate::dataset::Revision;
 use crate::error::Result;
 
-pub struct Details {
+pub struct TableDetails {
     pub version: u64,
     pub schema: Schema,
     pub metadata: HashMap<String, String>,
@@ -16,28 +16,26 @@ pub struct Details {
     pub stats: Option<(usize, usize)>,
 }
 
-impl Target {
-    /// `None` for a table that is only declared.
-    pub async fn details(&self, revision: &Revision) -> Result<Option<Details>> {
-        if let Some(partitioned) =
-            self.partitioned.as_ref().filter(|_| self.is_virtual() && revision.is_latest())
-        {
-            let layout = &partitioned.view.layout;
-            return Ok(Some(Details {
-                version: self.nominal_version(),
-                schema: (&layout.schema).into(),
-                metadata: HashMap::new(),
-                stats: None,
-            }));
-        }
-        let Some(dataset) = self.whole()?.open(revision).await? else {
-            return Ok(None);
-        };
-        Ok(Some(Details {
-            version: dataset.version_id(),
-            schema: dataset.schema().into(),
-            metadata: dataset.metadata().clone(),
-            stats: Some((dataset.count_fragments(), dataset.count_deleted_rows().await?)),
-        }))
+/// `None` for a table that is only declared.
+pub async fn describe_table(target: &Target, revision: &Revision) -> Result<Option<TableDetails>> {
+    if let Some(partitioned) =
+        target.partitioned.as_ref().filter(|_| target.is_virtual() && revision.is_latest())
+    {
+        let layout = &partitioned.view.layout;
+        return Ok(Some(TableDetails {
+            version: target.nominal_version(),
+            schema: (&layout.schema).into(),
+            metadata: HashMap::new(),
+            stats: None,
+        }));
     }
+    let Some(dataset) = target.whole()?.open(revision).await? else {
+        return Ok(None);
+    };
+    Ok(Some(TableDetails {
+        version: dataset.version_id(),
+        schema: dataset.schema().into(),
+        metadata: dataset.metadata().clone(),
+        stats: Some((dataset.count_fragments(), dataset.count_deleted_rows().await?)),
+    }))
 }

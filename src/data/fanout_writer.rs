@@ -11,27 +11,29 @@ use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::commit::commit_together;
-use super::partition_writer::{Change, Outlet};
-use crate::catalog::{Part, Partitioned, Properties, Target, across, each_to_its_end};
-use crate::dataset::{Matching, Revision, Rows, Tally, WriteMode, size_of_batch};
+use super::open::open_partitions;
+use super::partition_writer::{Change, PartitionWriter};
+use crate::catalog::{self, Partitioned, Properties, TableHandle, Target};
+use crate::dataset::{MergePlan, Revision, RowCounts, Rows, WriteMode, size_of_batch};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::partition::{self, tree};
+use crate::runtime::{join_all_without_cancelling, try_map_concurrently};
 
 const BUFFER_BYTES: usize = 128 << 20;
 
 pub struct Written {
-    pub part: Part,
-    pub tally: Tally,
+    pub handle: TableHandle,
+    pub counts: RowCounts,
     pub version: u64,
 }
 
-pub struct Router<'a> {
+pub struct FanoutWriter<'a> {
     target: &'a Target,
     partitioned: &'a Partitioned,
     change: &'a Change,
     /// By spec and values.
-    outlets: HashMap<(u32, Vec<ScalarValue>), Outlet<'a>>,
+    writers: HashMap<(u32, Vec<ScalarValue>), PartitionWriter<'a>>,
     new_partitions: usize,
     /// The rest applies to a full selector alone.
     pub branch: Revision,
@@ -39,13 +41,13 @@ pub struct Router<'a> {
     pub properties: Properties,
 }
 
-impl<'a> Router<'a> {
+impl<'a> FanoutWriter<'a> {
     pub fn new(target: &'a Target, change: &'a Change) -> Result<Self> {
         Ok(Self {
             target,
             partitioned: target.partitioned()?,
             change,
-            outlets: HashMap::new(),
+            writers: HashMap::new(),
             new_partitions: 0,
             branch: Revision::default(),
             mode: WriteMode::Append,
@@ -55,9 +57,9 @@ impl<'a> Router<'a> {
 
     /// Has this partition written even if it gets no rows, and refuses before any upload.
     pub async fn require(&mut self, values: Vec<ScalarValue>) -> Result<()> {
-        let outlet = self.outlet(values)?;
-        outlet.is_required = true;
-        outlet.begin().await.map(drop)
+        let writer = self.writer(values)?;
+        writer.is_required = true;
+        writer.begin().await.map(drop)
     }
 
     pub async fn write(mut self, rows: Option<Rows>) -> Result<Vec<Written>> {
@@ -71,10 +73,10 @@ impl<'a> Router<'a> {
     }
 
     /// The outlet of a partition of the newest spec.
-    fn outlet(&mut self, values: Vec<ScalarValue>) -> Result<&mut Outlet<'a>> {
+    fn writer(&mut self, values: Vec<ScalarValue>) -> Result<&mut PartitionWriter<'a>> {
         use std::collections::hash_map::Entry::{Occupied, Vacant};
         let (view, catalog) = (&self.partitioned.view, &self.target.catalog);
-        let slot = match self.outlets.entry((view.layout.newest.id, values)) {
+        let slot = match self.writers.entry((view.layout.newest.id, values)) {
             Occupied(slot) => return Ok(slot.into_mut()),
             Vacant(slot) => slot,
         };
@@ -93,12 +95,12 @@ impl<'a> Router<'a> {
                     "--max-new-partitions",
                 )?;
             }
-            catalog.propose(view, values)?.with_properties(&self.properties)
+            catalog::propose_partition(&catalog, view, values)?.with_properties(&self.properties)
         };
-        let part = self.target.part_for(values.clone(), &row)?;
-        let mut outlet = Outlet::new(self.target, self.change, part, known.is_none());
-        (outlet.branch, outlet.mode) = (self.branch.clone(), self.mode);
-        Ok(slot.insert(outlet))
+        let handle = self.target.handle_for(values.clone(), &row)?;
+        let mut writer = PartitionWriter::new(self.target, self.change, handle, known.is_none());
+        (writer.branch, writer.mode) = (self.branch.clone(), self.mode);
+        Ok(slot.insert(writer))
     }
 
     /// Gets every row into storage and every partition into the manifest.
@@ -107,12 +109,12 @@ impl<'a> Router<'a> {
             self.route(rows).await?;
         }
         if let Some(filter) = self.change.reach() {
-            for part in self.target.parts(filter.as_ref())? {
-                let (_, partition) = part.partition()?;
+            for handle in self.target.handles(filter.as_ref())? {
+                let (_, partition) = handle.partition()?;
                 let key = (partition.spec.id, partition.values);
-                self.outlets
-                    .entry(key)
-                    .or_insert_with(|| Outlet::new(self.target, self.change, part, false));
+                self.writers.entry(key).or_insert_with(|| {
+                    PartitionWriter::new(self.target, self.change, handle, false)
+                });
             }
         }
         if let Change::Merge(matching) = self.change
@@ -120,9 +122,9 @@ impl<'a> Router<'a> {
         {
             self.place_arrivals(matching).await?;
         }
-        let stages = self.outlets.values_mut().map(|outlet| Box::pin(outlet.stage()));
-        each_to_its_end(stages.collect()).await.into_iter().collect::<Result<()>>()?;
-        self.outlets.retain(|_, outlet| outlet.has_work());
+        let stages = self.writers.values_mut().map(|writer| Box::pin(writer.stage()));
+        join_all_without_cancelling(stages.collect()).await.into_iter().collect::<Result<()>>()?;
+        self.writers.retain(|_, writer| writer.has_work());
         self.create_partitions().await
     }
 
@@ -141,38 +143,39 @@ impl<'a> Router<'a> {
             });
             for (values, batch) in routed.await?? {
                 let bytes = size_of_batch(&batch);
-                let outlet = self.outlet(values)?;
-                outlet.waiting.push(batch);
-                outlet.waiting_bytes += bytes;
+                let writer = self.writer(values)?;
+                writer.waiting.push(batch);
+                writer.waiting_bytes += bytes;
                 waiting += bytes;
             }
             if waiting > BUFFER_BYTES {
                 // Those above half the average hold most of the bytes, and make the larger files.
-                self.flush(waiting / self.outlets.len().max(1) / 2).await?;
-                waiting = self.outlets.values().map(|outlet| outlet.waiting_bytes).sum();
+                self.flush(waiting / self.writers.len().max(1) / 2).await?;
+                waiting = self.writers.values().map(|writer| writer.waiting_bytes).sum();
             }
         }
         self.flush(0).await
     }
 
     async fn flush(&mut self, least_bytes: usize) -> Result<()> {
-        let due = self.outlets.values_mut().filter(|outlet| outlet.waiting_bytes >= least_bytes);
-        each_to_its_end(due.map(|outlet| Box::pin(outlet.flush())).collect())
+        let due = self.writers.values_mut().filter(|writer| writer.waiting_bytes >= least_bytes);
+        join_all_without_cancelling(due.map(|writer| Box::pin(writer.flush())).collect())
             .await
             .into_iter()
             .collect()
     }
 
     /// Tells each partition which rows of a merge it is to insert, unless it matches them itself.
-    async fn place_arrivals(&mut self, matching: &Matching) -> Result<()> {
+    async fn place_arrivals(&mut self, matching: &MergePlan) -> Result<()> {
         let layout = &self.partitioned.view.layout;
         let mut matched_in = HashMap::new();
         if layout.has_evolved() || !layout.newest.columns().all(|key| matching.is_on(key)) {
-            let opened = self.target.open(matching.reach().as_ref()).await?;
-            let find =
-                |(part, shard)| async move { Ok((part, matching.find(&shard).await?.matched)) };
-            for (part, matched) in across(opened, find).await? {
-                let (_, partition) = Part::partition(&part)?;
+            let opened = open_partitions(&self.target, matching.reach().as_ref()).await?;
+            let find = |(handle, masked)| async move {
+                Ok((handle, matching.find(&masked).await?.matched))
+            };
+            for (handle, matched) in try_map_concurrently(opened, find).await? {
+                let (_, partition) = TableHandle::partition(&handle)?;
                 let key = Arc::new((partition.spec.id, partition.values));
                 matched_in.extend(matched.into_iter().map(|position| (position, key.clone())));
             }
@@ -182,69 +185,73 @@ impl<'a> Router<'a> {
             let is_here = |key: &Arc<(u32, Vec<_>)>| key.0 == layout.newest.id && key.1 == values;
             positions.retain(|position| matched_in.get(position).is_none_or(is_here));
             if !positions.is_empty() {
-                self.outlet(values)?.arrivals = positions;
+                self.writer(values)?.arrivals = positions;
             }
         }
         Ok(())
     }
 
     async fn create_partitions(&mut self) -> Result<()> {
-        let new: Vec<_> = self.outlets.iter_mut().filter(|(_, outlet)| outlet.is_new).collect();
+        let new: Vec<_> = self.writers.iter_mut().filter(|(_, writer)| writer.is_new).collect();
         if new.is_empty() {
             return Ok(());
         }
-        let proposals = new.iter().map(|(key, outlet)| (key.1.clone(), outlet.part.entry.clone()));
-        let rows =
-            self.target.catalog.create_partitions(&self.partitioned.view, proposals.collect());
+        let proposals =
+            new.iter().map(|(key, writer)| (key.1.clone(), writer.handle.entry.clone()));
+        let rows = catalog::create_partitions(
+            &self.target.catalog,
+            &self.partitioned.view,
+            proposals.collect(),
+        );
         let rows = rows.await?;
         let mut moves = Vec::new();
-        for ((key, outlet), row) in new.into_iter().zip(rows) {
-            outlet.part = self.target.part_for(key.1.clone(), &row)?;
-            outlet.is_new = false;
-            moves.extend(outlet.draft.as_mut().map(|draft| (draft, outlet.part.table())));
+        for ((key, writer), row) in new.into_iter().zip(rows) {
+            writer.handle = self.target.handle_for(key.1.clone(), &row)?;
+            writer.is_new = false;
+            moves.extend(writer.pending.as_mut().map(|pending| (pending, writer.handle.store())));
         }
-        for (draft, table) in moves {
-            draft.move_to(table?).await?;
+        for (pending, table) in moves {
+            pending.move_to(table?).await?;
         }
         Ok(())
     }
 
     pub async fn abandon(self) {
-        for outlet in self.outlets.into_values() {
-            outlet.abandon().await;
+        for writer in self.writers.into_values() {
+            writer.abandon().await;
         }
     }
 
     pub async fn commit(self) -> Result<Vec<Written>> {
-        let (view, mut outlets) =
-            (&self.partitioned.view, self.outlets.into_values().collect::<Vec<_>>());
-        let outcomes = if view.layout.settings.atomic && !outlets.is_empty() {
-            match commit_together(view, &mut outlets).await {
+        let (view, mut writers) =
+            (&self.partitioned.view, self.writers.into_values().collect::<Vec<_>>());
+        let outcomes = if view.layout.settings.atomic && !writers.is_empty() {
+            match commit_together(view, &mut writers).await {
                 Ok(versions) => versions.into_iter().map(Ok).collect(),
-                Err(error) => vec![Err(error); outlets.len()],
+                Err(error) => vec![Err(error); writers.len()],
             }
         } else {
-            each_to_its_end(
-                outlets.iter_mut().map(|outlet| Box::pin(outlet.commit_alone())).collect(),
+            join_all_without_cancelling(
+                writers.iter_mut().map(|writer| Box::pin(writer.commit_alone())).collect(),
             )
             .await
         };
         let mut named = Vec::new();
-        for (outlet, outcome) in outlets.into_iter().zip(outcomes) {
-            let (part, tally) = (outlet.part.clone(), outlet.tally());
-            let unchanged = outlet.staged_on.unwrap_or(1);
-            self.target.catalog.upkeep.note(&part);
-            if outcome.as_ref().is_err_and(|error| !error.leaves_doubt()) {
-                outlet.abandon().await;
+        for (writer, outcome) in writers.into_iter().zip(outcomes) {
+            let (handle, counts) = (writer.handle.clone(), writer.counts());
+            let unchanged = writer.staged_on.unwrap_or(1);
+            self.target.catalog.written.note(&handle);
+            if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown()) {
+                writer.abandon().await;
             }
-            let (_, partition) = part.partition()?;
+            let (_, partition) = handle.partition()?;
             let may_name = self.partitioned.selection.may_name(partition.spec, &partition.values);
-            let name = if may_name { part.name()? } else { "a shared partition".into() };
+            let name = if may_name { handle.name()? } else { "a shared partition".into() };
             named.push((
                 name,
                 outcome.map(|version| Written {
-                    part,
-                    tally,
+                    handle,
+                    counts,
                     version: version.unwrap_or(unchanged),
                 }),
             ));
@@ -264,7 +271,7 @@ fn settle(outcomes: Vec<(String, Result<Written>)>) -> Result<Vec<Written>> {
         && !committed.is_empty()
     {
         tracing::error!(cause = %failure, "a write was applied in part");
-        let unknown = names(|outcome| outcome.as_ref().is_err_and(Error::leaves_doubt));
+        let unknown = names(|outcome| outcome.as_ref().is_err_and(Error::is_outcome_unknown));
         return Err(Error::InvalidState(format!(
             "the rows for {committed:?} were committed, those for {unknown:?} may have been, and \
              no others were ({})",

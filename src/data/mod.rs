@@ -12,17 +12,28 @@ mod history;
 mod indexes;
 mod insert;
 mod mutate;
+mod open;
 mod partition_writer;
 mod read;
 mod snapshots;
 mod versions;
+mod wal;
 
 pub use batch::Batch;
-pub use batch_journal::BATCHES;
-pub use columns::Changed;
-pub use commit::{Base, dropped, pinned_at};
-pub use describe::Details;
-pub use fanout_writer::Router;
+pub use batch_journal::recover_batches;
+pub use columns::{AlteredSchema, alter_table_schema};
+pub use commit::{Base, begin_write, commit_on_head, commit_with_lance, ensure_first_version};
+pub use describe::{TableDetails, describe_table};
+pub use fanout_writer::FanoutWriter;
+pub use history::{create_branch, delete_branch, list_branches, restore, restore_on};
+pub use indexes::{create_index, drop_index, list_indexes};
+pub use insert::{create_plain_table, create_table, insert};
+pub use mutate::{delete, delete_staged, merge, merge_staged, own_rows, update};
+pub use open::open_partitions;
 pub use partition_writer::Change;
-pub use read::Reading;
-pub use snapshots::{held_by, require_in_no_snapshot};
+pub use read::{OpenTarget, analyze, count, explain, open_for_reading, query, stats};
+pub use snapshots::{
+    create_tag, delete_tag, describe_tag, held_by, list_tags, move_tag, require_in_no_snapshot,
+};
+pub use versions::{create_version, delete_versions, describe_version, list_versions};
+pub use wal::merge_wal;

@@ -6,14 +6,14 @@ use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use datafusion::logical_expr::Expr;
 
-use super::commit::{Base, Work, commit_alone, dropped};
-use super::insert::taken;
-use crate::catalog::{Part, Target};
+use super::commit::{Base, Work, begin_write, commit_alone, taken};
+use crate::catalog::{self, TableHandle, Target, dropped};
 use crate::dataset::{
-    self, Assignments, Check, Draft, Matching, Revision, RowMask, Rows, Tally, WriteMode,
+    self, Check, MergePlan, PendingCommit, Revision, RowCounts, RowMask, Rows, UpdatePlan,
+    WriteMode,
 };
-use crate::error::{Error, Result};
-use crate::maintenance::{self, TOOK};
+use crate::error::{Conflict, Error, Result};
+use crate::format::TOOK_KEY;
 use crate::partition::Selection;
 
 pub enum Change {
@@ -23,8 +23,8 @@ pub enum Change {
     /// Appends, and deletes the selected rows that were there.
     Replace,
     Delete(Option<Expr>),
-    Update(Assignments),
-    Merge(Box<Matching>),
+    Update(UpdatePlan),
+    Merge(Box<MergePlan>),
     /// Appends the rows of the partition that is being moved, once.
     Take {
         source: String,
@@ -45,16 +45,16 @@ impl Change {
     }
 }
 
-pub struct Outlet<'a> {
+pub struct PartitionWriter<'a> {
     target: &'a Target,
     change: &'a Change,
-    pub part: Part,
+    pub handle: TableHandle,
     /// Whether `part` is only proposed, in a folder that no manifest names.
     pub is_new: bool,
     pub is_required: bool,
     pub branch: Revision,
     pub mode: WriteMode,
-    pub draft: Option<Draft>,
+    pub pending: Option<PendingCommit>,
     pub waiting: Vec<RecordBatch>,
     pub waiting_bytes: usize,
     /// The positions of the rows of a merge that belong here.
@@ -62,52 +62,53 @@ pub struct Outlet<'a> {
     /// The version that the change was worked out on.
     pub staged_on: Option<u64>,
     routed: u64,
-    staged: Tally,
+    staged: RowCounts,
 }
 
-impl<'a> Outlet<'a> {
-    pub fn new(target: &'a Target, change: &'a Change, part: Part, is_new: bool) -> Self {
+impl<'a> PartitionWriter<'a> {
+    pub fn new(target: &'a Target, change: &'a Change, handle: TableHandle, is_new: bool) -> Self {
         Self {
             target,
             change,
-            part,
+            handle,
             is_new,
             is_required: false,
             branch: Revision::default(),
             mode: WriteMode::Append,
-            draft: None,
+            pending: None,
             waiting: Vec::new(),
             waiting_bytes: 0,
             arrivals: Vec::new(),
             staged_on: None,
             routed: 0,
-            staged: Tally::default(),
+            staged: RowCounts::default(),
         }
     }
 
-    pub fn tally(&self) -> Tally {
-        Tally { inserted: self.staged.inserted + self.routed, ..self.staged }
+    pub fn counts(&self) -> RowCounts {
+        RowCounts { inserted: self.staged.inserted + self.routed, ..self.staged }
     }
 
     pub fn has_work(&self) -> bool {
-        self.is_required || self.draft.as_ref().is_some_and(|draft| !draft.is_empty())
+        self.is_required || self.pending.as_ref().is_some_and(|pending| !pending.is_empty())
     }
 
-    pub async fn begin(&mut self) -> Result<&mut Draft> {
-        let draft = if let Some(draft) = self.draft.take() {
-            draft
+    pub async fn begin(&mut self) -> Result<&mut PendingCommit> {
+        let pending = if let Some(pending) = self.pending.take() {
+            pending
         } else {
-            let draft = self.part.draft(&self.branch, self.mode).await;
+            let pending = begin_write(&self.handle, &self.branch, self.mode).await;
             // Upkeep finishes or undoes a change of schema that was cut short.
-            let draft = draft.inspect_err(|_| self.target.catalog.upkeep.note(&self.part))?;
-            self.staged_on = draft.base().map(|base| base.version_id());
-            draft
+            let pending =
+                pending.inspect_err(|_| self.target.catalog.written.note(&self.handle))?;
+            self.staged_on = pending.base().map(|base| base.version_id());
+            pending
         };
-        Ok(self.draft.insert(draft))
+        Ok(self.pending.insert(pending))
     }
 
     pub async fn flush(&mut self) -> Result<()> {
-        let schema = self.part.partition()?.0.layout.arrow_schema.clone();
+        let schema = self.handle.partition()?.0.layout.arrow_schema.clone();
         let batches = std::mem::take(&mut self.waiting);
         self.routed += batches.iter().map(|batch| batch.num_rows() as u64).sum::<u64>();
         self.waiting_bytes = 0;
@@ -116,29 +117,33 @@ impl<'a> Outlet<'a> {
 
     /// Works out what the change does to the rows of the draft's base.
     pub async fn stage(&mut self) -> Result<()> {
-        let (part, change, check) = (self.part.clone(), self.change, self.check()?);
+        let (handle, change, check) = (self.handle.clone(), self.change, self.check()?);
         let arrivals = self.arrivals.clone();
-        let draft = self.begin().await?;
-        let shard = draft.base().cloned().map(|dataset| part.shard(dataset));
-        if let Some(shard) = shard.as_ref().filter(|_| change.reach().is_some()) {
-            part.table()?.require_merged_log(&shard.dataset).await?;
+        let pending = self.begin().await?;
+        let masked = pending.base().cloned().map(|dataset| handle.masked(dataset));
+        if let Some(masked) = masked.as_ref().filter(|_| change.reach().is_some()) {
+            dataset::require_merged_wal(&*handle.store()?, &masked.dataset).await?;
         }
-        let staged = match (change, &shard) {
+        let staged = match (change, &masked) {
             (Change::Merge(matching), _) => {
-                matching.stage(shard.as_ref(), draft, &arrivals, check).await?
+                matching.stage(masked.as_ref(), pending, &arrivals, check).await?
             }
-            (Change::Create, Some(shard)) if shard.dataset.version_id() > 1 => return Err(taken()),
-            (Change::Replace, Some(shard)) => shard.stage_delete(draft, None).await?,
-            (Change::Delete(filter), Some(shard)) => {
-                shard.stage_delete(draft, filter.as_ref()).await?
+            (Change::Create, Some(masked)) if masked.dataset.version_id() > 1 => {
+                return Err(taken());
             }
-            (Change::Update(update), Some(shard)) => update.stage(shard, draft, check).await?,
-            _ => Tally::default(),
+            (Change::Replace, Some(masked)) => {
+                dataset::stage_delete(&masked, pending, None).await?
+            }
+            (Change::Delete(filter), Some(masked)) => {
+                dataset::stage_delete(&masked, pending, filter.as_ref()).await?
+            }
+            (Change::Update(update), Some(masked)) => update.stage(masked, pending, check).await?,
+            _ => RowCounts::default(),
         };
-        if !draft.is_empty()
-            && shard.is_some_and(|shard| dataset::is_sealed(shard.dataset.manifest()))
+        if !pending.is_empty()
+            && masked.is_some_and(|masked| dataset::is_sealed(masked.dataset.manifest()))
         {
-            return Err(Error::sealed());
+            return Err(Error::Conflict(Conflict::Sealed));
         }
         self.staged = staged;
         Ok(())
@@ -146,7 +151,7 @@ impl<'a> Outlet<'a> {
 
     /// Refuses changed rows that would leave this partition or the caller's grants.
     fn check(&self) -> Result<Check> {
-        let own = Selection::of(&self.part.partition()?.1).rows().clone().of_columns();
+        let own = Selection::of(&self.handle.partition()?.1).rows().clone().of_columns();
         let mut bounds = vec![own, self.target.partitioned()?.selection.granted()];
         bounds.retain(|bound| match self.change {
             Change::Update(update) => bound.columns().into_iter().any(|name| update.sets(name)),
@@ -167,54 +172,54 @@ impl<'a> Outlet<'a> {
     }
 
     pub async fn commit_alone(&mut self) -> Result<Option<u64>> {
-        if !self.target.catalog.is_live(self.part.location()).await? {
+        if !catalog::is_live(&self.target.catalog, self.handle.location()).await? {
             return Err(dropped());
         }
         if !matches!(self.change, Change::Append) {
             return commit_alone(self).await;
         }
-        let _turn = self.part.table()?.change_turn.clone().lock_owned().await;
+        let _turn = self.handle.store()?.mutation_lock.clone().lock_owned().await;
         Box::pin(self.begin().await?.attempt()).await.map(Some)
     }
 
     pub async fn abandon(self) {
-        if let Some(draft) = self.draft {
-            draft.abandon().await;
+        if let Some(pending) = self.pending {
+            pending.abandon().await;
         }
     }
 }
 
 #[async_trait]
-impl Work for Outlet<'_> {
-    fn part(&self) -> &Part {
-        &self.part
+impl Work for PartitionWriter<'_> {
+    fn handle(&self) -> &TableHandle {
+        &self.handle
     }
 
     async fn commit(&mut self, Base { dataset, content, mut guard }: Base) -> Result<Option<u64>> {
         if let Some(dataset) = &dataset {
-            self.part.require_changeable(dataset)?;
+            self.handle.require_changeable(dataset)?;
         }
         if let Change::Take { source } = self.change {
-            if dataset.as_ref().is_some_and(|it| it.config().get(TOOK) == Some(source)) {
+            if dataset.as_ref().is_some_and(|it| it.config().get(TOOK_KEY) == Some(source)) {
                 return Ok(None);
             }
             // Asked after the base was opened, so that no other mover can have come in between.
-            maintenance::require_moving(self.part.partition()?.0, source).await?;
-            guard.notes.insert(TOOK.into(), source.clone());
+            catalog::require_moving(self.handle.partition()?.0, source).await?;
+            guard.notes.insert(TOOK_KEY.into(), source.clone());
         }
         let (is_stale, is_unwritten) = (self.staged_on != content, dataset.is_none());
-        let draft = self.begin().await?;
-        draft.guard = guard;
-        draft.rebase(dataset);
+        let pending = self.begin().await?;
+        pending.guard = guard;
+        pending.rebase(dataset);
         if is_stale {
-            draft.restart().await;
+            pending.restart().await;
             self.stage().await?;
             self.staged_on = content;
         }
-        let draft = self.begin().await?;
-        if draft.is_empty() && !is_unwritten {
+        let pending = self.begin().await?;
+        if pending.is_empty() && !is_unwritten {
             return Ok(None);
         }
-        Box::pin(draft.attempt()).await.map(Some)
+        Box::pin(pending.attempt()).await.map(Some)
     }
 }

@@ -2,100 +2,107 @@
 
 use std::ops::Range;
 
-use crate::catalog::Part;
-use crate::dataset::{Revision, StagedVersion, Version};
+use crate::catalog::TableHandle;
+use crate::dataset::{self, Revision, StagedVersion, Version};
 use crate::error::{Error, Result};
 use crate::page::{Page, Paging, bad_token};
 
-impl Part {
-    /// The last version that readers may see on a branch, if the manifest has a say in that.
-    async fn last_visible(&self, branch: &Revision) -> Result<Option<u64>> {
-        if branch.branch.is_some() || self.home.is_none() && self.pinned().is_latest() {
-            return Ok(None);
-        }
-        // A partition with a schema of its own is listed as it is, so that it can be restored.
-        let shown = match self.open(branch).await {
-            Err(Error::InvalidState(_)) => self.head().await?,
-            shown => shown?,
-        };
-        Ok(Some(shown.map_or(0, |dataset| dataset.version_id())))
+/// The last version that readers may see on a branch, if the manifest has a say in that.
+async fn last_visible(handle: &TableHandle, branch: &Revision) -> Result<Option<u64>> {
+    if branch.branch.is_some() || handle.partition_of.is_none() && handle.pinned().is_latest() {
+        return Ok(None);
     }
+    // A partition with a schema of its own is listed as it is, so that it can be restored.
+    let shown = match handle.open(branch).await {
+        Err(Error::InvalidState(_)) => handle.head().await?,
+        shown => shown?,
+    };
+    Ok(Some(shown.map_or(0, |dataset| dataset.version_id())))
+}
 
-    pub async fn list_versions(
-        &self,
-        branch: &Revision,
-        descending: bool,
-        paging: &Paging,
-    ) -> Result<Page<Version>> {
-        let after: Option<u64> =
-            paging.after().map(str::parse).transpose().map_err(|_| bad_token())?;
-        let (table, last) = (self.table()?, self.last_visible(branch).await?);
-        let key = |version: &Version| version.number.to_string();
-        // Every open asks for the newest version alone, which needs no listing of the history.
-        if descending && after.is_none() && paging.wanted() == 2 {
-            let newest = table.version(&Revision { version: last, ..branch.clone() }).await?;
-            if newest.is_none() {
-                table.require_branch(branch.branch.as_deref()).await?;
-            }
-            let older = newest.clone().filter(|newest| newest.number > 1);
-            return Ok(paging.cut(newest.into_iter().chain(older), key));
-        }
-        let mut versions = table.versions(branch.branch.as_deref()).await?;
-        if versions.is_empty() {
+pub async fn list_versions(
+    handle: &TableHandle,
+    branch: &Revision,
+    descending: bool,
+    paging: &Paging,
+) -> Result<Page<Version>> {
+    let after: Option<u64> = paging.after().map(str::parse).transpose().map_err(|_| bad_token())?;
+    let (table, last) = (handle.store()?, last_visible(handle, branch).await?);
+    let key = |version: &Version| version.number.to_string();
+    // Every open asks for the newest version alone, which needs no listing of the history.
+    if descending && after.is_none() && paging.wanted() == 2 {
+        let newest =
+            dataset::find_version(&table, &Revision { version: last, ..branch.clone() }).await?;
+        if newest.is_none() {
             table.require_branch(branch.branch.as_deref()).await?;
         }
-        if branch.branch.is_none() {
-            let is_published = self.published().await?;
-            versions.retain(|version| is_published(version.number));
-        }
-        if descending {
-            versions.reverse();
-        }
-        let later = |version: &Version| {
+        let older = newest.clone().filter(|newest| newest.number > 1);
+        return Ok(paging.cut(newest.into_iter().chain(older), key));
+    }
+    let mut versions = dataset::list_versions(&table, branch.branch.as_deref()).await?;
+    if versions.is_empty() {
+        table.require_branch(branch.branch.as_deref()).await?;
+    }
+    if branch.branch.is_none() {
+        let is_published = handle.published().await?;
+        versions.retain(|version| is_published(version.number));
+    }
+    if descending {
+        versions.reverse();
+    }
+    let later =
+        |version: &Version| {
             after.is_none_or(|after| {
                 if descending { version.number < after } else { version.number > after }
             })
         };
-        Ok(paging.cut(versions.into_iter().filter(later), key))
-    }
+    Ok(paging.cut(versions.into_iter().filter(later), key))
+}
 
-    pub async fn describe_version(&self, revision: &Revision) -> Result<Version> {
-        let version = match revision.version {
-            None => self.last_visible(revision).await?,
-            Some(given) if revision.branch.is_none() && !self.published().await?(given) => {
-                return Err(revision.not_found());
-            }
-            given => given,
-        };
-        self.table()?.require_version(&Revision { version, ..revision.clone() }).await
-    }
+pub async fn describe_version(handle: &TableHandle, revision: &Revision) -> Result<Version> {
+    let version = match revision.version {
+        None => last_visible(handle, revision).await?,
+        Some(given) if revision.branch.is_none() && !handle.published().await?(given) => {
+            return Err(revision.not_found());
+        }
+        given => given,
+    };
+    dataset::require_version(&*handle.store()?, &Revision { version, ..revision.clone() }).await
+}
 
-    pub async fn create_version(&self, staged: &StagedVersion) -> Result<Version> {
-        self.require_direct_writes()?;
-        let table = self.table()?;
-        table.publish(&table.vet(staged, self.required_schema()).await?).await
-    }
+pub async fn create_version(handle: &TableHandle, staged: &StagedVersion) -> Result<Version> {
+    handle.require_direct_writes()?;
+    let table = handle.store()?;
+    dataset::publish_version(
+        &table,
+        &dataset::validate_staged(&table, staged, handle.required_schema()).await?,
+    )
+    .await
+}
 
-    /// Deletes the manifests of the versions in `ranges`, and gives their number.
-    pub async fn delete_versions(&self, branch: &Revision, ranges: &[Range<u64>]) -> Result<usize> {
-        let doomed = self.versions_to_delete(branch, ranges).await?;
-        let table = self.table()?;
-        table.delete_versions(branch.branch.as_deref(), &doomed).await?;
-        Ok(doomed.len())
-    }
+/// Deletes the manifests of the versions in `ranges`, and gives their number.
+pub async fn delete_versions(
+    handle: &TableHandle,
+    branch: &Revision,
+    ranges: &[Range<u64>],
+) -> Result<usize> {
+    let doomed = versions_to_delete(handle, branch, ranges).await?;
+    let table = handle.store()?;
+    dataset::delete_versions(&table, branch.branch.as_deref(), &doomed).await?;
+    Ok(doomed.len())
+}
 
-    pub async fn versions_to_delete(
-        &self,
-        branch: &Revision,
-        ranges: &[Range<u64>],
-    ) -> Result<Vec<Version>> {
-        self.require_direct_writes()?;
-        let (table, branch) = (self.table()?, branch.branch.as_deref());
-        table.require_branch(branch).await?;
-        // Taking a held version back needs the one before it.
-        table.require_unheld(branch).await?;
-        let mut versions = table.versions(branch).await?;
-        versions.retain(|version| ranges.iter().any(|range| range.contains(&version.number)));
-        Ok(versions)
-    }
+pub async fn versions_to_delete(
+    handle: &TableHandle,
+    branch: &Revision,
+    ranges: &[Range<u64>],
+) -> Result<Vec<Version>> {
+    handle.require_direct_writes()?;
+    let (table, branch) = (handle.store()?, branch.branch.as_deref());
+    table.require_branch(branch).await?;
+    // Taking a held version back needs the one before it.
+    dataset::require_not_prepared(&table, branch).await?;
+    let mut versions = dataset::list_versions(&table, branch).await?;
+    versions.retain(|version| ranges.iter().any(|range| range.contains(&version.number)));
+    Ok(versions)
 }

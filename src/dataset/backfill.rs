@@ -22,12 +22,12 @@ use lance_core::datatypes::Schema;
 use lance_datafusion::planner::Planner;
 use object_store::ObjectStoreExt;
 
-use super::columns::field_at;
+use super::masked::read_stored;
 use super::rows::STRICT;
-use super::store::Table;
+use super::schema::field_at;
+use super::store::DatasetStore;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::query::read_stored;
 use crate::sql::{Expression, Filter, is_computed, misfit};
 
 /// A round ends once it has rewritten this many rows, so that an interruption loses little.
@@ -144,10 +144,10 @@ impl Backfill {
     }
 
     /// Commits a round, and gives the new version.
-    pub async fn commit(&self, table: &Table, round: &Round) -> Result<u64> {
+    pub async fn commit(&self, table: &DatasetStore, round: &Round) -> Result<u64> {
         let operation = Operation::DataReplacement { replacements: round.files.clone() };
         let transaction = Transaction::new(self.dataset.version_id(), operation, None);
-        let _turn = table.commit_turn.lock().await;
+        let _turn = table.commit_lock.lock().await;
         let commit = CommitBuilder::new(self.dataset.clone()).with_skip_auto_cleanup(true);
         let dataset = Box::pin(commit.execute(transaction)).await?;
         Ok(table.keep(dataset)?.version_id())

@@ -14,9 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use super::conditions::id_map;
 use super::field_metadata::{FieldUpdate, update};
-use super::store::{Revision, Table};
+use super::open::open_revision;
+use super::revision::Revision;
+use super::rows::empty_dataset;
+use super::schema::field_at;
+use super::store::DatasetStore;
 use crate::error::{Error, Result};
-use crate::query;
 use crate::sql::{Expression, inputs, is_computed, misfit};
 
 const ATTEMPTS: usize = 4;
@@ -55,7 +58,7 @@ impl SchemaChange {
                 lift(&mut field.children, field.id, known, last_id);
             }
         }
-        let mut model = query::empty_dataset(&Arc::new(before.into())).await?;
+        let mut model = empty_dataset(&Arc::new(before.into())).await?;
         let known = id_map(model.schema(), before);
         Box::pin(self.apply(&mut model)).await?;
         let mut after = model.schema().clone();
@@ -108,39 +111,28 @@ impl SchemaChange {
     }
 }
 
-impl Table {
-    /// Applies a change to the latest version of a branch, and gives the version that it made.
-    pub async fn change_schema(
-        &self,
-        branch: &Revision,
-        change: &SchemaChange,
-    ) -> Result<Arc<Dataset>> {
-        let mut attempt = 1;
-        loop {
-            // Any write makes a change of columns start over. One that takes long holds this
-            // process's writers back only once it has lost to them.
-            let _turn = if attempt > 1 || !change.writes_rows() {
-                Some(self.commit_turn.lock().await)
-            } else {
-                None
-            };
-            let latest = self.open(branch).await?;
-            let mut dataset = Arc::unwrap_or_clone(latest.ok_or_else(|| branch.not_found())?);
-            match Box::pin(change.apply(&mut dataset)).await {
-                Err(Error::Conflict(_)) if attempt < ATTEMPTS => attempt += 1,
-                outcome => return outcome.and_then(|()| self.keep(dataset)),
-            }
+/// Applies a change to the latest version of a branch, and gives the version that it made.
+pub async fn change_schema(
+    store: &DatasetStore,
+    branch: &Revision,
+    change: &SchemaChange,
+) -> Result<Arc<Dataset>> {
+    let mut attempt = 1;
+    loop {
+        // Any write makes a change of columns start over. One that takes long holds this
+        // process's writers back only once it has lost to them.
+        let _turn = if attempt > 1 || !change.writes_rows() {
+            Some(store.commit_lock.lock().await)
+        } else {
+            None
+        };
+        let latest = open_revision(store, branch).await?;
+        let mut dataset = Arc::unwrap_or_clone(latest.ok_or_else(|| branch.not_found())?);
+        match Box::pin(change.apply(&mut dataset)).await {
+            Err(Error::Conflict(_)) if attempt < ATTEMPTS => attempt += 1,
+            outcome => return outcome.and_then(|()| store.keep(dataset)),
         }
     }
-}
-
-/// The field at a path. A change of schema takes the exact name, so that it hits no other column.
-pub fn field_at<'a>(schema: &'a Schema, path: &str) -> Result<&'a Field> {
-    schema.field(path).ok_or_else(|| {
-        Error::ColumnNotFound(format!(
-            "the table has no column {path:?}; DescribeTable shows its schema"
-        ))
-    })
 }
 
 fn check_name(name: &str) -> Result<()> {

@@ -3,13 +3,13 @@
 use lance::Dataset;
 
 #[derive(Debug, Clone)]
-pub struct Commit {
+pub struct CommitInfo {
     pub version: u64,
     /// The uuid of Lance's transaction, which DescribeTransaction takes after the table's id.
     pub transaction_id: Option<String>,
 }
 
-impl Commit {
+impl CommitInfo {
     /// Describes the commit that made `dataset`. The change has happened by now, so a transaction
     /// that cannot be read back is left out and is no failure.
     pub async fn of(dataset: &Dataset) -> Self {

@@ -17,17 +17,16 @@ use lance_table::io::commit::{
 use object_store::path::Path;
 
 use super::schema::difference;
-use super::store::Table;
-use crate::error::{Error, Result, SEALED_FLAG};
+use super::store::DatasetStore;
+use crate::error::{Conflict, Error, Result};
+use crate::format::{SEALED_FLAG, SEALED_KEY};
 use crate::storage::LanceAccess;
 
-/// In the config of a version that nothing may follow.
-const SEALED: &str = "pennon.sealed";
 /// Lance's id for a column of a data file that the schema no longer has.
 const DROPPED: i32 = -2;
 
 #[derive(Debug, Clone, Default)]
-pub struct Guard {
+pub struct CommitConditions {
     /// The schema that the new version must have.
     pub schema: Option<Schema>,
     /// Whether its fields are first given the ids and the order that they have in `schema`.
@@ -47,55 +46,57 @@ pub enum Seal {
 }
 
 pub fn is_sealed(manifest: &Manifest) -> bool {
-    manifest.config.contains_key(SEALED)
+    manifest.config.contains_key(SEALED_KEY)
 }
 
-impl Guard {
+impl CommitConditions {
     pub fn handler(&self, base: u64) -> Arc<dyn CommitHandler> {
-        Arc::new(Guarding { guard: self.clone(), last: AtomicU64::new(base) })
+        Arc::new(ConditionalHandler { guard: self.clone(), last: AtomicU64::new(base) })
     }
 
     fn apply(&self, manifest: &mut Manifest, indices: &mut [IndexMetadata]) -> Result<()> {
         if is_sealed(manifest) {
-            return Err(Error::sealed());
+            return Err(Error::Conflict(Conflict::Sealed));
         }
         if let Some(schema) = &self.schema {
             if self.renumbers {
                 renumber(manifest, indices, schema);
             }
             if difference(&manifest.schema, schema).is_some() {
-                return Err(Error::reshaping());
+                return Err(Error::Conflict(Conflict::LayoutChanging));
             }
         }
         manifest.config.extend(self.notes.clone());
         if let Some(seal) = self.seal {
-            manifest.config.insert(SEALED.into(), "true".into());
+            manifest.config.insert(SEALED_KEY.into(), "true".into());
             manifest.writer_feature_flags |= if seal == Seal::Everyone { SEALED_FLAG } else { 0 };
         }
         Ok(())
     }
 }
 
-impl Table {
-    /// A copy of a version of the main branch, for Lance to change under a guard.
-    pub async fn guarded(&self, base: &Dataset, guard: &Guard) -> Result<Dataset> {
-        self.location().require_conditional_writes().await?;
-        let version = base.version_id();
-        let builder = self.access.builder().with_commit_handler(guard.handler(version));
-        let dataset = Box::pin(builder.with_version(version).load()).await?;
-        self.confine(dataset.manifest()).map(|()| dataset)
-    }
+/// A copy of a version of the main branch, for Lance to change under a guard.
+pub async fn open_with_conditions(
+    store: &DatasetStore,
+    base: &Dataset,
+    guard: &CommitConditions,
+) -> Result<Dataset> {
+    store.location().require_conditional_writes().await?;
+    let version = base.version_id();
+    let builder = store.access.builder().with_commit_handler(guard.handler(version));
+    let dataset = Box::pin(builder.with_version(version).load()).await?;
+    store.confine(dataset.manifest()).map(|()| dataset)
 }
 
 #[derive(Debug)]
-struct Guarding {
-    guard: Guard,
+struct ConditionalHandler {
+    guard: CommitConditions,
     /// The base, or this handler's latest commit: compaction makes two.
     last: AtomicU64,
 }
 
 #[async_trait]
-impl CommitHandler for Guarding {
+impl CommitHandler for ConditionalHandler {
     async fn commit(
         &self,
         manifest: &mut Manifest,
@@ -108,7 +109,7 @@ impl CommitHandler for Guarding {
     ) -> Result<ManifestLocation, CommitError> {
         let refuse = |error: Error| CommitError::OtherError(lance::Error::io_source(error.into()));
         if self.guard.exact && manifest.version != self.last.load(Ordering::Relaxed) + 1 {
-            return Err(refuse(Error::overtaken()));
+            return Err(refuse(Error::Conflict(Conflict::StaleBase)));
         }
         self.guard.apply(manifest, indices.as_deref_mut().unwrap_or_default()).map_err(refuse)?;
         let handler = LanceAccess::commit_handler();

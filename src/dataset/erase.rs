@@ -18,72 +18,77 @@ use lance_table::format::Fragment;
 use object_store::ObjectStoreExt;
 
 use super::indexes::{index_names, list_indexes, metric_of};
-use super::masked::{RowMask, Shard};
+use super::lance_compat::found;
+use super::masked::{MaskedDataset, RowMask};
+use super::open::open_revision;
 use super::optimize::{compaction, prune_before};
-use super::refs::RefKind;
-use super::store::{Revision, Table, found};
-use super::wal::{LOG_DIR, MERGED};
+use super::refs::ref_names;
+use super::revision::{RefKind, Revision};
+use super::store::DatasetStore;
+use super::versions::list_versions;
+use super::wal::WAL_DIR;
 use crate::error::{Error, Result};
+use crate::format::{ERASED_BEFORE_KEY, LOG_MERGED_PREFIX};
 
-impl Table {
-    /// A tag or branch that may hold rows of `mask`, or any if there is none, as text.
-    pub async fn ref_holding(&self, mask: Option<Arc<dyn RowMask>>) -> Result<Option<String>> {
-        if let Some(branch) = self.ref_names(RefKind::Branch).await?.first() {
-            return Ok(Some(format!("branch {branch:?}")));
-        }
-        for tag in self.ref_names(RefKind::Tag).await? {
-            let revision = Revision { tag: Some(tag.clone()), ..Revision::default() };
-            let Some(dataset) = self.open(&revision).await? else { continue };
-            // An index can keep words of rows that are long gone from the data files.
-            let is_indexed = !index_names(&dataset).await?.is_empty();
-            let shard = Shard { dataset, mask: mask.clone() };
-            if mask.is_none() || is_indexed || shard.stores_any().await.unwrap_or(true) {
-                return Ok(Some(format!("tag {tag:?}")));
-            }
-        }
-        Ok(None)
+/// A tag or branch that may hold rows of `mask`, or any if there is none, as text.
+pub async fn ref_holding(
+    store: &DatasetStore,
+    mask: Option<Arc<dyn RowMask>>,
+) -> Result<Option<String>> {
+    if let Some(branch) = ref_names(store, RefKind::Branch).await?.first() {
+        return Ok(Some(format!("branch {branch:?}")));
     }
-
-    pub async fn delete_log(&self) -> Result<()> {
-        self.location().child(LOG_DIR).delete_all().await
-    }
-
-    /// Deletes the versions before `clean`, and the files from before it that no version needs.
-    /// A write that began earlier can then no longer commit, since its base is gone.
-    pub async fn erase_history(&self, clean: &Dataset) -> Result<()> {
-        let _turn = self.commit_turn.lock().await;
-        prune_before(clean, clean.version_id()).await?;
-        let store = &self.access.store.inner;
-        let made = store.head(&clean.manifest_location().path).await?.last_modified;
-        let files: Vec<_> = store.list(Some(self.location().path())).try_collect().await?;
-
-        let mut needed = HashSet::new();
-        for version in self.versions(None).await? {
-            let Some(dataset) = found(Box::pin(clean.checkout_version(version.number)).await)?
-            else {
-                continue;
-            };
-            let data = dataset.iter_fragments().flat_map(Fragment::referenced_lance_files);
-            needed.extend(data.map(|file| stem(&file.path).to_owned()));
-            needed.extend(dataset.load_indices().await?.iter().map(|index| index.uuid.to_string()));
-            needed.extend(
-                dataset.manifest().transaction_file.as_deref().map(|file| stem(file).to_owned()),
-            );
+    for tag in ref_names(store, RefKind::Tag).await? {
+        let revision = Revision { tag: Some(tag.clone()), ..Revision::default() };
+        let Some(dataset) = open_revision(store, &revision).await? else { continue };
+        // An index can keep words of rows that are long gone from the data files.
+        let is_indexed = !index_names(&dataset).await?.is_empty();
+        let masked = MaskedDataset { dataset, mask: mask.clone() };
+        if mask.is_none() || is_indexed || masked.stores_any().await.unwrap_or(true) {
+            return Ok(Some(format!("tag {tag:?}")));
         }
-        for file in files.into_iter().filter(|file| file.last_modified < made) {
-            let parts: Vec<_> =
-                file.location.prefix_match(self.location().path()).into_iter().flatten().collect();
-            let is_stray = match parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
-                ["data" | "_indices" | "_transactions", name, ..] => !needed.contains(stem(name)),
-                ["_versions", name] => name.contains(".manifest-"),
-                _ => false,
-            };
-            if is_stray {
-                found(store.delete(&file.location).await.map_err(Into::into))?;
-            }
-        }
-        Ok(())
     }
+    Ok(None)
+}
+
+pub async fn delete_wal(store: &DatasetStore) -> Result<()> {
+    store.location().child(WAL_DIR).delete_all().await
+}
+
+/// Deletes the versions before `clean`, and the files from before it that no version needs.
+/// A write that began earlier can then no longer commit, since its base is gone.
+pub async fn erase_history(store: &DatasetStore, clean: &Dataset) -> Result<()> {
+    let _turn = store.commit_lock.lock().await;
+    prune_before(clean, clean.version_id()).await?;
+    let objects = &store.access.store.inner;
+    let made = objects.head(&clean.manifest_location().path).await?.last_modified;
+    let files: Vec<_> = objects.list(Some(store.location().path())).try_collect().await?;
+
+    let mut needed = HashSet::new();
+    for version in list_versions(store, None).await? {
+        let Some(dataset) = found(Box::pin(clean.checkout_version(version.number)).await)? else {
+            continue;
+        };
+        let data = dataset.iter_fragments().flat_map(Fragment::referenced_lance_files);
+        needed.extend(data.map(|file| stem(&file.path).to_owned()));
+        needed.extend(dataset.load_indices().await?.iter().map(|index| index.uuid.to_string()));
+        needed.extend(
+            dataset.manifest().transaction_file.as_deref().map(|file| stem(file).to_owned()),
+        );
+    }
+    for file in files.into_iter().filter(|file| file.last_modified < made) {
+        let parts: Vec<_> =
+            file.location.prefix_match(store.location().path()).into_iter().flatten().collect();
+        let is_stray = match parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
+            ["data" | "_indices" | "_transactions", name, ..] => !needed.contains(stem(name)),
+            ["_versions", name] => name.contains(".manifest-"),
+            _ => false,
+        };
+        if is_stray {
+            found(objects.delete(&file.location).await.map_err(Into::into))?;
+        }
+    }
+    Ok(())
 }
 
 /// Blobs lie in a folder that is named after their data file.
@@ -121,9 +126,9 @@ pub async fn rewrite_clean(dataset: &mut Dataset) -> Result<()> {
         }
     }
     // Also a commit of its own, so that the last transaction is not one that quotes a predicate.
-    let merged = dataset.config().keys().filter(|key| key.starts_with(MERGED)).cloned();
+    let merged = dataset.config().keys().filter(|key| key.starts_with(LOG_MERGED_PREFIX)).cloned();
     let mut notes: Vec<(String, Option<String>)> = merged.map(|key| (key, None)).collect();
-    notes.push(("pennon.erased_before".into(), Some(dataset.version_id().to_string())));
+    notes.push((ERASED_BEFORE_KEY.into(), Some(dataset.version_id().to_string())));
     Ok(dataset.update_config(notes).await.map(drop)?)
 }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use lance::Dataset;
 use lance_core::datatypes::{Field, LANCE_FIELD_ID_KEY};
 
-use super::columns::field_at;
+use super::schema::field_at;
 use crate::error::{Error, Result};
 use crate::sql::COMPUTED;
 

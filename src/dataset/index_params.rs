@@ -18,7 +18,8 @@ use lance_index::vector::sq::builder::SQBuildParams;
 use lance_linalg::distance::DistanceType;
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result, without_source_locations};
+use super::lance_compat::without_source_locations;
+use crate::error::{Error, Result};
 
 const TYPES: [(&str, IndexType); 16] = [
     ("BTREE", IndexType::BTree),

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
+use arrow::datatypes::{FieldRef, Schema, SchemaRef, UInt64Type};
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Operator};
 use datafusion::physical_plan::PhysicalExpr;
@@ -15,11 +16,13 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
+use lance_core::datatypes::BlobHandling;
 use lance_core::{ROW_ADDR, ROW_ID};
+use lance_datafusion::exec::{LanceExecutionOptions, execute_plan};
 use lance_datafusion::planner::Planner;
 
 use crate::error::{Error, Result};
-use crate::query::{BATCH_BYTES, READ_AHEAD_BYTES, read_stored};
+use crate::sql::Filter;
 
 /// The rows of a dataset that belong to the caller's selector and grant.
 pub trait RowMask: Send + Sync {
@@ -27,17 +30,17 @@ pub trait RowMask: Send + Sync {
     fn columns(&self) -> Vec<&str>;
     /// A test that every such row passes, for the scan to skip others early.
     fn pushdown(&self) -> Option<Expr>;
-    pub fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray>;
+    fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray>;
 }
 
 #[derive(Clone)]
-pub struct Shard {
+pub struct MaskedDataset {
     pub dataset: Arc<Dataset>,
     /// Which rows may be seen, if not all.
     pub mask: Option<Arc<dyn RowMask>>,
 }
 
-impl Shard {
+impl MaskedDataset {
     pub fn whole(dataset: Arc<Dataset>) -> Self {
         Self { dataset, mask: None }
     }
@@ -186,4 +189,24 @@ pub fn numbers<'a>(batch: &'a RecordBatch, name: &str) -> Result<&'a [u64]> {
 
 pub fn addresses(batch: &RecordBatch) -> Result<&[u64]> {
     numbers(batch, ROW_ADDR)
+}
+
+/// What one scan may have read ahead of a slow client. Lance's own default is 2 GiB.
+pub const READ_AHEAD_BYTES: u64 = 128 << 20;
+
+pub const BATCH_BYTES: u64 = 8 << 20;
+
+/// Reads these columns in the types that the dataset's schema gives them. Lance's own stream
+/// would turn JSON into text and a blob into its address.
+pub async fn read_stored(mut scan: Scanner, columns: &Schema) -> Result<SendableRecordBatchStream> {
+    let quoted = |field: &FieldRef| {
+        let name = field.name().clone();
+        let column = Filter::column(&name).as_str().to_owned();
+        (name, column)
+    };
+    let names: Vec<_> = columns.fields().iter().map(quoted).collect();
+    scan.blob_handling(BlobHandling::AllBinary);
+    scan.project_with_transform(&names)?;
+    let plan = Box::pin(scan.create_plan()).await?;
+    Ok(execute_plan(plan, LanceExecutionOptions::default())?)
 }

@@ -11,13 +11,16 @@ mod erase;
 mod field_metadata;
 mod index_params;
 mod indexes;
+mod lance_compat;
 mod masked;
 mod mutation;
+mod open;
 mod optimize;
 mod pending;
 mod prepared;
 mod refs;
 mod restore;
+mod revision;
 mod rows;
 mod schema;
 mod size;
@@ -28,24 +31,36 @@ mod versions;
 mod wal;
 
 pub use backfill::Backfill;
-pub use columns::{Alteration, SchemaChange, field_at};
-pub use commit_info::Commit;
-pub use conditions::{Guard, Seal, is_sealed, renumber_schema};
-pub use erase::rewrite_clean;
+pub use branches::{create_branch, delete_branch};
+pub use columns::{Alteration, SchemaChange, change_schema};
+pub use commit_info::CommitInfo;
+pub use conditions::{CommitConditions, Seal, is_sealed, open_with_conditions, renumber_schema};
+pub use erase::{delete_wal, erase_history, ref_holding, rewrite_clean};
 pub use field_metadata::FieldUpdate;
 pub use index_params::{TEXT_SETTINGS, distance_type, index_type};
 pub use indexes::{NewIndex, drop_index, index_names, list_indexes, metric_of};
-pub use masked::{RowMask, Shard, column, numbers};
-pub use mutation::merge::{Matching, gather};
-pub use mutation::request::{Merge, Update, When, delete};
-pub use mutation::update::{Assignments, Check, Tally, stored_columns};
-pub use optimize::{Chores, Effort, Optimized};
-pub use pending::{Draft, WriteMode};
-pub use refs::RefKind;
+pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, numbers};
+pub use mutation::delete::stage_delete;
+pub use mutation::merge::{MergePlan, gather};
+pub use mutation::request::{Merge, RowCounts, Update, When, delete};
+pub use mutation::update::{Check, UpdatePlan};
+pub use open::open_revision;
+pub use optimize::{Effort, OptimizePlan, Optimized, prune};
+pub use pending::{PendingCommit, WriteMode};
+pub use prepared::{prepare_version, require_not_prepared, require_preparable, resolve_prepared};
+pub use refs::{create_tag, delete_tag, list_refs, move_tag, read_tag};
 pub use restore::restore;
-pub use rows::{Rows, STRICT, cast_columns, conform};
-pub use schema::{difference, from_ipc, from_json, require_column, to_ipc, to_json_with_ids};
+pub use revision::{RefKind, Revision};
+pub use rows::{Rows, STRICT, cast_columns, conform, empty_dataset, stored_columns};
+pub use schema::{
+    difference, field_at, from_ipc, from_json, require_column, to_ipc, to_json_with_ids,
+};
 pub use size::{conformed_size, size_of_batch};
 pub use stats::Stats;
-pub use store::{Revision, Table, Tables};
-pub use versions::{LARGEST_MANIFEST_BYTES, StagedVersion, Version, Vetted};
+pub use store::{DatasetCache, DatasetStore, LARGEST_MANIFEST_BYTES};
+pub use transactions::find_transaction;
+pub use versions::{
+    StagedVersion, ValidatedVersion, Version, delete_versions, find_version, finish_publishing,
+    list_versions, publish_version, require_version, validate_staged,
+};
+pub use wal::{has_unmerged_wal, require_merged_wal, stage_wal};

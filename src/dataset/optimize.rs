@@ -13,16 +13,17 @@ use lance_table::format::Fragment;
 use serde::Serialize;
 
 use super::indexes::{NewIndex, index_names};
-use super::store::Table;
+use super::masked::READ_AHEAD_BYTES;
+use super::store::DatasetStore;
+use super::versions::list_versions;
 use crate::error::Result;
-use crate::query::READ_AHEAD_BYTES;
 
 /// Background upkeep waits for this many small fragments, since a rewrite costs more than a few.
-const MOST_SMALL_FRAGMENTS: usize = 8;
+const MAX_SMALL_FRAGMENTS: usize = 8;
 /// A fragment is rewritten when it has this many more deleted rows than live ones.
-const MOST_DELETED_ROWS: usize = 1000;
+const MAX_DELETED_ROWS: usize = 1000;
 /// Upkeep waits for this many rows outside an index, or for a tenth of the dataset if that is more.
-const MOST_UNINDEXED_ROWS: usize = 1000;
+const MAX_UNINDEXED_ROWS: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
@@ -54,14 +55,14 @@ impl std::iter::Sum for Optimized {
 }
 
 /// What a version needs.
-pub struct Chores {
+pub struct OptimizePlan {
     /// The fragments to leave alone, if any are to be compacted.
     compact_but: Option<Vec<u32>>,
     behind: Vec<String>,
     missing: Vec<NewIndex>,
 }
 
-impl Chores {
+impl OptimizePlan {
     pub async fn of(dataset: &Dataset, wanted: &[NewIndex], effort: Effort) -> Result<Self> {
         let rows: usize = dataset.iter_fragments().map(live_rows).sum();
         let present = index_names(dataset).await?;
@@ -69,7 +70,7 @@ impl Chores {
         for name in &present {
             let outside: usize =
                 dataset.unindexed_fragments(name).await?.iter().map(live_rows).sum();
-            if outside >= if effort == Effort::Due { MOST_UNINDEXED_ROWS.max(rows / 10) } else { 1 }
+            if outside >= if effort == Effort::Due { MAX_UNINDEXED_ROWS.max(rows / 10) } else { 1 }
             {
                 behind.push(name.clone());
             }
@@ -131,32 +132,34 @@ fn settled_fragments(fragments: &[Fragment]) -> Option<Vec<u32>> {
     by_size.sort_by_key(|fragment| std::cmp::Reverse(live_rows(fragment)));
     let mut rest: usize = fragments.iter().map(live_rows).sum();
     let is_wasteful =
-        |it: &Fragment| it.physical_rows.unwrap_or(0) > live_rows(it) * 2 + MOST_DELETED_ROWS;
+        |it: &Fragment| it.physical_rows.unwrap_or(0) > live_rows(it) * 2 + MAX_DELETED_ROWS;
     let large = by_size.iter().take_while(|fragment| {
         rest -= live_rows(fragment);
         live_rows(fragment) > rest || live_rows(fragment) >= compaction().target_rows_per_fragment
     });
     let settled: HashSet<u64> = large.filter(|it| !is_wasteful(it)).map(|it| it.id).collect();
-    let is_due = fragments.len() - settled.len() >= MOST_SMALL_FRAGMENTS
-        || fragments.iter().any(is_wasteful);
+    let is_due =
+        fragments.len() - settled.len() >= MAX_SMALL_FRAGMENTS || fragments.iter().any(is_wasteful);
     is_due.then(|| settled.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }
 
-impl Table {
-    /// Deletes the versions before `current` that were replaced longer than `retention` ago, and
-    /// the files that only they need. Tagged versions stay.
-    pub async fn prune(&self, current: &Dataset, retention: Duration) -> Result<Optimized> {
-        let cutoff = Utc::now()
-            .timestamp_millis()
-            .saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
-        let versions = self.versions(None).await?;
-        let old = versions
-            .iter()
-            .take_while(|it| it.timestamp_millis <= cutoff && it.number <= current.version_id());
-        match old.skip(1).last() {
-            Some(first_kept) => prune_before(current, first_kept.number).await,
-            None => Ok(Optimized::default()),
-        }
+/// Deletes the versions before `current` that were replaced longer than `retention` ago, and
+/// the files that only they need. Tagged versions stay.
+pub async fn prune(
+    store: &DatasetStore,
+    current: &Dataset,
+    retention: Duration,
+) -> Result<Optimized> {
+    let cutoff = Utc::now()
+        .timestamp_millis()
+        .saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
+    let versions = list_versions(store, None).await?;
+    let old = versions
+        .iter()
+        .take_while(|it| it.timestamp_millis <= cutoff && it.number <= current.version_id());
+    match old.skip(1).last() {
+        Some(first_kept) => prune_before(current, first_kept.number).await,
+        None => Ok(Optimized::default()),
     }
 }
 

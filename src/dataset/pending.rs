@@ -12,11 +12,14 @@ use lance_table::format::Fragment;
 use object_store::ObjectStoreExt;
 use roaring::RoaringTreemap;
 
-use super::conditions::{Guard, id_map, renumber_files, renumber_schema};
+use super::conditions::{CommitConditions, id_map, renumber_files, renumber_schema};
+use super::lance_compat::found;
+use super::open::open_revision;
+use super::revision::Revision;
 use super::rows::Rows;
 use super::schema::difference;
-use super::store::{Revision, Table, found};
-use crate::error::{Error, Result};
+use super::store::DatasetStore;
+use crate::error::{Conflict, Error, Result};
 use crate::storage::Location;
 
 /// Keeps each file under the 5 GiB that S3 can copy in one request, should the draft move.
@@ -31,8 +34,8 @@ pub enum WriteMode {
 }
 
 /// Rows that are in storage and not yet part of a version.
-pub struct Draft {
-    table: Arc<Table>,
+pub struct PendingCommit {
+    table: Arc<DatasetStore>,
     base: Option<Arc<Dataset>>,
     mode: WriteMode,
     /// The schema that the files were written with, unless they follow that of `base`.
@@ -43,14 +46,14 @@ pub struct Draft {
     /// The fragments of `base` that lose some rows, and the ids of those that lose all.
     thinned: Vec<Fragment>,
     emptied: Vec<u64>,
-    pub guard: Guard,
+    pub guard: CommitConditions,
     /// The most rows in a fragment, if not Lance's default.
     pub rows_per_file: Option<NonZeroUsize>,
 }
 
-impl Draft {
+impl PendingCommit {
     /// `base` is the version to build on, if the table has one.
-    pub fn new(table: Arc<Table>, base: Option<Arc<Dataset>>, mode: WriteMode) -> Self {
+    pub fn new(table: Arc<DatasetStore>, base: Option<Arc<Dataset>>, mode: WriteMode) -> Self {
         Self {
             table,
             base,
@@ -60,7 +63,7 @@ impl Draft {
             independent: 0,
             thinned: Vec::new(),
             emptied: Vec::new(),
-            guard: Guard::default(),
+            guard: CommitConditions::default(),
             rows_per_file: None,
         }
     }
@@ -157,7 +160,7 @@ impl Draft {
     }
 
     /// Moves a draft from a folder of its own to the table that it turned out to belong to.
-    pub async fn move_to(&mut self, table: Arc<Table>) -> Result<()> {
+    pub async fn move_to(&mut self, table: Arc<DatasetStore>) -> Result<()> {
         let (from, to) = (self.table.location(), table.location());
         if from != to {
             from.move_files_to(to).await?;
@@ -174,7 +177,7 @@ impl Draft {
     /// of storage they stay, since the commit may have landed.
     pub async fn commit(mut self) -> Result<u64> {
         let outcome = self.attempt().await;
-        if outcome.as_ref().is_err_and(|error| !error.leaves_doubt()) {
+        if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown()) {
             self.abandon().await;
         }
         outcome
@@ -184,7 +187,7 @@ impl Draft {
     pub async fn attempt(&mut self) -> Result<u64> {
         self.location().require_conditional_writes().await?;
         let table = self.table.clone();
-        let _turn = table.commit_turn.lock().await;
+        let _turn = table.commit_lock.lock().await;
         if let Some(base) = &self.base {
             self.require_ancestor(base).await?;
         } else {
@@ -219,7 +222,8 @@ impl Draft {
                 updated_fragment_offsets: None,
             },
         };
-        let guard = Guard { renumbers: self.mode == WriteMode::Overwrite, ..self.guard.clone() };
+        let guard =
+            CommitConditions { renumbers: self.mode == WriteMode::Overwrite, ..self.guard.clone() };
         let commit = CommitBuilder::new(self.destination())
             .with_commit_handler(guard.handler(read_version))
             .with_skip_auto_cleanup(true);
@@ -235,11 +239,10 @@ impl Draft {
     /// Refuses to build on a version of a table or branch that has since been dropped and made anew.
     async fn require_ancestor(&self, base: &Dataset) -> Result<()> {
         let branch = Revision::on_branch(base.manifest().branch.as_deref())?;
-        let replaced =
-            || Error::Conflict("the table was replaced during this write; try again".into());
+        let replaced = || Error::conflict("the table was replaced during this write; try again");
         let is_base =
             |now: &Dataset| now.manifest().timestamp_nanos == base.manifest().timestamp_nanos;
-        let latest = self.table.open(&branch).await?.ok_or_else(replaced)?;
+        let latest = open_revision(&self.table, &branch).await?.ok_or_else(replaced)?;
         let follows = if latest.version_id() > base.version_id() {
             // If that version was pruned, nothing shows that this is still the same table.
             found(Box::pin(latest.checkout_version(base.version_id())).await)?
@@ -253,7 +256,7 @@ impl Draft {
     async fn commit_first(&self) -> Result<u64> {
         let schema = self.schema.as_ref().ok_or_else(lost_race)?;
         // Lance creates a dataset with an overwrite, which would replace a racing creator's rows.
-        let guard = Guard { exact: true, renumbers: true, ..self.guard.clone() };
+        let guard = CommitConditions { exact: true, renumbers: true, ..self.guard.clone() };
         let commit = CommitBuilder::new(self.destination())
             .with_session(self.table.access.session.clone())
             .with_commit_handler(guard.handler(0))
@@ -280,7 +283,7 @@ impl Draft {
     fn build_on(&mut self, winner: Arc<Dataset>) -> Result<()> {
         let fits = |schema: &Schema| difference(winner.schema(), schema).is_none();
         match self.mode {
-            _ if self.guard.exact => return Err(Error::overtaken()),
+            _ if self.guard.exact => return Err(Error::Conflict(Conflict::StaleBase)),
             WriteMode::Create => return Err(lost_race()),
             WriteMode::Append if !self.schema.as_ref().is_none_or(fits) => return Err(lost_race()),
             WriteMode::Append | WriteMode::Overwrite => self.base = Some(winner),
@@ -313,7 +316,7 @@ impl Draft {
 }
 
 fn lost_race() -> Error {
-    Error::Conflict("another writer created the table first; try again".into())
+    Error::conflict("another writer created the table first; try again")
 }
 
 fn overwrite(schema: &Schema, fragments: Vec<Fragment>) -> Operation {

@@ -29,9 +29,10 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use uuid::Uuid;
 
-use super::store::Table;
-use super::versions::{Vetted, decode};
-use crate::error::{Error, HELD_FLAG, Result};
+use super::store::{DatasetStore, is_prepared};
+use super::versions::{ValidatedVersion, decode, put_validated};
+use crate::error::{Conflict, Error, Result};
+use crate::format::PREPARED_FLAG;
 
 /// The position of the message, the format's version and the magic number.
 const FOOTER_BYTES: usize = 16;
@@ -42,15 +43,11 @@ const FLAGS_KEY: u8 = 0x50;
 const LENGTH_HELD: u8 = 16;
 const LENGTH_RELEASED: u8 = LENGTH_HELD + 1 + 9;
 
-pub fn is_held(manifest: &Manifest) -> bool {
-    manifest.writer_feature_flags & HELD_FLAG != 0
-}
-
 fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
     let (body, footer) = manifest.split_last_chunk::<FOOTER_BYTES>()?;
     let start = usize::try_from(u64::from_le_bytes(*footer.first_chunk()?)).ok()?;
     let mut bytes = [body, &UNKNOWN_KEY, &[LENGTH_HELD], batch.as_bytes(), &[FLAGS_KEY]].concat();
-    prost::encoding::encode_varint((flags % HELD_FLAG) | HELD_FLAG, &mut bytes);
+    prost::encoding::encode_varint((flags % PREPARED_FLAG) | PREPARED_FLAG, &mut bytes);
     let (length, message) = bytes.get_mut(start..)?.split_first_chunk_mut()?;
     *length = u32::try_from(message.len()).ok()?.to_le_bytes();
     bytes.extend(footer);
@@ -65,69 +62,71 @@ fn released(manifest: &[u8], batch: Uuid) -> Option<Bytes> {
     rest.starts_with(batch.as_bytes()).then(|| [before, &[LENGTH_RELEASED], rest].concat().into())
 }
 
-impl Table {
-    /// Refuses a branch whose latest version a batch holds.
-    pub async fn require_unheld(&self, branch: Option<&str>) -> Result<()> {
-        let Some(head) = self.head(&self.chain(branch)?).await? else {
-            return Ok(());
-        };
-        // A damaged manifest is not held, and must stay deletable.
-        match self.read(&head.path).await? {
-            Some((_, bytes)) if decode(&bytes).await.is_ok_and(|it| is_held(&it)) => {
-                Err(Error::held())
+/// Refuses a branch whose latest version a batch holds.
+pub async fn require_not_prepared(store: &DatasetStore, branch: Option<&str>) -> Result<()> {
+    let Some(head) = store.head(&store.chain(branch)?).await? else {
+        return Ok(());
+    };
+    // A damaged manifest is not held, and must stay deletable.
+    match store.read(&head.path).await? {
+        Some((_, bytes)) if decode(&bytes).await.is_ok_and(|it| is_prepared(&it)) => {
+            Err(Error::Conflict(Conflict::BatchInProgress))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a version that could not be held now, or not be taken back.
+pub async fn require_preparable(store: &DatasetStore, validated: &ValidatedVersion) -> Result<()> {
+    if !validated.is_next {
+        return Err(validated.taken());
+    }
+    store.require_branch(validated.branch.as_deref()).await?;
+    require_not_prepared(store, validated.branch.as_deref()).await
+}
+
+/// Publishes a version for `batch`, which must go on to [`Table::release`] it.
+pub async fn prepare_version(
+    store: &DatasetStore,
+    validated: &ValidatedVersion,
+    batch: Uuid,
+) -> Result<()> {
+    let bytes = marked(&validated.bytes, validated.manifest_flags, batch)
+        .ok_or_else(|| Error::invalid("the file at manifest_path is not a Lance manifest"))?;
+    put_validated(store, validated, bytes).await
+}
+
+/// Lets go of a version, if `batch` holds it. Unless it is to `stand`, it is first followed by
+/// one that takes it back. Any number of processes may do this at once.
+pub async fn resolve_prepared(
+    store: &DatasetStore,
+    branch: Option<&str>,
+    number: u64,
+    batch: Uuid,
+    stand: bool,
+) -> Result<()> {
+    let chain = store.chain(branch)?;
+    let Some(head) = store.head(&chain).await? else {
+        return Ok(());
+    };
+    let path = |number| head.naming_scheme.manifest_path(chain.path(), number);
+    let stored = store.read(&path(number)).await?;
+    let Some(bytes) = stored.and_then(|(_, bytes)| released(&bytes, batch)) else {
+        return Ok(());
+    };
+    if !stand && head.version == number {
+        let before = store.read(&path(number.saturating_sub(1))).await?;
+        // A client can have put anything there, and Lance may panic on it.
+        let undo = tokio::spawn(undoing(bytes.clone(), before.map(|(_, bytes)| bytes)));
+        match undo.await.map_err(Error::from).flatten() {
+            Ok(undo) => drop(store.create(&path(number.saturating_add(1)), undo).await?),
+            Err(cause) => {
+                tracing::error!(%cause, table = %chain, number, "a failed batch's version stands");
             }
-            _ => Ok(()),
         }
     }
-
-    /// Refuses a version that could not be held now, or not be taken back.
-    pub async fn require_holdable(&self, vetted: &Vetted) -> Result<()> {
-        if !vetted.is_next {
-            return Err(vetted.taken());
-        }
-        self.require_branch(vetted.branch.as_deref()).await?;
-        self.require_unheld(vetted.branch.as_deref()).await
-    }
-
-    /// Publishes a version for `batch`, which must go on to [`Table::release`] it.
-    pub async fn hold(&self, vetted: &Vetted, batch: Uuid) -> Result<()> {
-        let bytes = marked(&vetted.bytes, vetted.manifest_flags, batch)
-            .ok_or_else(|| Error::invalid("the file at manifest_path is not a Lance manifest"))?;
-        self.claim(vetted, bytes).await
-    }
-
-    /// Lets go of a version, if `batch` holds it. Unless it is to `stand`, it is first followed by
-    /// one that takes it back. Any number of processes may do this at once.
-    pub async fn release(
-        &self,
-        branch: Option<&str>,
-        number: u64,
-        batch: Uuid,
-        stand: bool,
-    ) -> Result<()> {
-        let chain = self.chain(branch)?;
-        let Some(head) = self.head(&chain).await? else {
-            return Ok(());
-        };
-        let path = |number| head.naming_scheme.manifest_path(chain.path(), number);
-        let stored = self.read(&path(number)).await?;
-        let Some(bytes) = stored.and_then(|(_, bytes)| released(&bytes, batch)) else {
-            return Ok(());
-        };
-        if !stand && head.version == number {
-            let before = self.read(&path(number.saturating_sub(1))).await?;
-            // A client can have put anything there, and Lance may panic on it.
-            let undo = tokio::spawn(undoing(bytes.clone(), before.map(|(_, bytes)| bytes)));
-            match undo.await.map_err(Error::from).flatten() {
-                Ok(undo) => drop(self.create(&path(number.saturating_add(1)), undo).await?),
-                Err(cause) => {
-                    tracing::error!(%cause, table = %chain, number, "a failed batch's version stands");
-                }
-            }
-        }
-        self.access.store.inner.put(&path(number), bytes.into()).await?;
-        Ok(())
-    }
+    store.access.store.inner.put(&path(number), bytes.into()).await?;
+    Ok(())
 }
 
 /// The manifest that follows `held` and has the content of the one `before` it. Before the first
@@ -212,7 +211,7 @@ mod tests {
 
         let held = marked(&plain, 1, batch).unwrap();
         let refusal = ensure_can_write_manifest(&decode(&held).await.unwrap()).unwrap_err();
-        assert_eq!(Error::from(refusal), Error::held());
+        assert_eq!(Error::from(refusal), Error::Conflict(Conflict::BatchInProgress));
         assert_eq!(released(&held, Uuid::new_v4()), None);
 
         let free = released(&held, batch).unwrap();

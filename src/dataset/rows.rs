@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchIterator, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use arrow::util::display::FormatOptions;
@@ -10,8 +10,10 @@ use datafusion::error::DataFusionError;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use lance::Dataset;
 use parking_lot::Mutex;
 
+use super::masked::column;
 use crate::error::{Error, Result};
 
 /// A cast that fails on a value that does not fit, where Arrow's default would give null.
@@ -144,4 +146,16 @@ fn same_values(a: &DataType, b: &DataType) -> bool {
         }
         _ => a == b || (a.is_integer() && b.is_integer()),
     }
+}
+
+/// A dataset with no rows, in memory, for a query to shape its result by.
+pub async fn empty_dataset(schema: &SchemaRef) -> Result<Dataset> {
+    let no_rows = RecordBatchIterator::new([], schema.clone());
+    Ok(Box::pin(Dataset::write(no_rows, "memory://", None)).await?)
+}
+
+/// The columns of `schema`, without the ids and addresses that were read with them.
+pub fn stored_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = schema.fields().iter().map(|field| column(batch, field.name()).cloned());
+    Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
 }

@@ -111,3 +111,12 @@ pub mod type_as_text {
         text.map(|text| text.parse()).transpose().map_err(serde::de::Error::custom)
     }
 }
+
+/// The field at a path. A change of schema takes the exact name, so that it hits no other column.
+pub fn field_at<'a>(schema: &'a Schema, path: &str) -> Result<&'a Field> {
+    schema.field(path).ok_or_else(|| {
+        Error::ColumnNotFound(format!(
+            "the table has no column {path:?}; DescribeTable shows its schema"
+        ))
+    })
+}

@@ -7,14 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use bytes::Bytes;
 use lance::Dataset;
-use lance::dataset::refs::Ref;
+use lance_table::format::Manifest;
 use lance_table::io::commit::ManifestLocation;
+use object_store::path::Path;
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode, PutPayload};
 use tokio::sync::{Mutex, Notify, RwLock, RwLockWriteGuard};
 
-use super::prepared::is_held;
-use super::refs::RefKind;
+use super::lance_compat::found;
+use super::revision::RefKind;
 use crate::error::{Error, Result};
+use crate::format::PREPARED_FLAG;
 use crate::metrics::METRICS;
 use crate::storage::{LanceAccess, LanceCaches, Location};
 
@@ -23,80 +27,32 @@ const INDEX_CACHE_BYTES: usize = 1 << 30;
 const METADATA_CACHE_BYTES: usize = 256 << 20;
 
 /// How often, and how long each time, an open waits for a batch to let go of the table.
-const HELD_WAITS: usize = 20;
-const HELD_WAIT: Duration = Duration::from_millis(50);
+const PREPARED_POLLS: usize = 20;
+const PREPARED_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
-pub struct Tables {
-    open: moka::sync::Cache<Location, Arc<Table>>,
+pub struct DatasetCache {
+    open: moka::sync::Cache<Location, Arc<DatasetStore>>,
     caches: LanceCaches,
     uri_of: Arc<dyn Fn(&Location) -> String + Send + Sync>,
 }
 
 /// The dataset at one location, which may not have been written yet.
-pub struct Table {
+pub struct DatasetStore {
     pub access: LanceAccess,
     latest: ArcSwapOption<Dataset>,
     /// Commits of this process take turns, which is cheaper than losing a race and rebasing.
-    pub commit_turn: Mutex<()>,
+    pub commit_lock: Mutex<()>,
     /// Taken before that, by a change that must be worked out again whenever it loses.
-    pub change_turn: Arc<Mutex<()>>,
+    pub mutation_lock: Arc<Mutex<()>>,
     /// Held by upkeep, two runs of which would rewrite the same fragments.
-    pub upkeep_turn: Arc<Mutex<()>>,
+    pub optimize_lock: Arc<Mutex<()>>,
     /// Work that writes rows anew holds this for reading, and gives way to whoever erases them.
     rewriting: RwLock<()>,
     erasing: Notify,
 }
 
-/// Which state of a table to read. The default is the latest version of the main branch.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Revision {
-    pub branch: Option<String>,
-    pub version: Option<u64>,
-    pub tag: Option<String>,
-}
-
-impl Revision {
-    pub fn new(branch: Option<&str>, version: Option<i64>, tag: Option<&str>) -> Result<Self> {
-        if tag.is_some() && (branch.is_some() || version.is_some()) {
-            return Err(Error::invalid("give either tag, or version and branch"));
-        }
-        let branch = branch.filter(|name| *name != "main");
-        branch.map(|name| RefKind::Branch.check(name)).transpose()?;
-        tag.map(|name| RefKind::Tag.check(name)).transpose()?;
-        let version = version.map(u64::try_from).transpose();
-        Ok(Self {
-            branch: branch.map(str::to_owned),
-            version: version.map_err(|_| Error::invalid("version must not be negative"))?,
-            tag: tag.map(str::to_owned),
-        })
-    }
-
-    pub fn on_branch(branch: Option<&str>) -> Result<Self> {
-        Self::new(branch, None, None)
-    }
-
-    pub fn at(version: u64) -> Self {
-        Self { version: Some(version), ..Self::default() }
-    }
-
-    pub fn is_latest(&self) -> bool {
-        *self == Self::default()
-    }
-
-    pub fn not_found(&self) -> Error {
-        match self {
-            Self { tag: Some(tag), .. } => RefKind::Tag.not_found(tag),
-            Self { version: Some(version), .. } => {
-                Error::VersionNotFound(format!("the table has no version {version}"))
-            }
-            Self { branch: Some(branch), .. } => RefKind::Branch.not_found(branch),
-            _ => Error::VersionNotFound("the table is declared and has no version yet".into()),
-        }
-    }
-}
-
-impl Tables {
+impl DatasetCache {
     /// `uri_of` gives a location as clients know it.
     pub fn new(uri_of: impl Fn(&Location) -> String + Send + Sync + 'static) -> Self {
         Self {
@@ -106,14 +62,14 @@ impl Tables {
         }
     }
 
-    pub fn at(&self, location: &Location) -> Result<Arc<Table>> {
+    pub fn at(&self, location: &Location) -> Result<Arc<DatasetStore>> {
         let table = self.open.try_get_with_by_ref(location, || {
-            Ok(Arc::new(Table {
+            Ok(Arc::new(DatasetStore {
                 access: LanceAccess::known_as(location, (self.uri_of)(location), &self.caches)?,
                 latest: ArcSwapOption::empty(),
-                commit_turn: Mutex::default(),
-                change_turn: Arc::default(),
-                upkeep_turn: Arc::default(),
+                commit_lock: Mutex::default(),
+                mutation_lock: Arc::default(),
+                optimize_lock: Arc::default(),
                 rewriting: RwLock::default(),
                 erasing: Notify::new(),
             }))
@@ -129,7 +85,7 @@ impl Tables {
     }
 }
 
-impl Table {
+impl DatasetStore {
     pub fn location(&self) -> &Location {
         &self.access.location
     }
@@ -140,7 +96,7 @@ impl Table {
         tokio::select! {
             outcome = work => outcome,
             () = self.erasing.notified() => {
-                Err(Error::Conflict("rows of the table were erased meanwhile; try again".into()))
+                Err(Error::conflict("rows of the table were erased meanwhile; try again"))
             }
         }
     }
@@ -164,9 +120,11 @@ impl Table {
 
     /// The latest version of the main branch, if there is one.
     pub async fn latest(&self) -> Result<Option<Arc<Dataset>>> {
-        for _ in 0..HELD_WAITS {
+        for _ in 0..PREPARED_POLLS {
             match self.newest().await? {
-                Some(dataset) if is_held(dataset.manifest()) => tokio::time::sleep(HELD_WAIT).await,
+                Some(dataset) if is_prepared(dataset.manifest()) => {
+                    tokio::time::sleep(PREPARED_POLL_INTERVAL).await
+                }
                 settled => return Ok(settled),
             }
         }
@@ -189,36 +147,6 @@ impl Table {
         loaded.map(|dataset| self.keep(dataset)).transpose()
     }
 
-    /// The state asked for. Only the latest state of an unwritten table is `None`.
-    pub async fn open(&self, revision: &Revision) -> Result<Option<Arc<Dataset>>> {
-        let latest = self.latest().await?;
-        if revision.is_latest() {
-            return Ok(latest);
-        }
-        if latest.as_ref().is_some_and(|it| *revision == Revision::at(it.version_id())) {
-            return Ok(latest);
-        }
-        let reference = match &revision.tag {
-            Some(name) => {
-                let tag = self.tag(name).await?;
-                Ref::Version(tag.branch, Some(tag.version))
-            }
-            None => Ref::Version(revision.branch.clone(), revision.version),
-        };
-        let latest = latest.ok_or_else(|| revision.not_found())?;
-        let dataset = found(Box::pin(latest.checkout_version(reference)).await)?;
-        match dataset {
-            Some(dataset) => self.keep(dataset).map(Some),
-            None => Err(self.why_missing(revision).await),
-        }
-    }
-
-    /// The error for a revision that is not there: its branch may be what is missing.
-    pub async fn why_missing(&self, revision: &Revision) -> Error {
-        let branch = self.require_branch(revision.branch.as_deref()).await;
-        branch.err().unwrap_or_else(|| revision.not_found())
-    }
-
     /// Vets a dataset that was loaded or committed, and remembers it if it is the newest seen.
     pub fn keep(&self, dataset: Dataset) -> Result<Arc<Dataset>> {
         self.confine(dataset.manifest())?;
@@ -239,16 +167,48 @@ impl Table {
         let mut bases = manifest.base_paths.values();
         bases.try_for_each(|base| self.access.confine(&base.path))
     }
+
+    /// The folder that holds the files of a branch.
+    pub fn chain(&self, branch: Option<&str>) -> Result<Location> {
+        match branch {
+            Some(name) => self.location().child("tree").join(name),
+            None => Ok(self.location().clone()),
+        }
+    }
+
+    pub async fn require_branch(&self, branch: Option<&str>) -> Result<()> {
+        match branch {
+            Some(name) if self.head(&self.chain(branch)?).await?.is_none() => {
+                Err(RefKind::Branch.not_found(name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Writes a file unless there is one, and says whether it did.
+    pub async fn create(&self, path: &Path, content: impl Into<PutPayload>) -> Result<bool> {
+        self.location().require_conditional_writes().await?;
+        let store = &self.access.store.inner;
+        match store.put_opts(path, content.into(), PutMode::Create.into()).await {
+            Ok(_) => Ok(true),
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn read(&self, path: &Path) -> Result<Option<(ObjectMeta, Bytes)>> {
+        let Some(file) = found(self.access.store.inner.get(path).await.map_err(Into::into))? else {
+            return Ok(None);
+        };
+        if file.meta.size > LARGEST_MANIFEST_BYTES {
+            return Err(Error::invalid("a manifest may take up to 256 MiB; compact the table"));
+        }
+        Ok(Some((file.meta.clone(), file.bytes().await?)))
+    }
 }
 
-/// Turns each of Lance's ways of saying "not there" into `None`.
-pub fn found<T>(outcome: lance::Result<T>) -> Result<Option<T>> {
-    use lance::Error::{DatasetNotFound, NotFound, RefNotFound, VersionNotFound};
-    match outcome {
-        Ok(value) => Ok(Some(value)),
-        Err(
-            DatasetNotFound { .. } | NotFound { .. } | RefNotFound { .. } | VersionNotFound { .. },
-        ) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
+pub const LARGEST_MANIFEST_BYTES: u64 = 256 << 20;
+
+pub fn is_prepared(manifest: &Manifest) -> bool {
+    manifest.writer_feature_flags & PREPARED_FLAG != 0
 }

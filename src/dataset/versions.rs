@@ -10,16 +10,14 @@ use lance_table::format::{Manifest, is_detached_version};
 use lance_table::io::commit::{ManifestNamingScheme, VERSIONS_DIR};
 use lance_table::io::manifest::read_manifest;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStoreExt, PutMode, PutPayload};
+use object_store::{ObjectMeta, ObjectStoreExt};
 
-use super::prepared::is_held;
-use super::refs::RefKind;
+use super::lance_compat::found;
+use super::open::why_missing;
+use super::revision::{RefKind, Revision};
 use super::schema::difference;
-use super::store::{Revision, Table, found};
+use super::store::{DatasetStore, is_prepared};
 use crate::error::{Error, Result};
-use crate::storage::Location;
-
-pub const LARGEST_MANIFEST_BYTES: u64 = 256 << 20;
 
 /// One committed version. Its path is relative to the table.
 #[derive(Debug, Clone)]
@@ -45,7 +43,7 @@ pub struct StagedVersion {
 }
 
 /// The bytes of a staged manifest that passed every check, and where they would go.
-pub struct Vetted {
+pub struct ValidatedVersion {
     pub branch: Option<String>,
     pub number: u64,
     pub bytes: Bytes,
@@ -56,215 +54,193 @@ pub struct Vetted {
     source: Path,
 }
 
-impl Vetted {
+impl ValidatedVersion {
     pub fn taken(&self) -> Error {
-        Error::Conflict(format!(
+        Error::conflict(format!(
             "version {} is taken or out of turn; rebase on the latest version and try again",
             self.number
         ))
     }
 }
 
-impl Table {
-    /// The folder that holds the files of a branch.
-    pub fn chain(&self, branch: Option<&str>) -> Result<Location> {
-        match branch {
-            Some(name) => self.location().child("tree").join(name),
-            None => Ok(self.location().clone()),
+fn version_of(store: &DatasetStore, file: ObjectMeta) -> Option<Version> {
+    let name = file.location.filename().filter(|name| name.ends_with(".manifest"))?;
+    let number = ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?;
+    let path = file.location.as_ref().strip_prefix(store.location().path().as_ref())?;
+    (!is_detached_version(number)).then(|| Version {
+        number,
+        path: path.trim_start_matches('/').to_owned(),
+        size: file.size,
+        e_tag: file.e_tag,
+        timestamp_millis: file.last_modified.timestamp_millis(),
+    })
+}
+
+async fn version_at(store: &DatasetStore, path: &Path) -> Result<Option<Version>> {
+    let file = found(store.access.store.inner.head(path).await.map_err(Into::into))?;
+    Ok(file.and_then(|file| version_of(store, file)))
+}
+
+/// Every version of a branch, oldest first.
+pub async fn list_versions(store: &DatasetStore, branch: Option<&str>) -> Result<Vec<Version>> {
+    let folder = store.chain(branch)?.child(VERSIONS_DIR);
+    let files = store.access.store.inner.list(Some(folder.path()));
+    let versions = files.try_filter_map(async |file| Ok(version_of(store, file)));
+    let mut versions: Vec<Version> = versions.try_collect().await?;
+    versions.sort_by_key(|version| version.number);
+    Ok(versions)
+}
+
+/// The version with this number, or the branch's latest. Neither lists the whole history.
+pub async fn find_version(store: &DatasetStore, revision: &Revision) -> Result<Option<Version>> {
+    let chain = store.chain(revision.branch.as_deref())?;
+    let Some(head) = store.head(&chain).await? else {
+        return Ok(None);
+    };
+    let number = revision.version.unwrap_or(head.version);
+    version_at(store, &head.naming_scheme.manifest_path(chain.path(), number)).await
+}
+
+pub async fn require_version(store: &DatasetStore, revision: &Revision) -> Result<Version> {
+    match find_version(store, revision).await? {
+        Some(version) => Ok(version),
+        None => Err(why_missing(store, revision).await),
+    }
+}
+
+/// Reads a staged manifest, and checks that it keeps to this table and to `schema`.
+pub async fn validate_staged(
+    store: &DatasetStore,
+    staged: &StagedVersion,
+    schema: Option<&Schema>,
+) -> Result<ValidatedVersion> {
+    let chain = store.chain(staged.branch.as_deref())?;
+    let source = store.location().join(&staged.path)?.path().clone();
+    let head = store.head(&chain).await?;
+    let naming = head.as_ref().map_or(staged.naming, |head| head.naming_scheme);
+    let target = naming.manifest_path(chain.path(), staged.number);
+
+    let bytes = read_staged(store, &source, staged).await?;
+    let manifest = decode(&bytes).await?;
+    if manifest.version != staged.number || manifest.branch != staged.branch {
+        return Err(Error::invalid(format!(
+            "the manifest at manifest_path is version {} of {:?}; send those as version and branch",
+            manifest.version,
+            manifest.branch.as_deref().unwrap_or("main")
+        )));
+    }
+    if is_prepared(&manifest) {
+        return Err(Error::invalid(
+            "the manifest at manifest_path is a copy of one that a batch holds; stage a new one",
+        ));
+    }
+    store.confine(&manifest)?;
+    if let Some(difference) = schema.and_then(|schema| difference(&manifest.schema, schema)) {
+        return Err(Error::SchemaMismatch(format!(
+            "a partition must keep the schema of its namespace, but {difference}"
+        )));
+    }
+
+    let mut files = manifest.fragments.iter().flat_map(|it| &it.files);
+    let next = match (head, &staged.branch) {
+        (Some(head), _) => head.version.saturating_add(1),
+        (None, None) => 1,
+        // A branch starts with no files of its own, so this one was deleted under its writer.
+        (None, Some(name)) if files.any(|file| file.base_id.is_none()) => {
+            return Err(RefKind::Branch.not_found(name));
         }
-    }
+        // It starts at the version that it was made from.
+        (None, Some(name)) => RefKind::Branch.check_new(name).map(|()| staged.number)?,
+    };
+    Ok(ValidatedVersion {
+        branch: staged.branch.clone(),
+        number: staged.number,
+        bytes,
+        is_next: staged.number == next,
+        manifest_flags: manifest.writer_feature_flags,
+        target,
+        source,
+    })
+}
 
-    fn version_of(&self, file: ObjectMeta) -> Option<Version> {
-        let name = file.location.filename().filter(|name| name.ends_with(".manifest"))?;
-        let number = ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?;
-        let path = file.location.as_ref().strip_prefix(self.location().path().as_ref())?;
-        (!is_detached_version(number)).then(|| Version {
-            number,
-            path: path.trim_start_matches('/').to_owned(),
-            size: file.size,
-            e_tag: file.e_tag,
-            timestamp_millis: file.last_modified.timestamp_millis(),
-        })
-    }
+/// Makes a vetted manifest the next version.
+pub async fn publish_version(
+    store: &DatasetStore,
+    validated: &ValidatedVersion,
+) -> Result<Version> {
+    put_validated(store, validated, validated.bytes.clone()).await?;
+    finish_publishing(store, validated).await
+}
 
-    async fn version_at(&self, path: &Path) -> Result<Option<Version>> {
-        let file = found(self.access.store.inner.head(path).await.map_err(Into::into))?;
-        Ok(file.and_then(|file| self.version_of(file)))
+/// Puts `bytes` in the place of a vetted version, unless another writer came first.
+pub async fn put_validated(
+    store: &DatasetStore,
+    validated: &ValidatedVersion,
+    bytes: Bytes,
+) -> Result<()> {
+    let created = validated.is_next && store.create(&validated.target, bytes.clone()).await?;
+    // Finding the same bytes there means that an earlier try of this call succeeded.
+    if created || store.read(&validated.target).await?.is_some_and(|(_, found)| found == bytes) {
+        return Ok(());
     }
+    Err(validated.taken())
+}
 
-    /// Every version of a branch, oldest first.
-    pub async fn versions(&self, branch: Option<&str>) -> Result<Vec<Version>> {
-        let folder = self.chain(branch)?.child(VERSIONS_DIR);
-        let files = self.access.store.inner.list(Some(folder.path()));
-        let versions = files.try_filter_map(async |file| Ok(self.version_of(file)));
-        let mut versions: Vec<Version> = versions.try_collect().await?;
-        versions.sort_by_key(|version| version.number);
-        Ok(versions)
+/// Clears away the staged file of a version that now stands, and describes that version.
+pub async fn finish_publishing(
+    store: &DatasetStore,
+    validated: &ValidatedVersion,
+) -> Result<Version> {
+    if is_staging_file(&validated.source)
+        && let Err(cause) = store.access.store.inner.delete(&validated.source).await
+    {
+        tracing::debug!(%cause, "a staged manifest stays in storage");
     }
+    let version = version_at(store, &validated.target).await?;
+    version.ok_or_else(|| Error::conflict("the new version was deleted at once"))
+}
 
-    /// The version with this number, or the branch's latest. Neither lists the whole history.
-    pub async fn version(&self, revision: &Revision) -> Result<Option<Version>> {
-        let chain = self.chain(revision.branch.as_deref())?;
-        let Some(head) = self.head(&chain).await? else {
-            return Ok(None);
-        };
-        let number = revision.version.unwrap_or(head.version);
-        self.version_at(&head.naming_scheme.manifest_path(chain.path(), number)).await
+async fn read_staged(store: &DatasetStore, path: &Path, staged: &StagedVersion) -> Result<Bytes> {
+    // No store takes a longer name, and a file system would report it as a fault of its own.
+    let is_possible =
+        path.as_ref().len() <= 1024 && path.parts().all(|it| it.as_ref().len() <= 255);
+    let read = if is_possible { store.read(path).await? } else { None };
+    let (file, bytes) =
+        read.ok_or_else(|| Error::invalid("there is no file at manifest_path; write it first"))?;
+    let differs = |field| {
+        Err(Error::invalid(format!(
+            "{field} is not that of the file at manifest_path; stage the manifest again"
+        )))
+    };
+    if staged.size.is_some_and(|size| u64::try_from(size) != Ok(file.size)) {
+        return differs("manifest_size");
     }
-
-    pub async fn require_version(&self, revision: &Revision) -> Result<Version> {
-        match self.version(revision).await? {
-            Some(version) => Ok(version),
-            None => Err(self.why_missing(revision).await),
+    match staged.e_tag.as_ref().zip(file.e_tag) {
+        Some((given, found)) if given.trim_matches('"') != found.trim_matches('"') => {
+            differs("e_tag")
         }
+        _ => Ok(bytes),
     }
+}
 
-    pub async fn require_branch(&self, branch: Option<&str>) -> Result<()> {
-        match branch {
-            Some(name) if self.head(&self.chain(branch)?).await?.is_none() => {
-                Err(RefKind::Branch.not_found(name))
-            }
-            _ => Ok(()),
-        }
+/// Deletes the manifests of these versions of a branch.
+pub async fn delete_versions(
+    store: &DatasetStore,
+    branch: Option<&str>,
+    doomed: &[Version],
+) -> Result<()> {
+    let paths =
+        doomed.iter().map(|version| Ok(store.location().join(&version.path)?.path().clone()));
+    let paths = paths.collect::<Result<Vec<_>>>()?;
+    // Lance probes onward from its hint, and would stop at the gap that this leaves.
+    let hint = store.chain(branch)?.child(VERSIONS_DIR).child("latest_version_hint.json");
+    let objects = &store.access.store.inner;
+    found(objects.delete(hint.path()).await.map_err(Into::into))?;
+    let mut outcomes = objects.delete_stream(stream::iter(paths).map(Ok).boxed());
+    while let Some(outcome) = outcomes.next().await {
+        found(outcome.map_err(Into::into))?;
     }
-
-    /// Reads a staged manifest, and checks that it keeps to this table and to `schema`.
-    pub async fn vet(&self, staged: &StagedVersion, schema: Option<&Schema>) -> Result<Vetted> {
-        let chain = self.chain(staged.branch.as_deref())?;
-        let source = self.location().join(&staged.path)?.path().clone();
-        let head = self.head(&chain).await?;
-        let naming = head.as_ref().map_or(staged.naming, |head| head.naming_scheme);
-        let target = naming.manifest_path(chain.path(), staged.number);
-
-        let bytes = self.read_staged(&source, staged).await?;
-        let manifest = decode(&bytes).await?;
-        if manifest.version != staged.number || manifest.branch != staged.branch {
-            return Err(Error::invalid(format!(
-                "the manifest at manifest_path is version {} of {:?}; send those as version and branch",
-                manifest.version,
-                manifest.branch.as_deref().unwrap_or("main")
-            )));
-        }
-        if is_held(&manifest) {
-            return Err(Error::invalid(
-                "the manifest at manifest_path is a copy of one that a batch holds; stage a new one",
-            ));
-        }
-        self.confine(&manifest)?;
-        if let Some(difference) = schema.and_then(|schema| difference(&manifest.schema, schema)) {
-            return Err(Error::SchemaMismatch(format!(
-                "a partition must keep the schema of its namespace, but {difference}"
-            )));
-        }
-
-        let mut files = manifest.fragments.iter().flat_map(|it| &it.files);
-        let next = match (head, &staged.branch) {
-            (Some(head), _) => head.version.saturating_add(1),
-            (None, None) => 1,
-            // A branch starts with no files of its own, so this one was deleted under its writer.
-            (None, Some(name)) if files.any(|file| file.base_id.is_none()) => {
-                return Err(RefKind::Branch.not_found(name));
-            }
-            // It starts at the version that it was made from.
-            (None, Some(name)) => RefKind::Branch.check_new(name).map(|()| staged.number)?,
-        };
-        Ok(Vetted {
-            branch: staged.branch.clone(),
-            number: staged.number,
-            bytes,
-            is_next: staged.number == next,
-            manifest_flags: manifest.writer_feature_flags,
-            target,
-            source,
-        })
-    }
-
-    /// Makes a vetted manifest the next version.
-    pub async fn publish(&self, vetted: &Vetted) -> Result<Version> {
-        self.claim(vetted, vetted.bytes.clone()).await?;
-        self.published(vetted).await
-    }
-
-    /// Puts `bytes` in the place of a vetted version, unless another writer came first.
-    pub async fn claim(&self, vetted: &Vetted, bytes: Bytes) -> Result<()> {
-        let created = vetted.is_next && self.create(&vetted.target, bytes.clone()).await?;
-        // Finding the same bytes there means that an earlier try of this call succeeded.
-        if created || self.read(&vetted.target).await?.is_some_and(|(_, found)| found == bytes) {
-            return Ok(());
-        }
-        Err(vetted.taken())
-    }
-
-    /// Clears away the staged file of a version that now stands, and describes that version.
-    pub async fn published(&self, vetted: &Vetted) -> Result<Version> {
-        if is_staging_file(&vetted.source)
-            && let Err(cause) = self.access.store.inner.delete(&vetted.source).await
-        {
-            tracing::debug!(%cause, "a staged manifest stays in storage");
-        }
-        let version = self.version_at(&vetted.target).await?;
-        version.ok_or_else(|| Error::Conflict("the new version was deleted at once".into()))
-    }
-
-    /// Writes a file unless there is one, and says whether it did.
-    pub async fn create(&self, path: &Path, content: impl Into<PutPayload>) -> Result<bool> {
-        self.location().require_conditional_writes().await?;
-        let store = &self.access.store.inner;
-        match store.put_opts(path, content.into(), PutMode::Create.into()).await {
-            Ok(_) => Ok(true),
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    pub async fn read(&self, path: &Path) -> Result<Option<(ObjectMeta, Bytes)>> {
-        let Some(file) = found(self.access.store.inner.get(path).await.map_err(Into::into))? else {
-            return Ok(None);
-        };
-        if file.meta.size > LARGEST_MANIFEST_BYTES {
-            return Err(Error::invalid("a manifest may take up to 256 MiB; compact the table"));
-        }
-        Ok(Some((file.meta.clone(), file.bytes().await?)))
-    }
-
-    async fn read_staged(&self, path: &Path, staged: &StagedVersion) -> Result<Bytes> {
-        // No store takes a longer name, and a file system would report it as a fault of its own.
-        let is_possible =
-            path.as_ref().len() <= 1024 && path.parts().all(|it| it.as_ref().len() <= 255);
-        let read = if is_possible { self.read(path).await? } else { None };
-        let (file, bytes) = read
-            .ok_or_else(|| Error::invalid("there is no file at manifest_path; write it first"))?;
-        let differs = |field| {
-            Err(Error::invalid(format!(
-                "{field} is not that of the file at manifest_path; stage the manifest again"
-            )))
-        };
-        if staged.size.is_some_and(|size| u64::try_from(size) != Ok(file.size)) {
-            return differs("manifest_size");
-        }
-        match staged.e_tag.as_ref().zip(file.e_tag) {
-            Some((given, found)) if given.trim_matches('"') != found.trim_matches('"') => {
-                differs("e_tag")
-            }
-            _ => Ok(bytes),
-        }
-    }
-
-    /// Deletes the manifests of these versions of a branch.
-    pub async fn delete_versions(&self, branch: Option<&str>, doomed: &[Version]) -> Result<()> {
-        let paths =
-            doomed.iter().map(|version| Ok(self.location().join(&version.path)?.path().clone()));
-        let paths = paths.collect::<Result<Vec<_>>>()?;
-        // Lance probes onward from its hint, and would stop at the gap that this leaves.
-        let hint = self.chain(branch)?.child(VERSIONS_DIR).child("latest_version_hint.json");
-        let store = &self.access.store.inner;
-        found(store.delete(hint.path()).await.map_err(Into::into))?;
-        let mut outcomes = store.delete_stream(stream::iter(paths).map(Ok).boxed());
-        while let Some(outcome) = outcomes.next().await {
-            found(outcome.map_err(Into::into))?;
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 /// Decodes the very bytes that will be published, since the client can swap the staged file.

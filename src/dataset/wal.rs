@@ -15,20 +15,18 @@ use lance::Dataset;
 use lance::dataset::mem_wal::{DatasetMemWalExt, ShardManifestStore, TOMBSTONE, WalTailer};
 use uuid::Uuid;
 
-use super::masked::{Shard, column};
-use super::mutation::merge::Matching;
+use super::masked::{MaskedDataset, column};
+use super::mutation::merge::MergePlan;
 use super::mutation::request::{Merge, When};
-use super::pending::Draft;
+use super::pending::PendingCommit;
 use super::rows::{Rows, conform};
 use super::size::size_of_batch;
-use super::store::Table;
+use super::store::DatasetStore;
 use crate::error::{Error, Result};
+use crate::format::{LOG_MERGED_GENERATION_PREFIX, LOG_MERGED_PREFIX};
 
-pub const LOG_DIR: &str = "_mem_wal";
-/// Followed by a shard's id. The value is the position of the last entry that was merged.
-pub const MERGED: &str = "pennon.log_merged.";
-/// Followed by a shard's id. The value is the last flushed generation that was merged.
-const MERGED_GENERATION: &str = "pennon.log_merged.generation.";
+pub const WAL_DIR: &str = "_mem_wal";
+
 const BYTES_PER_COMMIT: usize = 64 << 20;
 
 /// The next rows to merge, oldest first, and the notes that say so.
@@ -51,100 +49,100 @@ impl Backlog {
     }
 }
 
-impl Table {
-    pub async fn has_unmerged_log(&self, dataset: &Dataset) -> Result<bool> {
-        Ok(!self.backlog(dataset, 0).await?.batches.is_empty())
-    }
+pub async fn has_unmerged_wal(store: &DatasetStore, dataset: &Dataset) -> Result<bool> {
+    Ok(!read_backlog(store, dataset, 0).await?.batches.is_empty())
+}
 
-    pub async fn require_merged_log(&self, dataset: &Dataset) -> Result<()> {
-        if self.has_unmerged_log(dataset).await? {
-            return Err(Error::InvalidState(
-                "the table has rows in a write-ahead log, which this read would miss; merge them \
+pub async fn require_merged_wal(store: &DatasetStore, dataset: &Dataset) -> Result<()> {
+    if has_unmerged_wal(store, dataset).await? {
+        return Err(Error::InvalidState(
+            "the table has rows in a write-ahead log, which this read would miss; merge them \
                  with POST /v1/table/{id}/optimize"
-                    .into(),
-            ));
-        }
-        Ok(())
+                .into(),
+        ));
     }
+    Ok(())
+}
 
-    async fn backlog(&self, dataset: &Dataset, bytes: usize) -> Result<Backlog> {
-        let mut backlog = Backlog::default();
-        if dataset.manifest().index_section.is_some()
-            && dataset.mem_wal_index_details().await?.is_some()
-        {
-            for shard in dataset.list_mem_wal_latest_shard_ids().await? {
-                Box::pin(self.read_shard(dataset, shard, bytes, &mut backlog)).await?;
+async fn read_backlog(store: &DatasetStore, dataset: &Dataset, bytes: usize) -> Result<Backlog> {
+    let mut backlog = Backlog::default();
+    if dataset.manifest().index_section.is_some()
+        && dataset.mem_wal_index_details().await?.is_some()
+    {
+        for shard in dataset.list_mem_wal_latest_shard_ids().await? {
+            Box::pin(read_shard(store, dataset, shard, bytes, &mut backlog)).await?;
+        }
+    }
+    Ok(backlog)
+}
+
+async fn read_shard(
+    store: &DatasetStore,
+    dataset: &Dataset,
+    shard: Uuid,
+    bytes: usize,
+    backlog: &mut Backlog,
+) -> Result<()> {
+    let (objects, base) = (store.access.store.clone(), store.location().path());
+    let notes =
+        (format!("{LOG_MERGED_PREFIX}{shard}"), format!("{LOG_MERGED_GENERATION_PREFIX}{shard}"));
+    let noted = |key: &String| dataset.config().get(key).and_then(|text| text.parse::<u64>().ok());
+    let tailer = WalTailer::new(objects.clone(), base.clone(), shard);
+    let state = ShardManifestStore::new(objects, base, shard, 2).latest().await?;
+    let flushed = state.as_ref().map_or(0, |state| state.replay_after_wal_entry_position);
+
+    let mut position = noted(&notes.0).unwrap_or(0);
+    // Flushed generations stand in for entries that may have been deleted since.
+    if position < flushed && (position == 0 || tailer.read_entry(position + 1).await?.is_none()) {
+        let mut generations = state.map(|state| state.sstables).unwrap_or_default();
+        generations.retain(|it| Some(it.generation) > noted(&notes.1));
+        generations.sort_by_key(|it| it.generation);
+        for generation in generations {
+            if backlog.is_full(bytes) {
+                return Ok(());
             }
+            let uri = format!("{}/{WAL_DIR}/{shard}/{}", store.access.uri, generation.path);
+            let rows = store.access.builder_at(&uri).load().await?.scan().try_into_stream().await?;
+            backlog.push(rows.try_collect().await?, notes.1.clone(), generation.generation);
         }
-        Ok(backlog)
+        position = flushed;
+        backlog.push(Vec::new(), notes.0.clone(), position);
     }
-
-    async fn read_shard(
-        &self,
-        dataset: &Dataset,
-        shard: Uuid,
-        bytes: usize,
-        backlog: &mut Backlog,
-    ) -> Result<()> {
-        let (store, base) = (self.access.store.clone(), self.location().path());
-        let notes = (format!("{MERGED}{shard}"), format!("{MERGED_GENERATION}{shard}"));
-        let noted =
-            |key: &String| dataset.config().get(key).and_then(|text| text.parse::<u64>().ok());
-        let tailer = WalTailer::new(store.clone(), base.clone(), shard);
-        let state = ShardManifestStore::new(store, base, shard, 2).latest().await?;
-        let flushed = state.as_ref().map_or(0, |state| state.replay_after_wal_entry_position);
-
-        let mut position = noted(&notes.0).unwrap_or(0);
-        // Flushed generations stand in for entries that may have been deleted since.
-        if position < flushed && (position == 0 || tailer.read_entry(position + 1).await?.is_none())
-        {
-            let mut generations = state.map(|state| state.sstables).unwrap_or_default();
-            generations.retain(|it| Some(it.generation) > noted(&notes.1));
-            generations.sort_by_key(|it| it.generation);
-            for generation in generations {
-                if backlog.is_full(bytes) {
-                    return Ok(());
-                }
-                let uri = format!("{}/{LOG_DIR}/{shard}/{}", self.access.uri, generation.path);
-                let rows =
-                    self.access.builder_at(&uri).load().await?.scan().try_into_stream().await?;
-                backlog.push(rows.try_collect().await?, notes.1.clone(), generation.generation);
-            }
-            position = flushed;
-            backlog.push(Vec::new(), notes.0.clone(), position);
-        }
-        while !backlog.is_full(bytes)
-            && let Some(entry) = tailer.read_entry(position + 1).await?
-        {
-            position += 1;
-            backlog.push(entry.batches, notes.0.clone(), position);
-        }
-        Ok(())
+    while !backlog.is_full(bytes)
+        && let Some(entry) = tailer.read_entry(position + 1).await?
+    {
+        position += 1;
+        backlog.push(entry.batches, notes.0.clone(), position);
     }
+    Ok(())
+}
 
-    /// Stages some of the log, by primary key and the newest row first. Tells whether there was any.
-    pub async fn stage_log(&self, dataset: &Arc<Dataset>, draft: &mut Draft) -> Result<bool> {
-        let backlog = self.backlog(dataset, BYTES_PER_COMMIT).await?;
-        if backlog.batches.is_empty() {
-            return Ok(false);
-        }
-        let on: Vec<_> =
-            dataset.schema().unenforced_primary_key().iter().map(|it| it.name.clone()).collect();
-        if on.is_empty() {
-            return Err(Error::InvalidState(
-                "the table has a write-ahead log and no primary key to merge it by".into(),
-            ));
-        }
-        let schema: SchemaRef = Arc::new(dataset.schema().into());
-        let (keys, live) = newest(&backlog.batches, &on, &schema)?;
-        let merge = Merge::new(on, When::Never, false);
-        let replaced = Matching::new(&merge, dataset.schema(), keys)?;
-        let replaced = replaced.find(&Shard::whole(dataset.clone())).await?.addresses;
-        draft.write_derived(Rows::of(schema, live)).await?;
-        draft.remove(replaced).await?;
-        draft.guard.notes.extend(backlog.notes);
-        Ok(true)
+/// Stages some of the log, by primary key and the newest row first. Tells whether there was any.
+pub async fn stage_wal(
+    store: &DatasetStore,
+    dataset: &Arc<Dataset>,
+    pending: &mut PendingCommit,
+) -> Result<bool> {
+    let backlog = read_backlog(store, dataset, BYTES_PER_COMMIT).await?;
+    if backlog.batches.is_empty() {
+        return Ok(false);
     }
+    let on: Vec<_> =
+        dataset.schema().unenforced_primary_key().iter().map(|it| it.name.clone()).collect();
+    if on.is_empty() {
+        return Err(Error::InvalidState(
+            "the table has a write-ahead log and no primary key to merge it by".into(),
+        ));
+    }
+    let schema: SchemaRef = Arc::new(dataset.schema().into());
+    let (keys, live) = newest(&backlog.batches, &on, &schema)?;
+    let merge = Merge::new(on, When::Never, false);
+    let replaced = MergePlan::new(&merge, dataset.schema(), keys)?;
+    let replaced = replaced.find(&MaskedDataset::whole(dataset.clone())).await?.addresses;
+    pending.write_derived(Rows::of(schema, live)).await?;
+    pending.remove(replaced).await?;
+    pending.guard.notes.extend(backlog.notes);
+    Ok(true)
 }
 
 /// Every key in the batches, and the last row of each unless that deletes it.

@@ -16,7 +16,7 @@ use super::call::Caller;
 use crate::auth::Scope;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::runtime::reading;
+use crate::runtime::spawn_query;
 
 const KEYS: u64 = 100_000;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -82,7 +82,7 @@ impl Caller {
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         let _place = self.place().await?;
-        reading(work)?.await?
+        spawn_query(work)?.await?
     }
 
     /// Like [`Caller::query`], for a reply whose body goes on reading. A client that stops taking
@@ -92,12 +92,12 @@ impl Caller {
         work: impl Future<Output = Result<Response>> + Send + 'static,
     ) -> Result<Response> {
         let place = self.place().await?;
-        let (head, body) = reading(work)?.await??.into_parts();
+        let (head, body) = spawn_query(work)?.await??.into_parts();
         if body.size_hint().exact().is_some() {
             return Ok(Response::from_parts(head, body));
         }
         let ((sender, receiver), patience) = (mpsc::channel(1), self.app.limits.client_timeout);
-        let pump = reading(async move {
+        let pump = spawn_query(async move {
             let (_place, mut chunks) = (place, body.into_data_stream());
             while let Some(chunk) = chunks.next().await {
                 sender.send_timeout(chunk, patience).await.ok()?;

@@ -17,7 +17,7 @@ use crate::auth::{Proof, Scope};
 use crate::error::{Error, Result};
 use crate::id::{Id, SelectorText};
 
-const MOST_WAITING_BYTES: usize = 16 << 20;
+const MAX_WAITING_BYTES: usize = 16 << 20;
 /// Lines gather for this long, so that a busy server makes few writes.
 const GATHER: Duration = Duration::from_millis(20);
 
@@ -117,7 +117,7 @@ impl Audit {
 
     pub(super) fn require_room(&self) -> Result<()> {
         let refusal = || Error::Upstream("the audit log cannot keep up; try again shortly".into());
-        (self.waiting_bytes() < MOST_WAITING_BYTES).then_some(()).ok_or_else(refusal)
+        (self.waiting_bytes() < MAX_WAITING_BYTES).then_some(()).ok_or_else(refusal)
     }
 
     /// Waits a moment for the lines that are not yet written.

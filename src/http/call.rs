@@ -23,7 +23,7 @@ use super::audit::Trail;
 use super::dialect::Dialect;
 use super::upload::Upload;
 use crate::auth::{Role, Scope};
-use crate::catalog::{Properties, Target};
+use crate::catalog::{self, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
 use crate::limits::{Limits, within};
@@ -85,7 +85,7 @@ pub struct MapCall<T>(pub Call<T>, pub Properties);
 impl<T> Call<T> {
     pub async fn target(&self, role: Role) -> Result<Target> {
         let Caller { app, scope, .. } = &self.caller;
-        app.catalog.target(scope, self.id.clone(), role).await
+        catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await
     }
 }
 

@@ -9,7 +9,7 @@ use axum::http::uri::Authority;
 use super::audit::Outcome;
 use super::call::Caller;
 use crate::auth::Role;
-use crate::catalog::Part;
+use crate::catalog::TableHandle;
 use crate::error::Result;
 use crate::metrics::METRICS;
 use crate::storage::Location;
@@ -28,10 +28,10 @@ impl Caller {
     /// The `storage_options` for a dataset: none if it is wider than the caller's grant.
     pub async fn credentials(
         &self,
-        part: &Part,
+        handle: &TableHandle,
         wanted: bool,
     ) -> Result<Option<HashMap<String, String>>> {
-        let Some(role) = part.role().filter(|_| wanted) else {
+        let Some(role) = handle.role().filter(|_| wanted) else {
             return Ok(None);
         };
         let access =
@@ -42,11 +42,11 @@ impl Caller {
             expires_at: key.expires_at.map(Into::into),
             server_url: &self.server_url(),
         };
-        let options = self.app.vendor.vend(part.location(), access, &holder).await?;
+        let options = self.app.vendor.vend(handle.location(), access, &holder).await?;
         if options.is_some() {
             let access = if access == Access::Read { "read" } else { "write" };
             METRICS.vends.get_or_create(&[("access", access)]).inc();
-            let folder = Some(part.location().path().as_ref());
+            let folder = Some(handle.location().path().as_ref());
             self.trail.note(|facts| {
                 self.app.audit.record("vend", facts, folder, Outcome::Access(access));
             });

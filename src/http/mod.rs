@@ -30,11 +30,11 @@ use axum::response::{IntoResponse, Response};
 use tower_http::catch_panic::CatchPanicLayer;
 
 use crate::auth::Authenticator;
-use crate::catalog::Catalog;
+use crate::catalog::{self, Catalog};
 use crate::context::Contexts;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::maintenance::Jobs;
+use crate::maintenance::{Jobs, MaintenanceOptions};
 use crate::storage::Location;
 use crate::vending::{Standing, Vendor};
 
@@ -55,6 +55,7 @@ pub struct App {
     pub audit: Audit,
     pub admission: Admission,
     pub limits: Limits,
+    pub maintenance: MaintenanceOptions,
     pub read_only: bool,
     /// How clients reach this server, if the operator has said.
     pub public_url: Option<String>,
@@ -96,6 +97,6 @@ impl Standing for App {
     }
 
     async fn table_is_live(&self, location: &Location) -> Result<bool> {
-        self.catalog.is_live(location).await
+        catalog::is_live(&self.catalog, location).await
     }
 }

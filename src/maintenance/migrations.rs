@@ -16,10 +16,8 @@ pub struct Step {
     pub change: String,
 }
 
-impl Catalog {
-    /// Gives what was changed, or with `dry_run` what would be.
-    pub async fn migrate(&self, dry_run: bool) -> Result<Vec<Step>> {
-        let changes = listing_to_manifest::run(self, dry_run).await?.into_iter();
-        Ok(changes.map(|change| Step { migration: "0001_listing_to_manifest", change }).collect())
-    }
+/// Gives what was changed, or with `dry_run` what would be.
+pub async fn migrate(catalog: &Catalog, dry_run: bool) -> Result<Vec<Step>> {
+    let changes = listing_to_manifest::run(catalog, dry_run).await?.into_iter();
+    Ok(changes.map(|change| Step { migration: "0001_listing_to_manifest", change }).collect())
 }

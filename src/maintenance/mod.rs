@@ -9,14 +9,17 @@ mod erase;
 mod gc;
 mod jobs;
 mod migrations;
+mod optimize;
 mod repartition;
 mod scheduler;
 mod tasks;
 
-pub use check::{Finding, Problem};
-pub use jobs::{
-    Action, BackfillTask, IfPresent, JobOptions, Jobs, NewView, RefreshTask, Status, off_runtime,
-};
-pub use repartition::{TOOK, require_moving};
-pub use scheduler::{Upkeep, UpkeepOptions};
-pub use tasks::Task;
+pub use alter_schema::alter_schema;
+pub use check::{Finding, Problem, catalog_exists, check_catalog, delete_orphan};
+pub use erase::{drop_table, purge};
+pub use gc::run_gc;
+pub use jobs::{Action, BackfillTask, IfPresent, JobOptions, Jobs, NewView, RefreshTask, Status};
+pub use migrations::migrate;
+pub use optimize::optimize;
+pub use repartition::repartition;
+pub use scheduler::{MaintenanceOptions, run_scheduler};

@@ -13,6 +13,7 @@ use lance_table::format::Manifest as LanceManifest;
 
 use super::entry::Entry;
 use crate::error::{Error, Result};
+use crate::format::FORMAT_VERSION_KEY;
 
 pub(super) const OBJECT_ID: &str = "object_id";
 pub(super) const OBJECT_TYPE: &str = "object_type";
@@ -22,9 +23,8 @@ pub(super) const CORE_COLUMNS: [&str; 4] = [OBJECT_ID, OBJECT_TYPE, LOCATION, ME
 
 const READER_FLAGS: &str = "lance.namespace.manifest.reader_feature_flags";
 const WRITER_FLAGS: &str = "lance.namespace.manifest.writer_feature_flags";
-/// Stored in the table metadata, which stock writers preserve. They edit the config.
-const FORMAT_KEY: &str = "pennon.format_version";
-const RESERVED_KEYS: [&str; 3] = [READER_FLAGS, WRITER_FLAGS, FORMAT_KEY];
+
+const RESERVED_KEYS: [&str; 3] = [READER_FLAGS, WRITER_FLAGS, FORMAT_VERSION_KEY];
 
 const FORMAT_VERSION: u64 = 1;
 /// A writer feature flag that stock writers do not know, so they refuse to write the manifest.
@@ -63,7 +63,7 @@ impl Header {
     }
 
     pub fn read(manifest: &LanceManifest) -> Result<Self> {
-        let format = metadata_number(manifest, FORMAT_KEY)?;
+        let format = metadata_number(manifest, FORMAT_VERSION_KEY)?;
         if format > FORMAT_VERSION {
             return Err(Error::Unsupported(format!(
                 "the catalog is stored in format {format} and this Pennon knows format \
@@ -114,7 +114,7 @@ impl Header {
     /// The table metadata to store, with the format version and the writer flags.
     pub fn table_metadata(&self) -> HashMap<String, String> {
         let mut stored = self.metadata.clone();
-        stored.insert(FORMAT_KEY.into(), FORMAT_VERSION.to_string());
+        stored.insert(FORMAT_VERSION_KEY.into(), FORMAT_VERSION.to_string());
         if self.writer_flags != 0 {
             stored.insert(WRITER_FLAGS.into(), self.writer_flags.to_string());
         }

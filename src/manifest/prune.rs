@@ -22,15 +22,12 @@ use super::file_names::intended_version;
 use super::folder::{DATA_DIR, ETag, Folder, parse_version};
 use super::tracker::{HeadView, Tracker};
 use crate::error::Result;
+use crate::format::{FIRST_VERSION_KEY, PRUNING_ANNOUNCED_SINCE_KEY};
 
 /// Lance workaround: a stock client finds new versions by probing for N+1, which fails once N+1 is
 /// pruned. It lists them instead while the config has a `lance.auto_cleanup.` key. This key alone
 /// starts no cleanup, as Lance also needs `lance.auto_cleanup.interval` for that.
 const AUTO_CLEANUP: &str = "lance.auto_cleanup.older_than";
-/// The first version of the unbroken run that has had [`AUTO_CLEANUP`].
-const ANNOUNCED_SINCE: &str = "pennon.pruning_announced_since";
-/// The first version that Pennon wrote. Those before it are left alone.
-const FIRST_VERSION: &str = "pennon.first_version";
 
 const SWEPT_DIRS: [&str; 4] = [DATA_DIR, DELETIONS_DIR, "_indices", "_transactions"];
 const REFS_DIR: &str = "_refs";
@@ -44,17 +41,17 @@ pub(super) fn announce_pruning(next: &mut LanceManifest, retention: Duration) {
     if announced_since(next).is_none() {
         // No client probes for version 1, so it is prunable from the start.
         let since = if next.version == 1 { "0" } else { &number };
-        next.config.insert(ANNOUNCED_SINCE.into(), since.into());
+        next.config.insert(PRUNING_ANNOUNCED_SINCE_KEY.into(), since.into());
     }
     let window = || humantime::format_duration(retention).to_string();
     let config = &mut next.config;
     config.entry(AUTO_CLEANUP.into()).or_insert_with(window);
-    config.entry(FIRST_VERSION.into()).or_insert(number);
+    config.entry(FIRST_VERSION_KEY.into()).or_insert(number);
 }
 
 fn announced_since(version: &LanceManifest) -> Option<u64> {
     version.config.get(AUTO_CLEANUP)?;
-    version.config.get(ANNOUNCED_SINCE)?.parse().ok()
+    version.config.get(PRUNING_ANNOUNCED_SINCE_KEY)?.parse().ok()
 }
 
 /// Lance workaround: a stock writer erases [`AUTO_CLEANUP`]. An idle stock client that holds such a
@@ -192,7 +189,7 @@ impl PruneTask {
         listed: Vec<Path>,
         mark: &LanceManifest,
     ) -> Result<(Vec<Path>, u64)> {
-        let first = mark.config.get(FIRST_VERSION).and_then(|n| n.parse().ok());
+        let first = mark.config.get(FIRST_VERSION_KEY).and_then(|n| n.parse().ok());
         let Some((since, first)) = announced_since(mark).zip(first) else {
             return Ok((Vec::new(), self.examined));
         };

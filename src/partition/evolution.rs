@@ -11,11 +11,11 @@ use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 
 /// Every request looks into each spec.
-const MOST_SPECS: usize = 100;
+const MAX_SPECS: usize = 100;
 
 impl Layout {
     pub fn evolved(&self, next: &SpecText, depth: usize, limits: &Limits) -> Result<Self> {
-        within("specs in a namespace", self.specs().count() + 1, MOST_SPECS, "Pennon")?;
+        within("specs in a namespace", self.specs().count() + 1, MAX_SPECS, "Pennon")?;
         let known: Vec<_> = self.fields().collect();
         let mut spec = next.bind(self.newest.id + 1, (&self.schema, &known), depth, limits)?;
         for field in &mut spec.fields {

@@ -11,13 +11,13 @@ use super::key::Key;
 use super::spec::{Field, Spec};
 use crate::dataset::{self, NewIndex};
 use crate::error::{Error, Result};
+use crate::format::SETTINGS_KEY;
 use crate::manifest::{Edit, Entry};
 
 pub(super) const SCHEMA: &str = "schema";
 /// The schema again, with the details that the spec's JSON form drops, such as time zones.
 pub(super) const ARROW_SCHEMA: &str = "arrow_schema";
 pub(super) const SPEC_PREFIX: &str = "partition_spec_v";
-const SETTINGS: &str = "pennon.settings";
 
 #[derive(Debug)]
 pub struct Layout {
@@ -76,7 +76,8 @@ impl Layout {
         let mut specs = metadata.iter().filter_map(spec).collect::<Result<Vec<_>>>()?;
         specs.sort_by_key(|spec| spec.id);
         let newest = specs.pop().ok_or_else(|| Error::invalid("there is no partition spec"))?;
-        let settings = metadata.get(SETTINGS).map(|text| serde_json::from_str(text)).transpose();
+        let settings =
+            metadata.get(SETTINGS_KEY).map(|text| serde_json::from_str(text)).transpose();
         Ok(Self::new(schema, specs, newest, settings.map_err(Error::invalid)?.unwrap_or_default()))
     }
 
@@ -86,7 +87,7 @@ impl Layout {
         let mut metadata = HashMap::from([
             (SCHEMA.into(), json.map_err(Error::internal)?),
             (ARROW_SCHEMA.into(), dataset::to_ipc(&self.schema)?),
-            (SETTINGS.into(), serde_json::to_string(&self.settings).map_err(Error::internal)?),
+            (SETTINGS_KEY.into(), serde_json::to_string(&self.settings).map_err(Error::internal)?),
         ]);
         for spec in self.specs() {
             metadata.insert(format!("{SPEC_PREFIX}{}", spec.id), spec.to_json()?);

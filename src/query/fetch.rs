@@ -15,10 +15,10 @@ use lance::dataset::ProjectionRequest;
 use lance_core::ROW_ID;
 use lance_core::datatypes::escape_field_path_for_project;
 
-use super::plan::FAN_OUT;
 use super::scan::{Projection, Query};
-use crate::dataset::{Shard, column, numbers, require_column};
+use crate::dataset::{MaskedDataset, column, numbers, require_column};
 use crate::error::{Error, Result};
+use crate::runtime::MAX_CONCURRENCY;
 use crate::sql::Filter;
 
 pub const DISTANCE: &str = "_distance";
@@ -27,7 +27,7 @@ const QUERY_INDEX: &str = "query_index";
 const ROWS_AT_ONCE: usize = 1024;
 
 pub struct Fetch {
-    shards: Arc<[Shard]>,
+    members: Arc<[MaskedDataset]>,
     pub schema: SchemaRef,
     /// Where each column of `schema` comes from.
     origins: Vec<Origin>,
@@ -48,7 +48,7 @@ enum Origin {
 
 impl Fetch {
     pub async fn new(
-        shards: Arc<[Shard]>,
+        members: Arc<[MaskedDataset]>,
         model: &Dataset,
         query: &Query,
         rank: Option<&str>,
@@ -89,7 +89,7 @@ impl Fetch {
         }
         let (fields, origins): (Vec<_>, _) = columns.into_iter().unzip();
         let schema = Arc::new(Schema::new_with_metadata(fields, model.schema().metadata.clone()));
-        Ok(Self { shards, schema, origins, stored, filter, window })
+        Ok(Self { members, schema, origins, stored, filter, window })
     }
 
     /// `number` is that of the search, in a batch of them.
@@ -121,7 +121,7 @@ impl Fetch {
     async fn by_shard<T, F>(
         &self,
         hits: &RecordBatch,
-        work: impl Fn(Shard, Vec<u64>) -> F,
+        work: impl Fn(MaskedDataset, Vec<u64>) -> F,
     ) -> Result<BTreeMap<u64, T>>
     where
         F: Future<Output = Result<T>>,
@@ -132,23 +132,23 @@ impl Fetch {
         }
         let mut tasks = Vec::new();
         for (at, ids) in ids {
-            let task = work(self.shard(at)?.clone(), ids);
+            let task = work(self.masked(at)?.clone(), ids);
             tasks.push(async move { task.await.map(|result| (at, result)) });
         }
-        stream::iter(tasks).buffer_unordered(FAN_OUT).try_collect().await
+        stream::iter(tasks).buffer_unordered(MAX_CONCURRENCY).try_collect().await
     }
 
-    fn shard(&self, at: u64) -> Result<&Shard> {
-        let shard = usize::try_from(at).ok().and_then(|at| self.shards.get(at));
-        shard.ok_or_else(|| Error::internal("a hit in no dataset"))
+    fn masked(&self, at: u64) -> Result<&MaskedDataset> {
+        let masked = usize::try_from(at).ok().and_then(|at| self.members.get(at));
+        masked.ok_or_else(|| Error::internal("a hit in no dataset"))
     }
 
     async fn passing(self: Arc<Self>, hits: RecordBatch) -> Result<RecordBatch> {
         let Some(filter) = &self.filter else {
             return Ok(hits);
         };
-        let passed = self.by_shard(&hits, |shard, ids| async move {
-            let mut batches = shard.pick(shard.among(ids), Some(filter), |_| false).await?;
+        let passed = self.by_shard(&hits, |masked, ids| async move {
+            let mut batches = masked.pick(masked.among(ids), Some(filter), |_| false).await?;
             let mut passed = HashSet::new();
             while let Some(batch) = batches.try_next().await? {
                 passed.extend(numbers(&batch, ROW_ID)?.iter().copied());
@@ -162,11 +162,11 @@ impl Fetch {
 
     async fn fetch(self: Arc<Self>, number: usize, hits: RecordBatch) -> Result<RecordBatch> {
         let stored = &self.stored;
-        let taken = self.by_shard(&hits, |shard, ids| async move {
+        let taken = self.by_shard(&hits, |masked, ids| async move {
             if stored.is_empty() {
                 return Ok(None);
             }
-            let rows = shard.dataset.take_rows(&ids, ProjectionRequest::Sql(stored.clone()));
+            let rows = masked.dataset.take_rows(&ids, ProjectionRequest::Sql(stored.clone()));
             Box::pin(rows).await.map(Some).map_err(Error::blame_request)
         });
         let taken = taken.await?;
@@ -186,7 +186,7 @@ impl Fetch {
                     picks.len(),
                 )),
                 Origin::RowId => {
-                    let ids = places(&hits)?.map(|(at, id)| Ok(id ^ salt(self.shard(at)?)));
+                    let ids = places(&hits)?.map(|(at, id)| Ok(id ^ salt(self.masked(at)?)));
                     Arc::new(UInt64Array::from(ids.collect::<Result<Vec<_>>>()?))
                 }
                 Origin::Stored => {
@@ -246,18 +246,22 @@ fn expressions(projection: &Projection, model: &Dataset) -> Result<Vec<(String, 
 }
 
 /// Row ids start at 0 in every dataset, and LanceDB joins the halves of a hybrid search by them.
-fn salt(shard: &Shard) -> u64 {
+fn salt(masked: &MaskedDataset) -> u64 {
     let mut hasher = DefaultHasher::new();
-    shard.dataset.uri().hash(&mut hasher);
+    masked.dataset.uri().hash(&mut hasher);
     hasher.finish()
 }
 
 /// A dataset's batch in the schema of the whole, with row ids that no other dataset has.
-pub fn public_ids(batch: &RecordBatch, schema: &SchemaRef, shard: &Shard) -> Result<RecordBatch> {
+pub fn public_ids(
+    batch: &RecordBatch,
+    schema: &SchemaRef,
+    masked: &MaskedDataset,
+) -> Result<RecordBatch> {
     let values = |field: &Arc<Field>| {
         let values = column(batch, field.name())?;
         let ids = values.as_primitive_opt::<UInt64Type>().filter(|_| field.name() == ROW_ID);
-        let salt = salt(shard);
+        let salt = salt(masked);
         Ok(ids.map_or(values.clone(), |ids| Arc::new(ids.unary::<_, UInt64Type>(|id| id ^ salt))))
     };
     Ok(RecordBatch::try_new(

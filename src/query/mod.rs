@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows who is calling. Each dataset comes with the mask of the rows that may be read.
 
+mod datasets;
 mod fetch;
 mod nearest;
 mod plan;
@@ -11,7 +12,8 @@ mod sql;
 mod text;
 
 pub use self::sql::SqlPlan;
+pub use datasets::DatasetSet;
 pub use fetch::{DISTANCE, SCORE};
-pub use plan::{FAN_OUT, FanOut, Plan};
-pub use provider::{Source, read_stored};
-pub use scan::{BATCH_BYTES, Nearest, Projection, Query, READ_AHEAD_BYTES, empty_dataset};
+pub use plan::{Plan, plan};
+pub use provider::Source;
+pub use scan::{Nearest, Projection, Query};

@@ -20,18 +20,18 @@ use lance_core::datatypes::Field;
 use lance_linalg::distance::DistanceType;
 use moka::future::Cache;
 
+use super::datasets::{DatasetSet, Hit};
 use super::fetch::DISTANCE;
-use super::plan::{FanOut, Hit};
 use super::scan::{Nearest, Projection, Query};
 use crate::dataset::{
-    Shard, column, distance_type, list_indexes, metric_of, numbers, require_column,
+    MaskedDataset, column, distance_type, list_indexes, metric_of, numbers, require_column,
 };
 use crate::error::{Error, Result};
 use crate::sql::Filter;
 
 const CACHE_BYTES: u64 = 512 << 20;
 /// A dataset with more numbers than this is left to Lance, which streams.
-const MOST_NUMBERS: usize = 16 << 20;
+const MAX_NUMBERS: usize = 16 << 20;
 /// Comparing more numbers than this would hold up the runtime.
 const NUMBERS_INLINE: usize = 1 << 20;
 
@@ -55,7 +55,7 @@ pub struct Search {
 impl Search {
     /// One search, or one for each vector of a batch.
     pub async fn each(
-        whole: &FanOut,
+        whole: &DatasetSet,
         model: &Dataset,
         query: &Query,
         k: usize,
@@ -86,14 +86,19 @@ impl Search {
         Ok(vectors.chunks(size).map(search).collect())
     }
 
-    pub async fn run(&self, at: usize, shard: &Shard, filter: Option<&Expr>) -> Result<Vec<Hit>> {
-        let allowed = shard.allowed(filter).await?;
+    pub async fn run(
+        &self,
+        at: usize,
+        masked: &MaskedDataset,
+        filter: Option<&Expr>,
+    ) -> Result<Vec<Hit>> {
+        let allowed = masked.allowed(filter).await?;
         if let [vector] = self.nearest.vectors.as_slice()
-            && self.is_direct(&shard.dataset).await?
+            && self.is_direct(&masked.dataset).await?
         {
-            return self.compare(at, &shard.dataset, vector, allowed).await;
+            return self.compare(at, &masked.dataset, vector, allowed).await;
         }
-        let mut batches = self.query.run_among(&shard.dataset, allowed).await?.batches;
+        let mut batches = self.query.run_among(&masked.dataset, allowed).await?.batches;
         let mut hits = Vec::new();
         while let Some(batch) = batches.try_next().await? {
             let distances = column(&batch, DISTANCE)?.as_primitive_opt::<Float32Type>();
@@ -108,8 +113,7 @@ impl Search {
             return Ok(false);
         };
         let rows: Option<usize> = dataset.iter_fragments().map(|it| it.physical_rows).sum();
-        let is_small =
-            rows.is_some_and(|rows| rows * width.unsigned_abs() as usize <= MOST_NUMBERS);
+        let is_small = rows.is_some_and(|rows| rows * width.unsigned_abs() as usize <= MAX_NUMBERS);
         let is_plain = *item.data_type() == DataType::Float32
             && self.field.parent_id < 0
             && !dataset.manifest().uses_stable_row_ids()
@@ -190,16 +194,16 @@ async fn has_index(dataset: &Dataset, field: &Field) -> Result<bool> {
 }
 
 /// The metric of the column's index, so that datasets which have none yet measure alike.
-async fn usual_metric(whole: &FanOut, model: &Dataset, field: &Field) -> Result<DistanceType> {
+async fn usual_metric(whole: &DatasetSet, model: &Dataset, field: &Field) -> Result<DistanceType> {
     let path = model.schema().field_path(field.id)?;
     let usual = default_distance_type_for(&get_vector_type(model.schema(), &path)?.1);
     if let Some(index) = whole.indexes.iter().find(|index| index.column == path) {
         let named = index.settings.get("distance_type").and_then(|name| name.as_str());
         return named.map_or(Ok(usual), distance_type);
     }
-    for shard in whole.shards.iter() {
-        if has_index(&shard.dataset, field).await? {
-            let indexes = list_indexes(&shard.dataset).await?;
+    for masked in whole.members.iter() {
+        if has_index(&masked.dataset, field).await? {
+            let indexes = list_indexes(&masked.dataset).await?;
             let named =
                 indexes.iter().filter(|index| index.columns.contains(&path)).find_map(metric_of);
             return named.as_deref().map_or(Ok(usual), distance_type);

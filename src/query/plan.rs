@@ -22,38 +22,24 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::RowAddrTreeMap;
 use lance_core::ROW_ID;
 use lance_core::datatypes::escape_field_path_for_project;
 use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
 
+use super::datasets::{DatasetSet, Hit, each};
 use super::fetch::{DISTANCE, Fetch, SCORE, public_ids};
 use super::nearest::Search;
-use super::scan::{DEFAULT_NEIGHBOURS, Projection, Query, empty_dataset};
+use super::scan::{DEFAULT_NEIGHBOURS, Projection, Query};
 use super::text;
-use crate::dataset::{NewIndex, Rows, Shard, column};
+use crate::dataset::{MaskedDataset, Rows, column, empty_dataset};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
 
-/// How many datasets one request works on at a time.
-pub const FAN_OUT: usize = 16;
 /// Each scan reads ahead, so fewer of those run together.
 const SCANS_AT_ONCE: usize = 2;
-
-/// A dataset's position, the id of a row in it, and that row's distance or score.
-pub type Hit = (usize, u64, f32);
-
-pub struct FanOut {
-    pub schema: SchemaRef,
-    pub shards: Arc<[Shard]>,
-    /// The indexes that the datasets are meant to have, which say how to compare and tokenize.
-    pub indexes: Vec<NewIndex>,
-    /// The most that a sort may hold.
-    pub memory_bytes: usize,
-}
 
 pub struct Plan {
     /// One for each search of a batch.
@@ -63,163 +49,145 @@ pub struct Plan {
     context: Arc<TaskContext>,
 }
 
-impl FanOut {
-    pub async fn plan(&self, query: &Query) -> Result<Plan> {
-        let model = match self.shards.first() {
-            Some(shard) => shard.dataset.clone(),
-            None => Arc::new(empty_dataset(&self.schema).await?),
-        };
-        let filter = query.filter.as_ref().map(|filter| filter.bind(&self.schema)).transpose()?;
-        let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-        let runtime = RuntimeEnvBuilder::new().with_memory_limit(self.memory_bytes, 1.0);
-        let runtime = runtime.with_disk_manager_builder(no_disk).build_arc()?;
-        let context = Arc::new(TaskContext::default().with_runtime(runtime));
-        let limit = query.limit.or(query.nearest.as_ref().map(|_| DEFAULT_NEIGHBOURS));
-        let most = limit.map(|limit| size(limit.saturating_add(query.offset)));
-        let window = (size(query.offset), limit.map(size));
+pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
+    let model = match datasets.members.first() {
+        Some(masked) => masked.dataset.clone(),
+        None => Arc::new(empty_dataset(&datasets.schema).await?),
+    };
+    let filter = query.filter.as_ref().map(|filter| filter.bind(&datasets.schema)).transpose()?;
+    let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+    let runtime = RuntimeEnvBuilder::new().with_memory_limit(datasets.memory_bytes, 1.0);
+    let runtime = runtime.with_disk_manager_builder(no_disk).build_arc()?;
+    let context = Arc::new(TaskContext::default().with_runtime(runtime));
+    let limit = query.limit.or(query.nearest.as_ref().map(|_| DEFAULT_NEIGHBOURS));
+    let most = limit.map(|limit| size(limit.saturating_add(query.offset)));
+    let window = (size(query.offset), limit.map(size));
 
-        let is_search = query.nearest.is_some() || query.text.is_some();
-        if !is_search && query.order.is_empty() {
-            let rows = self.scan(&model, query, filter, most).await?;
-            let schema = rows.schema.clone();
-            let root = Arc::new(GlobalLimitExec::new(leaf(rows)?, window.0, window.1));
-            return Ok(Plan { roots: vec![root], fetch: None, schema, context });
-        }
-        if is_search && !query.order.is_empty() {
-            return Err(Error::Unsupported(
-                "a search across partitions is ordered by its rank; leave order_by out".into(),
-            ));
-        }
-        let (before, after) =
-            if query.prefilter || !is_search { (filter, None) } else { (None, filter) };
-        let by = |descending| vec![SortOptions { descending, nulls_first: false }];
-        let (mut roots, mut rank) = (Vec::new(), None);
-        if query.nearest.is_some() {
-            rank = Some(DISTANCE);
-            for search in Search::each(self, &model, query, most.unwrap_or(usize::MAX)).await? {
-                let (search, before) = (Arc::new(search), before.clone());
-                let hits = self.each(move |at, shard| {
-                    let (search, before) = (search.clone(), before.clone());
-                    async move { hits(&search.run(at, &shard, before.as_ref()).await?) }
-                });
-                roots.push(sorted(
-                    Rows { schema: hit_schema(), batches: hits.boxed() },
-                    by(false),
-                    most,
-                )?);
-            }
-        } else if let Some(asked) = &query.text {
-            rank = Some(SCORE);
-            let search = text::Search::new(self, &model, asked, before, query.fast_search).await?;
-            let found = stream::once(async move { hits(&search.run(most).await?) });
+    let is_search = query.nearest.is_some() || query.text.is_some();
+    if !is_search && query.order.is_empty() {
+        let rows = scan_all(datasets, &model, query, filter, most).await?;
+        let schema = rows.schema.clone();
+        let root = Arc::new(GlobalLimitExec::new(leaf(rows)?, window.0, window.1));
+        return Ok(Plan { roots: vec![root], fetch: None, schema, context });
+    }
+    if is_search && !query.order.is_empty() {
+        return Err(Error::Unsupported(
+            "a search across partitions is ordered by its rank; leave order_by out".into(),
+        ));
+    }
+    let (before, after) =
+        if query.prefilter || !is_search { (filter, None) } else { (None, filter) };
+    let by = |descending| vec![SortOptions { descending, nulls_first: false }];
+    let (mut roots, mut rank) = (Vec::new(), None);
+    if query.nearest.is_some() {
+        rank = Some(DISTANCE);
+        for search in Search::each(datasets, &model, query, most.unwrap_or(usize::MAX)).await? {
+            let (search, before) = (Arc::new(search), before.clone());
+            let hits = datasets.each(move |at, masked| {
+                let (search, before) = (search.clone(), before.clone());
+                async move { hits(&search.run(at, &masked, before.as_ref()).await?) }
+            });
             roots.push(sorted(
-                Rows { schema: hit_schema(), batches: found.boxed() },
-                by(true),
-                most,
-            )?);
-        } else {
-            let order = query
-                .order
-                .iter()
-                .map(|it| SortOptions { descending: !it.ascending, nulls_first: it.nulls_first });
-            roots.push(sorted(
-                self.sort_keys(&model, query, before, most).await?,
-                order.collect(),
+                Rows { schema: hit_schema(), batches: hits.boxed() },
+                by(false),
                 most,
             )?);
         }
-        let fetch =
-            Fetch::new(self.shards.clone(), &model, query, rank, roots.len() > 1, after, window);
-        let fetch = Arc::new(fetch.await?);
-        Ok(Plan { roots, schema: fetch.schema.clone(), fetch: Some(fetch), context })
+    } else if let Some(asked) = &query.text {
+        rank = Some(SCORE);
+        let search = text::Search::new(datasets, &model, asked, before, query.fast_search).await?;
+        let found = stream::once(async move { hits(&search.run(most).await?) });
+        roots.push(sorted(Rows { schema: hit_schema(), batches: found.boxed() }, by(true), most)?);
+    } else {
+        let order = query
+            .order
+            .iter()
+            .map(|it| SortOptions { descending: !it.ascending, nulls_first: it.nulls_first });
+        roots.push(sorted(
+            sort_keys(datasets, &model, query, before, most).await?,
+            order.collect(),
+            most,
+        )?);
     }
-
-    /// Runs work on each dataset, several at a time and on any of the runtime's threads.
-    pub fn each<T, W, F>(&self, work: W) -> impl Stream<Item = Result<T>> + Send + use<T, W, F>
-    where
-        T: Send + 'static,
-        W: Fn(usize, Shard) -> F + Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        each(&self.shards, FAN_OUT, work)
-    }
-
-    async fn scan(
-        &self,
-        model: &Dataset,
-        query: &Query,
-        filter: Option<Expr>,
-        most: Option<usize>,
-    ) -> Result<Rows> {
-        let query = Query { limit: most.map(|most| most as u64), offset: 0, ..query.clone() };
-        let schema = query.schema(model).await?;
-        let (query, filter, shape) = (Arc::new(query), Arc::new(filter), schema.clone());
-        let scans = each(&self.shards, SCANS_AT_ONCE, move |_, shard| {
-            let (query, filter, shape) = (query.clone(), filter.clone(), shape.clone());
-            async move {
-                let batches = shard.run(&query, (*filter).as_ref()).await?;
-                Ok(batches.map(move |batch| public_ids(&batch?, &shape, &shard)))
-            }
-        });
-        Ok(Rows { schema, batches: scans.try_flatten().boxed() })
-    }
-
-    /// Hits that have the columns to sort by in place of a rank.
-    async fn sort_keys(
-        &self,
-        model: &Dataset,
-        query: &Query,
-        filter: Option<Expr>,
-        most: Option<usize>,
-    ) -> Result<Rows> {
-        let key = |(at, order): (usize, &lance::dataset::scanner::ColumnOrdering)| {
-            (format!("key{at}"), Filter::trusted(escape_field_path_for_project(&order.column_name)))
-        };
-        let keys: Vec<_> = query.order.iter().enumerate().map(key).collect();
-        let names: Vec<_> = keys.iter().map(|(name, _)| name.clone()).collect();
-        let query = Query {
-            projection: Projection::Aliases(keys),
-            limit: most.map(|most| most as u64),
-            offset: 0,
-            with_row_id: true,
-            ..query.clone()
-        };
-        let read = query.schema(model).await?;
-        let fields =
-            names.iter().map(|name| Ok(read.field_with_name(name)?.clone().with_nullable(true)));
-        let schema = schema_of_hits(fields.collect::<Result<_>>()?);
-        let shared = Arc::new((query, filter, names, schema.clone()));
-        let scans = each(&self.shards, SCANS_AT_ONCE, move |at, shard| {
-            let shared = shared.clone();
-            async move {
-                let batches = shard.run(&shared.0, shared.1.as_ref()).await?;
-                Ok(batches.map(move |batch| {
-                    let (batch, (.., names, schema)) = (batch?, &*shared);
-                    let keys = names.iter().map(|name| column(&batch, name).cloned());
-                    let mut columns = keys.collect::<Result<Vec<_>>>()?;
-                    columns.push(Arc::new(UInt64Array::from_value(at as u64, batch.num_rows())));
-                    columns.push(column(&batch, ROW_ID)?.clone());
-                    Ok(RecordBatch::try_new(schema.clone(), columns)?)
-                }))
-            }
-        });
-        Ok(Rows { schema, batches: scans.try_flatten().boxed() })
-    }
+    let fetch =
+        Fetch::new(datasets.members.clone(), &model, query, rank, roots.len() > 1, after, window);
+    let fetch = Arc::new(fetch.await?);
+    Ok(Plan { roots, schema: fetch.schema.clone(), fetch: Some(fetch), context })
 }
 
-impl Shard {
-    /// Runs a query whose filter is `filter`. Under a mask, Lance is given the rows that passed both.
-    async fn run(
-        &self,
-        query: &Query,
-        filter: Option<&Expr>,
-    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-        if self.mask.is_none() {
-            return Ok(query.run(&self.dataset).await?.batches);
+async fn scan_all(
+    datasets: &DatasetSet,
+    model: &Dataset,
+    query: &Query,
+    filter: Option<Expr>,
+    most: Option<usize>,
+) -> Result<Rows> {
+    let query = Query { limit: most.map(|most| most as u64), offset: 0, ..query.clone() };
+    let schema = query.schema(model).await?;
+    let (query, filter, shape) = (Arc::new(query), Arc::new(filter), schema.clone());
+    let scans = each(&datasets.members, SCANS_AT_ONCE, move |_, masked| {
+        let (query, filter, shape) = (query.clone(), filter.clone(), shape.clone());
+        async move {
+            let batches = scan_one(&masked, &query, (*filter).as_ref()).await?;
+            Ok(batches.map(move |batch| public_ids(&batch?, &shape, &masked)))
         }
-        let allowed: Option<RowAddrTreeMap> = self.allowed(filter).await?;
-        Ok(Query { filter: None, ..query.clone() }.run_among(&self.dataset, allowed).await?.batches)
+    });
+    Ok(Rows { schema, batches: scans.try_flatten().boxed() })
+}
+
+/// Hits that have the columns to sort by in place of a rank.
+async fn sort_keys(
+    datasets: &DatasetSet,
+    model: &Dataset,
+    query: &Query,
+    filter: Option<Expr>,
+    most: Option<usize>,
+) -> Result<Rows> {
+    let key = |(at, order): (usize, &lance::dataset::scanner::ColumnOrdering)| {
+        (format!("key{at}"), Filter::trusted(escape_field_path_for_project(&order.column_name)))
+    };
+    let keys: Vec<_> = query.order.iter().enumerate().map(key).collect();
+    let names: Vec<_> = keys.iter().map(|(name, _)| name.clone()).collect();
+    let query = Query {
+        projection: Projection::Aliases(keys),
+        limit: most.map(|most| most as u64),
+        offset: 0,
+        with_row_id: true,
+        ..query.clone()
+    };
+    let read = query.schema(model).await?;
+    let fields =
+        names.iter().map(|name| Ok(read.field_with_name(name)?.clone().with_nullable(true)));
+    let schema = schema_of_hits(fields.collect::<Result<_>>()?);
+    let shared = Arc::new((query, filter, names, schema.clone()));
+    let scans = each(&datasets.members, SCANS_AT_ONCE, move |at, masked| {
+        let shared = shared.clone();
+        async move {
+            let batches = scan_one(&masked, &shared.0, shared.1.as_ref()).await?;
+            Ok(batches.map(move |batch| {
+                let (batch, (.., names, schema)) = (batch?, &*shared);
+                let keys = names.iter().map(|name| column(&batch, name).cloned());
+                let mut columns = keys.collect::<Result<Vec<_>>>()?;
+                columns.push(Arc::new(UInt64Array::from_value(at as u64, batch.num_rows())));
+                columns.push(column(&batch, ROW_ID)?.clone());
+                Ok(RecordBatch::try_new(schema.clone(), columns)?)
+            }))
+        }
+    });
+    Ok(Rows { schema, batches: scans.try_flatten().boxed() })
+}
+
+/// Runs a query whose filter is `filter`. Under a mask, Lance is given the rows that passed both.
+async fn scan_one(
+    masked: &MaskedDataset,
+    query: &Query,
+    filter: Option<&Expr>,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    if masked.mask.is_none() {
+        return Ok(query.run(&masked.dataset).await?.batches);
     }
+    let allowed: Option<RowAddrTreeMap> = masked.allowed(filter).await?;
+    Ok(Query { filter: None, ..query.clone() }.run_among(&masked.dataset, allowed).await?.batches)
 }
 
 impl Plan {
@@ -258,22 +226,6 @@ fn over_budget(error: DataFusionError) -> Error {
 
 fn size(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
-}
-
-pub fn each<T, W, F>(
-    shards: &Arc<[Shard]>,
-    at_once: usize,
-    work: W,
-) -> impl Stream<Item = Result<T>> + Send + use<T, W, F>
-where
-    T: Send + 'static,
-    W: Fn(usize, Shard) -> F + Send + 'static,
-    F: Future<Output = Result<T>> + Send + 'static,
-{
-    let shards: Vec<_> = shards.iter().cloned().enumerate().collect();
-    let tasks = stream::iter(shards)
-        .map(move |(at, shard)| AbortOnDropHandle::new(tokio::spawn(work(at, shard))));
-    tasks.buffered(at_once).map(|outcome| outcome?)
 }
 
 /// Hits end with the dataset's position and the row's id, which also settle ties.

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::error::DataFusionError;
@@ -16,41 +16,22 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use lance::dataset::scanner::Scanner;
-use lance_core::datatypes::BlobHandling;
-use lance_datafusion::exec::{LanceExecutionOptions, execute_plan};
 
-use crate::dataset::Shard;
+use crate::dataset::MaskedDataset;
 use crate::error::{Error, Result};
-use crate::sql::Filter;
 
 #[derive(Clone)]
 pub struct Source {
     pub schema: SchemaRef,
-    pub datasets: Arc<[Shard]>,
-}
-
-/// Reads these columns in the types that the dataset's schema gives them. Lance's own stream
-/// would turn JSON into text and a blob into its address.
-pub async fn read_stored(mut scan: Scanner, columns: &Schema) -> Result<SendableRecordBatchStream> {
-    let quoted = |field: &FieldRef| {
-        let name = field.name().clone();
-        let column = Filter::column(&name).as_str().to_owned();
-        (name, column)
-    };
-    let names: Vec<_> = columns.fields().iter().map(quoted).collect();
-    scan.blob_handling(BlobHandling::AllBinary);
-    scan.project_with_transform(&names)?;
-    let plan = Box::pin(scan.create_plan()).await?;
-    Ok(execute_plan(plan, LanceExecutionOptions::default())?)
+    pub datasets: Arc<[MaskedDataset]>,
 }
 
 async fn rows_of(
-    shard: Shard,
+    masked: MaskedDataset,
     wanted: SchemaRef,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     let batches =
-        shard.pick(shard.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
+        masked.pick(masked.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
     let batches = batches.await?.map(move |batch| {
         let batch = batch?;
         let columns = wanted.fields().iter();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float32Array, ListArray, RecordBatchIterator};
+use arrow::array::{ArrayRef, Float32Array, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast_with_options;
 use arrow::datatypes::{DataType, Field, SchemaRef};
@@ -14,13 +14,10 @@ use lance_index::scalar::FullTextSearchQuery;
 use lance_index::vector::ApproxMode;
 use lance_linalg::distance::DistanceType;
 
-use crate::dataset::{Rows, STRICT, require_column};
+use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT, require_column};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
 
-/// What one scan may have read ahead of a slow client. Lance's own default is 2 GiB.
-pub const READ_AHEAD_BYTES: u64 = 128 << 20;
-pub const BATCH_BYTES: u64 = 8 << 20;
 pub const DEFAULT_NEIGHBOURS: u64 = 10;
 
 #[derive(Debug, Clone, Default)]
@@ -263,10 +260,4 @@ fn only_vector_column(dataset: &Dataset) -> Result<String> {
             "the table has no vector column at its top level; give vector_column".into(),
         )),
     }
-}
-
-/// A dataset with no rows, in memory, for a query to shape its result by.
-pub async fn empty_dataset(schema: &SchemaRef) -> Result<Dataset> {
-    let no_rows = RecordBatchIterator::new([], schema.clone());
-    Ok(Box::pin(Dataset::write(no_rows, "memory://", None)).await?)
 }

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{Expr, Function, FunctionArguments, Visit, 
 
 use crate::error::{Error, Result};
 
-const MOST_GROWTH: u64 = 1_000;
+const MAX_GROWTH: u64 = 1_000;
 const SIZED_BY_SECOND_ARGUMENT: [&str; 7] =
     ["array_repeat", "array_resize", "list_repeat", "list_resize", "lpad", "repeat", "rpad"];
 const SIZED_BY_EVERY_ARGUMENT: [&str; 2] = ["generate_series", "range"];
@@ -19,7 +19,7 @@ pub fn refuse_growth(sql: &impl Visit) -> Result<()> {
         ControlFlow::Continue(()) => Ok(()),
         ControlFlow::Break(()) => Err(Error::invalid(format!(
             "the sizes given to repeat, lpad, replace and their like must be literals that multiply \
-             to at most {MOST_GROWTH}"
+             to at most {MAX_GROWTH}"
         ))),
     }
 }
@@ -34,7 +34,7 @@ impl Visitor for Growth {
         let own = if let Expr::Function(call) = expr { factor(call) } else { 1 };
         let growth = self.0.last().unwrap_or(&1).saturating_mul(own.max(1));
         self.0.push(growth);
-        if growth > MOST_GROWTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if growth > MAX_GROWTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
     fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
@@ -59,7 +59,7 @@ fn factor(call: &Function) -> u64 {
         let replacement = list.args.get(2).map(ToString::to_string).unwrap_or_default();
         let text = replacement.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
         let literal = text.filter(|text| !text.contains('\''));
-        literal.map_or(MOST_GROWTH, |text| text.len() as u64)
+        literal.map_or(MAX_GROWTH, |text| text.len() as u64)
     } else {
         1
     }

@@ -18,9 +18,9 @@ use crate::limits::{Limits, within};
 /// Operators and keywords in a query, for each level that a filter may have.
 const OPERATORS_PER_LEVEL: usize = 8;
 /// Each table, subquery in FROM and set operation adds a level to the plan.
-const MOST_RELATIONS: usize = 64;
+const MAX_RELATIONS: usize = 64;
 /// A WITH query is planned once for each use, so uses within uses multiply.
-const MOST_EXPANSIONS: usize = 256;
+const MAX_EXPANSIONS: usize = 256;
 
 #[derive(Debug, Clone)]
 pub struct Select {
@@ -55,10 +55,10 @@ impl Select {
             return Err(refuse(&format!("it has {what}")));
         }
         within("levels in an expression", shape.deepest, levels, "--max-filter-depth")?;
-        if shape.relations > MOST_RELATIONS || shape.expansions() > MOST_EXPANSIONS {
+        if shape.relations > MAX_RELATIONS || shape.expansions() > MAX_EXPANSIONS {
             return Err(Error::invalid(format!(
-                "the query combines more than {MOST_RELATIONS} tables and subqueries, or repeats \
-                 a WITH query more than {MOST_EXPANSIONS} times; split it into several views"
+                "the query combines more than {MAX_RELATIONS} tables and subqueries, or repeats \
+                 a WITH query more than {MAX_EXPANSIONS} times; split it into several views"
             )));
         }
         let statement = Statement::Query(query);

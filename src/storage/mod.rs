@@ -14,16 +14,14 @@ mod options;
 
 use std::sync::Arc;
 
+use crate::error::{Error, Result};
+use crate::format::STATE_DIR;
+
 pub use area::{Area, Backend};
 pub use lance_access::{LanceAccess, LanceCaches};
 pub use listing::{Page, PageRequest, is_unfinished};
 pub use location::{Location, escape_path};
 pub use options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};
-
-use crate::error::{Error, Result};
-
-/// The folder of a root that holds Pennon's own state.
-pub const STATE_DIR: &str = "_pennon";
 
 /// All the storage that this server may touch: its root and the `--allow-location` prefixes.
 #[derive(Debug, Clone)]

@@ -15,11 +15,11 @@ use lance_core::ROW_ID;
 use lance_datafusion::planner::Planner;
 use roaring::RoaringTreemap;
 
-use super::request::{Merge, When};
-use super::update::{Check, Tally, stored_columns};
-use crate::dataset::masked::{Shard, addresses, column, numbers, verdicts};
-use crate::dataset::pending::Draft;
-use crate::dataset::rows::{Rows, conform};
+use super::request::{Merge, RowCounts, When};
+use super::update::Check;
+use crate::dataset::masked::{MaskedDataset, addresses, column, numbers, verdicts};
+use crate::dataset::pending::PendingCommit;
+use crate::dataset::rows::{Rows, conform, stored_columns};
 use crate::dataset::schema::require_column;
 use crate::dataset::size::size_of_batch;
 use crate::error::{Error, Result};
@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 /// A column with more values than this is scanned, not looked up.
 const LONGEST_LIST: usize = 1024;
 
-pub struct Matching {
+pub struct MergePlan {
     /// The table's schema.
     schema: SchemaRef,
     /// The rows sent, in the table's types and with any of its columns.
@@ -56,7 +56,7 @@ pub struct Found {
     pub addresses: RoaringTreemap,
 }
 
-impl Matching {
+impl MergePlan {
     pub fn new(
         merge: &Merge,
         stored: &lance_core::datatypes::Schema,
@@ -159,9 +159,10 @@ impl Matching {
         self.on.iter().filter_map(listed).chain(self.among.clone()).reduce(Expr::and)
     }
 
-    pub async fn find(&self, shard: &Shard) -> Result<Found> {
+    pub async fn find(&self, masked: &MaskedDataset) -> Result<Found> {
         let is_key = |name: &str| self.is_on(name);
-        let mut batches = shard.pick(shard.dataset.scan(), self.lookup().as_ref(), is_key).await?;
+        let mut batches =
+            masked.pick(masked.dataset.scan(), self.lookup().as_ref(), is_key).await?;
         let mut found = Found::default();
         while let Some(batch) = batches.try_next().await? {
             let keys = self.encoder.convert_columns(&key_columns(&batch, &self.on)?)?;
@@ -189,45 +190,45 @@ impl Matching {
     /// nothing here are inserted.
     pub async fn stage(
         &self,
-        shard: Option<&Shard>,
-        draft: &mut Draft,
+        masked: Option<&MaskedDataset>,
+        pending: &mut PendingCommit,
         arrivals: &[u64],
         check: Check,
-    ) -> Result<Tally> {
-        let (mut found, mut tally) = (Found::default(), Tally::default());
+    ) -> Result<RowCounts> {
+        let (mut found, mut counts) = (Found::default(), RowCounts::default());
         let (mut removed, mut batches) = (RoaringTreemap::new(), Vec::new());
-        if let Some(shard) = shard {
-            found = self.find(shard).await?;
+        if let Some(masked) = masked {
+            found = self.find(masked).await?;
             if self.updates && !found.pairs.is_empty() {
                 let mut old =
-                    shard.pick(shard.among(found.pairs.keys().copied()), None, |_| true).await?;
+                    masked.pick(masked.among(found.pairs.keys().copied()), None, |_| true).await?;
                 while let Some(old) = old.try_next().await? {
                     let (new, replaced) = self.updated(&old, &found)?;
                     check(&new)?;
                     removed.extend(addresses(&replaced)?);
                     batches.push(new);
                 }
-                tally.updated = removed.len();
+                counts.updated = removed.len();
             }
             if self.deletes {
                 let mut rest =
-                    shard.pick(shard.dataset.scan(), self.delete_if.as_ref(), |_| false).await?;
+                    masked.pick(masked.dataset.scan(), self.delete_if.as_ref(), |_| false).await?;
                 while let Some(rest) = rest.try_next().await? {
                     removed.extend(
                         addresses(&rest)?.iter().filter(|it| !found.addresses.contains(**it)),
                     );
                 }
-                tally.deleted = removed.len() - tally.updated;
+                counts.deleted = removed.len() - counts.updated;
             }
         }
         let new: Vec<_> =
             arrivals.iter().copied().filter(|it| !found.matched.contains(it)).collect();
         if !new.is_empty() {
-            tally.inserted = new.len() as u64;
+            counts.inserted = new.len() as u64;
             batches.push(self.new_rows(new)?);
         }
-        draft.write_derived(Rows::of(self.schema.clone(), batches)).await?;
-        draft.remove(removed).await.map(|()| tally)
+        pending.write_derived(Rows::of(self.schema.clone(), batches)).await?;
+        pending.remove(removed).await.map(|()| counts)
     }
 
     /// The new rows for a batch of matched ones, and those that they replace.

@@ -11,8 +11,7 @@ use lance::dataset::{
     WhenNotMatchedBySource,
 };
 
-use super::update::Tally;
-use crate::dataset::commit_info::Commit;
+use crate::dataset::commit_info::CommitInfo;
 use crate::dataset::rows::Rows;
 use crate::dataset::schema::require_column;
 use crate::error::{Error, Result};
@@ -41,7 +40,7 @@ pub struct Merge {
     /// Rows of the table that match no row sent.
     pub delete_unmatched: When,
     pub use_index: bool,
-    /// Whether null equals null in `on`. Like what follows, only a [`Matching`](super::Matching) can.
+    /// Whether null equals null in `on`. Like what follows, only a [`MergePlan`](super::Matching) can.
     pub nulls_match: bool,
     /// The columns in which a matched row keeps its own values.
     pub keeps: Vec<String>,
@@ -57,7 +56,7 @@ impl When {
 
 impl Update {
     /// Gives the commit and the number of rows changed.
-    pub async fn run(&self, dataset: Arc<Dataset>) -> Result<(Commit, u64)> {
+    pub async fn run(&self, dataset: Arc<Dataset>) -> Result<(CommitInfo, u64)> {
         let mut update = UpdateBuilder::new(dataset.clone());
         if let Some(filter) = &self.filter {
             update = update.update_where(filter.as_str()).map_err(Error::blame_request)?;
@@ -70,14 +69,14 @@ impl Update {
             update = update.set(column, value.as_str()).map_err(Error::blame_request)?;
         }
         let done = Box::pin(update.build().map_err(Error::blame_request)?.execute()).await?;
-        Ok((Commit::of(&done.new_dataset).await, done.rows_updated))
+        Ok((CommitInfo::of(&done.new_dataset).await, done.rows_updated))
     }
 }
 
 /// Gives the commit and the number of rows deleted.
-pub async fn delete(dataset: Arc<Dataset>, filter: &Filter) -> Result<(Commit, u64)> {
+pub async fn delete(dataset: Arc<Dataset>, filter: &Filter) -> Result<(CommitInfo, u64)> {
     let done = Box::pin(DeleteBuilder::new(dataset, filter.as_str()).execute()).await?;
-    Ok((Commit::of(&done.new_dataset).await, done.num_deleted_rows))
+    Ok((CommitInfo::of(&done.new_dataset).await, done.num_deleted_rows))
 }
 
 impl Merge {
@@ -95,7 +94,7 @@ impl Merge {
         }
     }
 
-    pub async fn run(&self, dataset: Arc<Dataset>, rows: Rows) -> Result<(Commit, Tally)> {
+    pub async fn run(&self, dataset: Arc<Dataset>, rows: Rows) -> Result<(CommitInfo, RowCounts)> {
         self.on.iter().try_for_each(|column| require_column(dataset.schema(), column).map(drop))?;
         let matched = match &self.update_matched {
             When::Never => WhenMatched::DoNothing,
@@ -125,8 +124,25 @@ impl Merge {
         let (dataset, stats) = rows.feed(|stream| Box::pin(merge.execute(stream))).await?;
         let (inserted, updated) = (stats.num_inserted_rows, stats.num_updated_rows);
         Ok((
-            Commit::of(&dataset).await,
-            Tally { inserted, updated, deleted: stats.num_deleted_rows },
+            CommitInfo::of(&dataset).await,
+            RowCounts { inserted, updated, deleted: stats.num_deleted_rows },
         ))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct RowCounts {
+    pub inserted: u64,
+    pub updated: u64,
+    pub deleted: u64,
+}
+
+impl std::iter::Sum for RowCounts {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        tallies.fold(Self::default(), |a, b| Self {
+            inserted: a.inserted + b.inserted,
+            updated: a.updated + b.updated,
+            deleted: a.deleted + b.deleted,
+        })
     }
 }

@@ -9,59 +9,30 @@ use arrow::array::RecordBatch;
 use arrow::compute::cast_with_options;
 use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use lance_core::datatypes::Schema;
 use lance_datafusion::planner::Planner;
 use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 
-use super::request::Update;
-use crate::dataset::masked::{Shard, addresses, column, evaluate};
-use crate::dataset::pending::Draft;
-use crate::dataset::rows::{Rows, STRICT, conform, encode_json};
+use super::request::{RowCounts, Update};
+use crate::dataset::masked::{MaskedDataset, addresses, evaluate};
+use crate::dataset::pending::PendingCommit;
+use crate::dataset::rows::{Rows, STRICT, conform, encode_json, stored_columns};
 use crate::dataset::schema::require_column;
 use crate::error::{Error, Result};
 
 /// Refuses rows that may not be written where they are going.
 pub type Check = Arc<dyn Fn(&RecordBatch) -> Result<()> + Send + Sync>;
 
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
-    pub inserted: u64,
-    pub updated: u64,
-    pub deleted: u64,
-}
-
-impl std::iter::Sum for Tally {
-    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
-        tallies.fold(Self::default(), |a, b| Self {
-            inserted: a.inserted + b.inserted,
-            updated: a.updated + b.updated,
-            deleted: a.deleted + b.deleted,
-        })
-    }
-}
-
-impl Shard {
-    pub async fn stage_delete(&self, draft: &mut Draft, filter: Option<&Expr>) -> Result<Tally> {
-        let mut batches = self.pick(self.dataset.scan(), filter, |_| false).await?;
-        let mut doomed = RoaringTreemap::new();
-        while let Some(batch) = batches.try_next().await? {
-            doomed.extend(addresses(&batch)?);
-        }
-        let deleted = doomed.len();
-        draft.remove(doomed).await.map(|()| Tally { deleted, ..Tally::default() })
-    }
-}
-
 /// An update, bound to a schema.
-pub struct Assignments {
+pub struct UpdatePlan {
     schema: SchemaRef,
     pub filter: Option<Expr>,
     values: Vec<(String, Expr)>,
 }
 
-impl Assignments {
+impl UpdatePlan {
     pub fn new(update: &Update, stored: &Schema) -> Result<Self> {
         let schema: SchemaRef = Arc::new(stored.into());
         let (planner, mut set, mut values) =
@@ -88,7 +59,12 @@ impl Assignments {
         self.values.iter().any(|(name, _)| name == column)
     }
 
-    pub async fn stage(&self, shard: &Shard, draft: &mut Draft, check: Check) -> Result<Tally> {
+    pub async fn stage(
+        &self,
+        masked: &MaskedDataset,
+        pending: &mut PendingCommit,
+        check: Check,
+    ) -> Result<RowCounts> {
         let planner = Planner::new(self.schema.clone());
         let compile = |(name, value): &(String, Expr)| {
             Ok((name.clone(), planner.create_physical_expr(value).map_err(Error::blame_request)?))
@@ -109,8 +85,8 @@ impl Assignments {
             })?;
             check(&new).map(|()| new)
         };
-        let batches = shard.pick(shard.dataset.scan(), self.filter.as_ref(), |_| true).await?;
-        draft
+        let batches = masked.pick(masked.dataset.scan(), self.filter.as_ref(), |_| true).await?;
+        pending
             .write_derived(Rows {
                 schema: self.schema.clone(),
                 batches: batches.map(rewrite).boxed(),
@@ -118,12 +94,6 @@ impl Assignments {
             .await?;
         let replaced = std::mem::take(&mut *replaced.lock());
         let updated = replaced.len();
-        draft.remove(replaced).await.map(|()| Tally { updated, ..Tally::default() })
+        pending.remove(replaced).await.map(|()| RowCounts { updated, ..RowCounts::default() })
     }
-}
-
-/// The columns of `schema`, without the ids and addresses that were read with them.
-pub fn stored_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
-    let columns = schema.fields().iter().map(|field| column(batch, field.name()).cloned());
-    Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
 }

@@ -13,7 +13,7 @@ use super::Routes;
 use super::tables::{declared, deregistered};
 use super::versions::{folder_of, ranges, shown, staged};
 use crate::auth::Role;
-use crate::catalog::Part;
+use crate::catalog::{self, TableHandle};
 use crate::data::Batch;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
@@ -106,10 +106,10 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
             let location = asked.location.as_deref().map(|given| caller.real_location(given));
             let (id, properties) =
                 (id_of(caller, asked.id.as_deref())?, asked.properties.clone().unwrap_or_default());
-            let part = batch.declare(&caller.scope, id, location.as_deref(), &properties).await?;
+            let handle = batch.declare(&caller.scope, id, location.as_deref(), &properties).await?;
             // Vending can fail, so it comes before the commit.
             result.declare_table =
-                Some(Box::new(declared(caller, &part, asked.vend_credentials).await?));
+                Some(Box::new(declared(caller, &handle, asked.vend_credentials).await?));
         }
         (None, Some(asked), None, None) => {
             let id = id_of(caller, asked.id.as_deref())?;
@@ -117,15 +117,15 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
             result.deregister_table = Some(Box::new(deregistered(caller, &id, removed)));
         }
         (None, None, Some(asked), None) => {
-            let part = part_of(caller, asked.id.as_deref(), Role::Writer).await?;
-            let folder = folder_of(caller, &part);
-            batch.create_version(&part, &staged(&folder, &asked)?).await?;
+            let handle = part_of(caller, asked.id.as_deref(), Role::Writer).await?;
+            let folder = folder_of(caller, &handle);
+            batch.create_version(&handle, &staged(&folder, &asked)?).await?;
             return Ok(Added::Version(folder));
         }
         (None, None, None, Some(asked)) => {
             let branch = Revision::on_branch(asked.branch.as_deref())?;
-            let part = part_of(caller, asked.id.as_deref(), Role::Admin).await?;
-            let deleted = batch.delete_versions(&part, &branch, &ranges(&asked)?).await?;
+            let handle = part_of(caller, asked.id.as_deref(), Role::Admin).await?;
+            let deleted = batch.delete_versions(&handle, &branch, &ranges(&asked)?).await?;
             result.delete_table_versions = Some(Box::new(BatchDeleteTableVersionsResponse {
                 deleted_count: Some(signed(deleted)),
                 ..Default::default()
@@ -147,8 +147,8 @@ fn id_of(caller: &Caller, segments: Option<&[String]>) -> Result<Id> {
     Id::new(segments.to_vec(), SelectorText::default(), &caller.app.limits)
 }
 
-async fn part_of(caller: &Caller, segments: Option<&[String]>, role: Role) -> Result<Part> {
+async fn part_of(caller: &Caller, segments: Option<&[String]>, role: Role) -> Result<TableHandle> {
     let id = id_of(caller, segments)?;
-    let target = caller.app.catalog.target(&caller.scope, id, role).await?;
+    let target = catalog::resolve_target(&caller.app.catalog, &caller.scope, id, role).await?;
     target.whole().cloned()
 }

@@ -11,6 +11,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::data;
 use crate::dataset::{Merge, Revision, Update, When};
 use crate::error::{Error, Result};
 use crate::http::call::{ArrowCall, Call};
@@ -33,7 +34,8 @@ async fn update(call: Call<UpdateTableRequest>) -> Result<Json<UpdateTableRespon
         read_update(&call.body, &call.caller.app.limits)?,
     );
     let (commit, rows) =
-        target.update(&branch, &update, call.body.properties.clone().unwrap_or_default()).await?;
+        data::update(&target, &branch, &update, call.body.properties.clone().unwrap_or_default())
+            .await?;
     Ok(Json(UpdateTableResponse {
         transaction_id: commit.transaction_id,
         properties: call.body.properties,
@@ -70,7 +72,7 @@ async fn delete(call: Call<DeleteFromTableRequest>) -> Result<Json<DeleteFromTab
     let target = call.target(Role::Writer).await?;
     let filter = Filter::require("predicate", &call.body.predicate, &call.caller.app.limits)?;
     let (commit, num_deleted_rows) =
-        target.delete(&Revision::on_branch(call.body.branch.as_deref())?, &filter).await?;
+        data::delete(&target, &Revision::on_branch(call.body.branch.as_deref())?, &filter).await?;
     Ok(Json(DeleteFromTableResponse {
         transaction_id: commit.transaction_id,
         version: commit.version,
@@ -113,12 +115,11 @@ async fn merge_insert(
     let timeout = timeout.map_err(|cause| {
         Error::invalid(format!("timeout must be a duration such as 30s: {cause}"))
     })?;
-    let work = Box::pin(async { target.merge(&branch, &merge, upload.rows().await?).await });
+    let work =
+        Box::pin(async { data::merge(&target, &branch, &merge, upload.rows().await?).await });
     let done = tokio::time::timeout(timeout.unwrap_or(std::time::Duration::MAX), work).await;
     let (commit, stats) = done.map_err(|_| {
-        Error::Conflict(
-            "the merge was cancelled at its timeout; send it again with a longer one".into(),
-        )
+        Error::conflict("the merge was cancelled at its timeout; send it again with a longer one")
     })??;
     Ok(Json(MergeInsertIntoTableResponse {
         transaction_id: commit.transaction_id,

@@ -19,17 +19,18 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::auth::Role;
 use crate::catalog::Properties;
-use crate::data::Changed;
+use crate::data::AlteredSchema;
 use crate::dataset::{Alteration, FieldUpdate, Revision, SchemaChange};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, MapCall};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::limits::Limits;
+use crate::maintenance;
 use crate::sql::Expression;
 
 /// For the entries of one request, which are checked against each other.
-const MOST_ENTRIES: usize = 1000;
+const MAX_ENTRIES: usize = 1000;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -135,15 +136,19 @@ async fn update_field_metadata(
     }))
 }
 
-async fn apply<T>(call: &Call<T>, branch: Option<&str>, change: SchemaChange) -> Result<Changed> {
+async fn apply<T>(
+    call: &Call<T>,
+    branch: Option<&str>,
+    change: SchemaChange,
+) -> Result<AlteredSchema> {
     let branch = Revision::on_branch(branch)?;
     let target = call.target(Role::Admin).await?;
-    target.change_schema(branch, change).await
+    maintenance::alter_schema(target, branch, change).await
 }
 
 fn entries<'a, T>(field: &str, given: &'a [T]) -> Result<&'a [T]> {
-    let counted = Some(given).filter(|given| (1..=MOST_ENTRIES).contains(&given.len()));
-    counted.ok_or_else(|| Error::invalid(format!("{field} takes 1 to {MOST_ENTRIES} entries")))
+    let counted = Some(given).filter(|given| (1..=MAX_ENTRIES).contains(&given.len()));
+    counted.ok_or_else(|| Error::invalid(format!("{field} takes 1 to {MAX_ENTRIES} entries")))
 }
 
 /// The refusal of a field that carries Python code.

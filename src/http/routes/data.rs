@@ -9,6 +9,7 @@ use utoipa_axum::routes;
 
 use super::{CREATE_MODES, Routes};
 use crate::auth::Role;
+use crate::data;
 use crate::dataset::{Revision, WriteMode};
 use crate::error::{Error, Result};
 use crate::http::call::{ArrowCall, Call, Fields, choice, read_as};
@@ -36,12 +37,13 @@ async fn create(
     }
     to_the_end(async move {
         let (properties, rows) = (body.properties.unwrap_or_default(), upload.rows().await?);
-        let (part, version) =
-            caller.app.catalog.create_table(&caller.scope, id, mode, properties, rows).await?;
+        let (handle, version) =
+            data::create_table(&caller.app.catalog, &caller.scope, id, mode, properties, rows)
+                .await?;
         Ok(Json(CreateTableResponse {
-            location: Some(caller.uri_of(part.location())),
+            location: Some(caller.uri_of(handle.location())),
             version: Some(signed(version)),
-            properties: Some(part.properties()),
+            properties: Some(handle.properties()),
             ..Default::default()
         }))
     })
@@ -63,7 +65,8 @@ async fn insert(
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let target = call.target(Role::Writer).await?;
     let inserted =
-        to_the_end(async move { target.insert(&branch, mode, upload.rows().await?).await }).await?;
+        to_the_end(async move { data::insert(&target, &branch, mode, upload.rows().await?).await })
+            .await?;
     Ok(Json(InsertIntoTableResponse {
         num_inserted_rows: Some(signed(inserted.rows)),
         version: inserted.version.map(signed),
@@ -81,5 +84,8 @@ async fn count_rows(mut call: Call<Fields>) -> Result<Json<u64>> {
     let revision = Revision::new(asked.branch.as_deref(), asked.version, tag.as_deref())?;
     let filter = Filter::parse(asked.predicate.as_deref(), &call.caller.app.limits)?;
     let target = call.target(Role::Reader).await?;
-    call.caller.query(async move { target.count(&revision, filter.as_ref()).await }).await.map(Json)
+    call.caller
+        .query(async move { data::count(&target, &revision, filter.as_ref()).await })
+        .await
+        .map(Json)
 }

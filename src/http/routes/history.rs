@@ -13,6 +13,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::data;
 use crate::dataset::Revision;
 use crate::error::Result;
 use crate::http::call::Call;
@@ -39,7 +40,7 @@ pub fn routes() -> Routes {
 async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Admin).await?;
-    let commit = to_the_end(async move { target.whole()?.restore(&revision).await }).await?;
+    let commit = to_the_end(async move { data::restore(target.whole()?, &revision).await }).await?;
     Ok(Json(RestoreTableResponse { transaction_id: commit.transaction_id, ..Default::default() }))
 }
 
@@ -48,7 +49,7 @@ async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableRes
     params(doc::Paging), responses((status = OK, body = doc::ListTableTagsResponse)))]
 async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTagsResponse>> {
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = call.target(Role::Reader).await?.tags(&paging).await?;
+    let page = data::list_tags(&call.target(Role::Reader).await?, &paging).await?;
     let tags = page.items.into_iter().map(|(name, tag)| {
         let shown = TagContents {
             branch: tag.branch,
@@ -69,7 +70,7 @@ async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTag
 async fn tag_version(
     call: Call<GetTableTagVersionRequest>,
 ) -> Result<Json<GetTableTagVersionResponse>> {
-    let tag = call.target(Role::Reader).await?.tag(&call.body.tag).await?;
+    let tag = data::describe_tag(&call.target(Role::Reader).await?, &call.body.tag).await?;
     Ok(Json(GetTableTagVersionResponse {
         branch: tag.branch,
         ..GetTableTagVersionResponse::new(signed(tag.version))
@@ -82,7 +83,7 @@ async fn tag_version(
 async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTableTagResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Writer).await?;
-    target.create_tag(&call.body.tag, &revision).await?;
+    data::create_tag(&target, &call.body.tag, &revision).await?;
     Ok(Json(CreateTableTagResponse::default()))
 }
 
@@ -92,7 +93,7 @@ async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTabl
 async fn update_tag(call: Call<UpdateTableTagRequest>) -> Result<Json<UpdateTableTagResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Writer).await?;
-    target.move_tag(&call.body.tag, &revision).await?;
+    data::move_tag(&target, &call.body.tag, &revision).await?;
     Ok(Json(UpdateTableTagResponse::default()))
 }
 
@@ -101,7 +102,7 @@ async fn update_tag(call: Call<UpdateTableTagRequest>) -> Result<Json<UpdateTabl
     request_body = doc::DeleteTableTagRequest, responses((status = OK, body = doc::DeleteTableTagResponse)))]
 async fn delete_tag(call: Call<DeleteTableTagRequest>) -> Result<Json<DeleteTableTagResponse>> {
     let target = call.target(Role::Admin).await?;
-    target.delete_tag(&call.body.tag).await?;
+    data::delete_tag(&target, &call.body.tag).await?;
     Ok(Json(DeleteTableTagResponse::default()))
 }
 
@@ -112,7 +113,7 @@ async fn list_branches(
     call: Call<ListTableBranchesRequest>,
 ) -> Result<Json<ListTableBranchesResponse>> {
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = call.target(Role::Reader).await?.whole()?.branches(&paging).await?;
+    let page = data::list_branches(call.target(Role::Reader).await?.whole()?, &paging).await?;
     let branches = page.items.into_iter().map(|(name, branch)| {
         let shown = BranchContents {
             parent_branch: branch.parent_branch,
@@ -138,7 +139,7 @@ async fn create_branch(
     let from = Revision::new(call.body.from_branch.as_deref(), call.body.from_version, None)?;
     let (target, name) = (call.target(Role::Writer).await?, call.body.name);
     let commit =
-        to_the_end(async move { target.whole()?.create_branch(&name, &from).await }).await?;
+        to_the_end(async move { data::create_branch(target.whole()?, &name, &from).await }).await?;
     Ok(Json(CreateTableBranchResponse {
         transaction_id: commit.transaction_id,
         ..Default::default()
@@ -152,6 +153,6 @@ async fn delete_branch(
     call: Call<DeleteTableBranchRequest>,
 ) -> Result<Json<DeleteTableBranchResponse>> {
     let (target, name) = (call.target(Role::Admin).await?, call.body.name);
-    to_the_end(async move { target.whole()?.delete_branch(&name).await }).await?;
+    to_the_end(async move { data::delete_branch(target.whole()?, &name).await }).await?;
     Ok(Json(DeleteTableBranchResponse::default()))
 }

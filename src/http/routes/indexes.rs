@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::data;
 use crate::dataset::{NewIndex, Revision, index_type, metric_of};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Fields, decode_segment, read_as};
@@ -65,7 +66,7 @@ async fn build(call: Call<Fields>, takes_vectors: bool) -> Result<Json<CreateTab
     name.as_deref().map(|name| call.caller.app.limits.check_name(name)).transpose()?;
     let index = NewIndex { name: name.unwrap_or_default(), column, kind, settings, least_rows: 0 };
     let branch = Revision::on_branch(branch.as_deref())?;
-    let commit = target.create_index(&branch, index, replace == Some(true)).await?;
+    let commit = data::create_index(&target, &branch, index, replace == Some(true)).await?;
     let transaction_id = commit.and_then(|commit| commit.transaction_id);
     Ok(Json(CreateTableIndexResponse { transaction_id, ..Default::default() }))
 }
@@ -76,7 +77,7 @@ async fn build(call: Call<Fields>, takes_vectors: bool) -> Result<Json<CreateTab
 async fn list(call: Call<ListTableIndicesRequest>) -> Result<Json<ListTableIndicesResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let indexes = call.target(Role::Reader).await?.indexes(&revision).await?;
+    let indexes = data::list_indexes(&call.target(Role::Reader).await?, &revision).await?;
     let page = paging
         .sort_and_cut(indexes.into_iter().map(|index| (index.index_name.clone(), index)).collect());
     let page = page.map(|(_, index)| index);
@@ -96,7 +97,7 @@ async fn stats(
 ) -> Result<Json<DescribeTableIndexStatsResponse>> {
     let name = index_name(&uri, call.body.index_name.as_deref())?;
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
-    let indexes = call.target(Role::Reader).await?.indexes(&revision).await?;
+    let indexes = data::list_indexes(&call.target(Role::Reader).await?, &revision).await?;
     let index = indexes
         .into_iter()
         .find(|index| index.index_name == name)
@@ -117,7 +118,7 @@ async fn stats(
 async fn drop(uri: Uri, call: Call<DropTableIndexRequest>) -> Result<Json<DropTableIndexResponse>> {
     let name = index_name(&uri, call.body.index_name.as_deref())?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
-    let commit = call.target(Role::Admin).await?.drop_index(&branch, &name).await?;
+    let commit = data::drop_index(&call.target(Role::Admin).await?, &branch, &name).await?;
     let transaction_id = commit.and_then(|commit| commit.transaction_id);
     Ok(Json(DropTableIndexResponse { transaction_id, ..Default::default() }))
 }

@@ -9,6 +9,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::{KeyInfo, NewKey, NewToken};
+use crate::catalog;
 use crate::error::{Error, Result};
 use crate::http::call::{Ask, Caller};
 
@@ -39,7 +40,7 @@ async fn create(ask: Ask<NewKey>) -> Result<Json<CreatedKey>> {
     let Caller { app, scope, trail, .. } = &ask.caller;
     ask.body.check(scope, &app.limits)?;
     for grant in &ask.body.grants {
-        app.catalog.check_grant(scope, grant).await?;
+        catalog::check_grant(&app.catalog, scope, grant).await?;
     }
     let (id, key) = app.auth.create(scope, ask.body).await?;
     trail.note(|facts| facts.object = Some(id.clone()));

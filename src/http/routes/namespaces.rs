@@ -9,7 +9,7 @@ use lance_namespace::models::{
 use utoipa_axum::routes;
 
 use super::{CREATE_MODES, Routes};
-use crate::catalog::DropBehavior;
+use crate::catalog::{self, DropBehavior};
 use crate::error::{Error, Result};
 use crate::http::call::{Ask, Call, Caller, choice};
 use crate::http::openapi::doc;
@@ -34,11 +34,10 @@ async fn create(call: Call<CreateNamespaceRequest>) -> Result<Json<CreateNamespa
     let Call { caller: Caller { app, scope, .. }, id, body } = call;
     let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
     let properties = body.properties.unwrap_or_default();
-    let properties =
-        to_the_end(
-            async move { app.catalog.create_namespace(&scope, &id, mode, properties).await },
-        )
-        .await?;
+    let properties = to_the_end(async move {
+        catalog::create_namespace(&app.catalog, &scope, &id, mode, properties).await
+    })
+    .await?;
     Ok(Json(CreateNamespaceResponse { properties: Some(properties), ..Default::default() }))
 }
 
@@ -47,7 +46,7 @@ async fn create(call: Call<CreateNamespaceRequest>) -> Result<Json<CreateNamespa
     request_body = doc::DescribeNamespaceRequest, responses((status = OK, body = doc::DescribeNamespaceResponse)))]
 async fn describe(call: Call<DescribeNamespaceRequest>) -> Result<Json<DescribeNamespaceResponse>> {
     let Caller { app, scope, .. } = &call.caller;
-    let properties = app.catalog.describe_namespace(scope, &call.id).await?;
+    let properties = catalog::describe_namespace(&app.catalog, scope, &call.id).await?;
     Ok(Json(DescribeNamespaceResponse { properties: Some(properties), ..Default::default() }))
 }
 
@@ -56,7 +55,7 @@ async fn describe(call: Call<DescribeNamespaceRequest>) -> Result<Json<DescribeN
     request_body = doc::NamespaceExistsRequest, responses((status = OK)))]
 async fn exists(call: Call<NamespaceExistsRequest>) -> Result<()> {
     let Caller { app, scope, .. } = &call.caller;
-    app.catalog.describe_namespace(scope, &call.id).await.map(|_| ())
+    catalog::describe_namespace(&app.catalog, scope, &call.id).await.map(|_| ())
 }
 
 /// Drops a namespace, and with `Cascade` all that it holds, files included.
@@ -67,14 +66,15 @@ async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResp
     let skip_missing = choice("mode", body.mode.as_deref(), &[("Fail", false), ("Skip", true)])?;
     let behaviors = [("Restrict", DropBehavior::Restrict), ("Cascade", DropBehavior::Cascade)];
     let behavior = choice("behavior", body.behavior.as_deref(), &behaviors)?;
-    let properties =
-        match to_the_end(async move { app.catalog.drop_namespace(&scope, &id, behavior).await })
-            .await
-        {
-            // The spec says 204 here, but stock clients fail on a reply without JSON.
-            Err(Error::NamespaceNotFound(_)) if skip_missing => None,
-            dropped => Some(dropped?),
-        };
+    let properties = match to_the_end(async move {
+        catalog::drop_namespace(&app.catalog, &scope, &id, behavior).await
+    })
+    .await
+    {
+        // The spec says 204 here, but stock clients fail on a reply without JSON.
+        Err(Error::NamespaceNotFound(_)) if skip_missing => None,
+        dropped => Some(dropped?),
+    };
     Ok(Json(DropNamespaceResponse { properties, ..Default::default() }))
 }
 
@@ -84,7 +84,7 @@ async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResp
 async fn list(call: Call<ListNamespacesRequest>) -> Result<Json<ListNamespacesResponse>> {
     let Caller { app, scope, .. } = &call.caller;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = app.catalog.list_namespaces(scope, &call.id, &paging).await?;
+    let page = catalog::list_namespaces(&app.catalog, scope, &call.id, &paging).await?;
     Ok(Json(ListNamespacesResponse {
         page_token: page.token,
         ..ListNamespacesResponse::new(page.items)
@@ -98,7 +98,9 @@ async fn list_tables(call: Call<ListTablesRequest>) -> Result<Json<ListTablesRes
     let Caller { app, scope, .. } = &call.caller;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let include_declared = call.body.include_declared.unwrap_or(true);
-    Ok(table_list(app.catalog.list_tables(scope, &call.id, &paging, include_declared).await?))
+    Ok(table_list(
+        catalog::list_tables(&app.catalog, scope, &call.id, &paging, include_declared).await?,
+    ))
 }
 
 /// Lists every table and partition that the caller may read, by full id.
@@ -108,7 +110,7 @@ async fn list_all_tables(ask: Ask<ListTablesRequest>) -> Result<Json<ListTablesR
     let Caller { app, scope, .. } = &ask.caller;
     let paging = Paging::new(ask.body.page_token.as_deref(), ask.body.limit)?;
     let include_declared = ask.body.include_declared.unwrap_or(true);
-    let page = app.catalog.list_all_tables(scope, &paging, include_declared).await?;
+    let page = catalog::list_all_tables(&app.catalog, scope, &paging, include_declared).await?;
     Ok(table_list(page.map(|id| id.join(&ask.delimiter))))
 }
 

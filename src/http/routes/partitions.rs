@@ -11,11 +11,12 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
-use crate::catalog::PartitionInfo;
+use crate::catalog::{self, PartitionInfo};
 use crate::dataset::Optimized;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller};
 use crate::http::reply::to_the_end;
+use crate::maintenance;
 use crate::page::Paging;
 use crate::partition::SpecText;
 use crate::sql::Filter;
@@ -72,17 +73,15 @@ async fn list(call: Call<ListPartitionsRequest>) -> Result<Json<ListPartitionsRe
     let Call { caller, id, body } = &call;
     let filter = Filter::parse(body.filter.as_deref(), &caller.app.limits)?;
     let paging = Paging::new(body.page_token.as_deref(), body.limit)?;
-    let page = caller
-        .app
-        .catalog
-        .list_partitions(
-            &caller.scope,
-            id,
-            filter.as_ref(),
-            &paging,
-            body.load_detailed_metadata == Some(true),
-        )
-        .await?;
+    let page = catalog::list_partitions(
+        &caller.app.catalog,
+        &caller.scope,
+        id,
+        filter.as_ref(),
+        &paging,
+        body.load_detailed_metadata == Some(true),
+    )
+    .await?;
     let partitions: Vec<_> = page
         .items
         .into_iter()
@@ -94,8 +93,8 @@ async fn list(call: Call<ListPartitionsRequest>) -> Result<Json<ListPartitionsRe
 
 async fn shown(caller: &Caller, info: PartitionInfo, vend: bool) -> Result<Partition> {
     Ok(Partition {
-        location: caller.uri_of(info.part.location()),
-        storage_options: caller.credentials(&info.part, vend).await?,
+        location: caller.uri_of(info.handle.location()),
+        storage_options: caller.credentials(&info.handle, vend).await?,
         table_id: info.table_id,
         spec_id: info.spec_id,
         values: info.values,
@@ -124,7 +123,8 @@ struct EvolveResponse {
     request_body = EvolveRequest, responses((status = OK, body = EvolveResponse)))]
 async fn evolve(call: Call<EvolveRequest>) -> Result<Json<EvolveResponse>> {
     let target = call.target(Role::Admin).await?;
-    let (id, EvolveRequest { partition_by, partition_spec }) = (target.next_spec_id()?, call.body);
+    let (id, EvolveRequest { partition_by, partition_spec }) =
+        (catalog::next_spec_id(&target)?, call.body);
     let json = partition_spec.map(|given| match given {
         Value::String(text) => text,
         Value::Object(mut spec) => {
@@ -134,7 +134,7 @@ async fn evolve(call: Call<EvolveRequest>) -> Result<Json<EvolveResponse>> {
         other => other.to_string(),
     });
     let next = SpecText::new(partition_by.as_deref(), json, &call.caller.app.limits)?;
-    let (spec_id, partition_spec) = target.evolve(next).await?;
+    let (spec_id, partition_spec) = catalog::evolve(&target, next).await?;
     Ok(Json(EvolveResponse { spec_id, partition_spec }))
 }
 
@@ -151,7 +151,8 @@ struct RepartitionResponse {
     request_body = RepartitionRequest, responses((status = OK, body = RepartitionResponse)))]
 async fn repartition(call: Call<RepartitionRequest>) -> Result<Json<RepartitionResponse>> {
     let target = call.target(Role::Admin).await?;
-    let partitions_moved = to_the_end(async move { target.repartition().await }).await?;
+    let partitions_moved =
+        to_the_end(async move { maintenance::repartition(&target).await }).await?;
     Ok(Json(RepartitionResponse { partitions_moved }))
 }
 
@@ -171,5 +172,6 @@ async fn optimize(call: Call<OptimizeRequest>) -> Result<Json<Optimized>> {
     let retention = retention.map_err(|cause| {
         Error::invalid(format!("retention must be a duration such as 1h: {cause}"))
     })?;
-    to_the_end(async move { target.optimize(retention).await }).await.map(Json)
+    let retention = retention.unwrap_or(call.caller.app.maintenance.version_retention);
+    to_the_end(async move { maintenance::optimize(&target, retention).await }).await.map(Json)
 }

@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
+use crate::data;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Fields};
@@ -41,7 +42,7 @@ async fn query(headers: HeaderMap, call: Call<Fields>) -> Result<Response> {
     let (revision, query) = read_query(&call.caller, call.body)?;
     let wants_json = headers.get(ACCEPT).is_some_and(|accepted| accepted == JSON_LINES);
     let reply = async move {
-        let rows = target.query(&revision, &query).await?;
+        let rows = data::query(&target, &revision, &query).await?;
         if wants_json { json_lines(rows).await } else { arrow_file(rows).await }
     };
     call.caller.download(reply).await
@@ -73,7 +74,8 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
         return Err(Error::invalid("the query's branch differs from the request's; send one"));
     }
     revision.branch = revision.branch.or(outer);
-    let explain = async move { target.explain(&revision, &query, verbose == Some(true)).await };
+    let explain =
+        async move { data::explain(&target, &revision, &query, verbose == Some(true)).await };
     call.caller.query(explain).await.map(Json)
 }
 
@@ -83,7 +85,10 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
 async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
     let target = call.target(Role::Reader).await?;
     let (revision, query) = read_query(&call.caller, call.body)?;
-    call.caller.query(async move { target.analyze(&revision, &query).await }).await.map(Json)
+    call.caller
+        .query(async move { data::analyze(&target, &revision, &query).await })
+        .await
+        .map(Json)
 }
 
 /// Gives the size of a table and of its fragments.
@@ -92,7 +97,7 @@ async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
 async fn stats(call: Call<GetTableStatsRequest>) -> Result<Json<GetTableStatsResponse>> {
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let target = call.target(Role::Reader).await?;
-    let stats = call.caller.query(async move { target.stats(&branch).await }).await?;
+    let stats = call.caller.query(async move { data::stats(&target, &branch).await }).await?;
     let (fragments, rows) = (stats.fragment_rows.len(), stats.fragment_rows.iter().sum::<usize>());
     let small = stats.fragment_rows.partition_point(|rows| *rows < FULL_FRAGMENT_ROWS);
     let [min, p25, p50, p75, p99, max] =

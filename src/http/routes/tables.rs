@@ -11,8 +11,8 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
-use crate::catalog::{CreateMode, Part, Removed};
-use crate::data::Details;
+use crate::catalog::{self, CreateMode, Removed, TableHandle};
+use crate::data::{self, TableDetails};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller, choice};
@@ -20,6 +20,7 @@ use crate::http::dialect::Dialect;
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::id::{Id, SelectorText};
+use crate::maintenance;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -49,16 +50,16 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
 
     let mut reply = DescribeTableResponse::default();
     if !(detailed && target.is_virtual()) {
-        let part = target.whole()?;
-        reply.location = Some(call.caller.uri_of(part.location()));
+        let handle = target.whole()?;
+        reply.location = Some(call.caller.uri_of(handle.location()));
         reply.table_uri = reply.location.clone().filter(|_| asked.with_table_uri == Some(true));
         reply.storage_options =
-            call.caller.credentials(part, asked.vend_credentials.unwrap_or(!remote)).await?;
-        reply.properties = Some(part.properties());
-        reply.managed_versioning = Some(part.required_schema().is_some());
+            call.caller.credentials(handle, asked.vend_credentials.unwrap_or(!remote)).await?;
+        reply.properties = Some(handle.properties());
+        reply.managed_versioning = Some(handle.required_schema().is_some());
     }
     if detailed || asked.check_declared == Some(true) || !revision.is_latest() {
-        let details = Box::pin(target.details(&revision)).await?;
+        let details = Box::pin(data::describe_table(&target, &revision)).await?;
         reply.is_only_declared = Some(details.is_none());
         reply.version = details
             .as_ref()
@@ -74,7 +75,7 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
 fn add_details(
     reply: &mut DescribeTableResponse,
     call: &Call<DescribeTableRequest>,
-    details: Option<Details>,
+    details: Option<TableDetails>,
 ) -> Result<()> {
     let (id, dialect) = (&call.id, call.caller.dialect);
     reply.table = Some(id.name().into());
@@ -110,24 +111,27 @@ async fn declare(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableRes
     let Call { caller, id, body } = call;
     let location = body.location.as_deref().map(|given| caller.real_location(given));
     let properties = body.properties.unwrap_or_default();
-    let part = caller
-        .app
-        .catalog
-        .declare_table(&caller.scope, id, location.as_deref(), properties)
-        .await?;
-    declared(&caller, &part, body.vend_credentials).await.map(Json)
+    let handle = catalog::declare_table(
+        &caller.app.catalog,
+        &caller.scope,
+        id,
+        location.as_deref(),
+        properties,
+    )
+    .await?;
+    declared(&caller, &handle, body.vend_credentials).await.map(Json)
 }
 
 pub(super) async fn declared(
     caller: &Caller,
-    part: &Part,
+    handle: &TableHandle,
     vend: Option<bool>,
 ) -> Result<DeclareTableResponse> {
     Ok(DeclareTableResponse {
-        location: Some(caller.uri_of(part.location())),
-        storage_options: caller.credentials(part, vend != Some(false)).await?,
-        properties: Some(part.properties()),
-        managed_versioning: Some(part.required_schema().is_some()),
+        location: Some(caller.uri_of(handle.location())),
+        storage_options: caller.credentials(handle, vend != Some(false)).await?,
+        properties: Some(handle.properties()),
+        managed_versioning: Some(handle.required_schema().is_some()),
         ..Default::default()
     })
 }
@@ -152,14 +156,18 @@ async fn register(call: Call<RegisterTableRequest>) -> Result<Json<RegisterTable
     to_the_end(async move {
         let (location, properties) =
             (caller.real_location(&body.location), body.properties.unwrap_or_default());
-        let part = caller
-            .app
-            .catalog
-            .register_table(&caller.scope, id, &location, mode, properties)
-            .await?;
+        let handle = catalog::register_table(
+            &caller.app.catalog,
+            &caller.scope,
+            id,
+            &location,
+            mode,
+            properties,
+        )
+        .await?;
         Ok(Json(RegisterTableResponse {
-            location: Some(caller.uri_of(part.location())),
-            properties: Some(part.properties()),
+            location: Some(caller.uri_of(handle.location())),
+            properties: Some(handle.properties()),
             ..Default::default()
         }))
     })
@@ -174,7 +182,8 @@ async fn rename(call: Call<RenameTableRequest>) -> Result<Json<RenameTableRespon
     let mut segments = body.new_namespace_id.unwrap_or_else(|| id.parent().into());
     segments.push(body.new_table_name);
     let new_id = Id::new(segments, SelectorText::default(), &app.limits)?;
-    to_the_end(async move { app.catalog.rename_table(&scope, &id, new_id).await }).await?;
+    to_the_end(async move { catalog::rename_table(&app.catalog, &scope, &id, new_id).await })
+        .await?;
     Ok(Json(RenameTableResponse::default()))
 }
 
@@ -183,7 +192,7 @@ async fn rename(call: Call<RenameTableRequest>) -> Result<Json<RenameTableRespon
     request_body = doc::DeregisterTableRequest, responses((status = OK, body = doc::DeregisterTableResponse)))]
 async fn deregister(call: Call<DeregisterTableRequest>) -> Result<Json<DeregisterTableResponse>> {
     let Call { caller, id, .. } = call;
-    let removed = caller.app.catalog.deregister_table(&caller.scope, &id).await?;
+    let removed = catalog::deregister_table(&caller.app.catalog, &caller.scope, &id).await?;
     Ok(Json(deregistered(&caller, &id, removed)))
 }
 
@@ -202,7 +211,8 @@ pub(super) fn deregistered(caller: &Caller, id: &Id, removed: Removed) -> Deregi
 async fn drop(call: Call<DropTableRequest>) -> Result<Json<DropTableResponse>> {
     let Call { caller, id, .. } = call;
     to_the_end(async move {
-        let removed = caller.app.catalog.drop_table(&caller.scope, id.clone()).await?;
+        let removed =
+            maintenance::drop_table(&caller.app.catalog, &caller.scope, id.clone()).await?;
         Ok(Json(DropTableResponse {
             id: Some(id.segments().into()),
             location: removed.location.map(|location| caller.uri_of(&location)),

@@ -15,7 +15,8 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::auth::Role;
-use crate::catalog::Part;
+use crate::catalog::TableHandle;
+use crate::data;
 use crate::dataset::{Revision, StagedVersion, Version};
 use crate::error::{Error, Result};
 use crate::http::call::{Call, Caller, choice};
@@ -38,9 +39,10 @@ async fn list(call: Call<ListTableVersionsRequest>) -> Result<Json<ListTableVers
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let target = call.target(Role::Reader).await?;
-    let part = target.whole()?;
-    let page = part.list_versions(&branch, call.body.descending == Some(true), &paging).await?;
-    let folder = folder_of(&call.caller, part);
+    let handle = target.whole()?;
+    let page =
+        data::list_versions(&handle, &branch, call.body.descending == Some(true), &paging).await?;
+    let folder = folder_of(&call.caller, handle);
     let page = page.map(|version| shown(&folder, version));
     Ok(Json(ListTableVersionsResponse {
         page_token: page.token,
@@ -56,9 +58,9 @@ async fn describe(
 ) -> Result<Json<DescribeTableVersionResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
     let target = call.target(Role::Reader).await?;
-    let part = target.whole()?;
-    let version = part.describe_version(&revision).await?;
-    Ok(Json(DescribeTableVersionResponse::new(shown(&folder_of(&call.caller, part), version))))
+    let handle = target.whole()?;
+    let version = data::describe_version(&handle, &revision).await?;
+    Ok(Json(DescribeTableVersionResponse::new(shown(&folder_of(&call.caller, handle), version))))
 }
 
 /// Publishes a manifest that the client has staged inside the table, as the next version.
@@ -66,10 +68,10 @@ async fn describe(
     request_body = doc::CreateTableVersionRequest, responses((status = OK, body = doc::CreateTableVersionResponse)))]
 async fn create(call: Call<CreateTableVersionRequest>) -> Result<Json<CreateTableVersionResponse>> {
     let target = call.target(Role::Writer).await?;
-    let part = target.whole()?;
-    let folder = folder_of(&call.caller, part);
-    let version = part.create_version(&staged(&folder, &call.body)?).await?;
-    call.caller.app.catalog.note_write(part);
+    let handle = target.whole()?;
+    let folder = folder_of(&call.caller, handle);
+    let version = data::create_version(&handle, &staged(&folder, &call.body)?).await?;
+    call.caller.app.catalog.written.note(handle);
     Ok(Json(CreateTableVersionResponse {
         version: Some(Box::new(shown(&folder, version))),
         ..Default::default()
@@ -85,7 +87,7 @@ async fn delete(
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let ranges = ranges(&call.body)?;
     let deleted =
-        call.target(Role::Admin).await?.whole()?.delete_versions(&branch, &ranges).await?;
+        data::delete_versions(call.target(Role::Admin).await?.whole()?, &branch, &ranges).await?;
     Ok(Json(BatchDeleteTableVersionsResponse {
         deleted_count: Some(signed(deleted)),
         ..Default::default()
@@ -93,9 +95,9 @@ async fn delete(
 }
 
 /// What every manifest path of this table starts with.
-pub(super) fn folder_of(caller: &Caller, part: &Part) -> String {
-    let path = caller.app.vendor.address(part.location()).path;
-    path.parts().map(|part| [part.as_ref(), "/"].concat()).collect()
+pub(super) fn folder_of(caller: &Caller, handle: &TableHandle) -> String {
+    let path = caller.app.vendor.address(handle.location()).path;
+    path.parts().map(|handle| [handle.as_ref(), "/"].concat()).collect()
 }
 
 pub(super) fn shown(folder: &str, version: Version) -> TableVersion {

@@ -9,7 +9,7 @@ use super::Jobs;
 use super::record::Task;
 use super::runner::Run;
 use crate::auth::{Role, Scope};
-use crate::catalog::Part;
+use crate::catalog::{self, TableHandle};
 use crate::dataset::{Backfill, Revision, field_at};
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -17,7 +17,7 @@ use crate::limits::Limits;
 use crate::sql::Filter;
 
 /// How many rounds in a row may lose to other writers.
-const MOST_CONFLICTS: usize = 10;
+const MAX_CONFLICTS: usize = 10;
 const FRAGMENTS: &str = "fragments_written";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,13 +32,13 @@ pub struct BackfillTask {
 
 impl BackfillTask {
     /// Binds the task to the latest version.
-    async fn plan(&self, part: &Part, limits: &Limits) -> Result<Backfill> {
+    async fn plan(&self, handle: &TableHandle, limits: &Limits) -> Result<Backfill> {
         let branch = Revision::on_branch(self.branch.as_deref())?;
         let filter = Filter::parse(self.filter.as_deref(), limits)?;
-        part.require_direct_writes()?;
-        let dataset = part.written(&branch).await?;
+        handle.require_direct_writes()?;
+        let dataset = handle.written(&branch).await?;
         let column = field_at(dataset.schema(), &self.column)?;
-        if part.is_partitioned_by(&column.name) {
+        if is_partitioned_by(&handle, &column.name) {
             return Err(Error::invalid(format!(
                 "{:?} decides which partition a row lies in, so it cannot be backfilled",
                 self.column
@@ -48,19 +48,17 @@ impl BackfillTask {
     }
 }
 
-impl Part {
-    fn is_partitioned_by(&self, column: &str) -> bool {
-        self.layout().is_some_and(|layout| layout.newest.columns().any(|key| key == column))
-    }
+fn is_partitioned_by(handle: &TableHandle, column: &str) -> bool {
+    handle.layout().is_some_and(|layout| layout.newest.columns().any(|key| key == column))
 }
 
 impl Jobs {
     /// Checks a backfill and queues it. Gives the job's id.
     pub async fn backfill(&self, scope: &Scope, id: Id, task: BackfillTask) -> Result<String> {
-        let target = self.catalog.target(scope, id, Role::Writer).await?;
-        let part = target.whole()?;
-        task.plan(part, &self.catalog.limits).await?;
-        self.submit(scope, &target.id, part, Task::Backfill(task)).await
+        let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
+        let handle = target.whole()?;
+        task.plan(handle, &self.catalog.limits).await?;
+        self.submit(scope, &target.id, handle, Task::Backfill(task)).await
     }
 }
 
@@ -72,22 +70,22 @@ impl Run {
         let (mut done, mut conflicts) = (HashSet::new(), 0);
         // Each round looks at the latest version, so rows that other writers move are followed.
         loop {
-            let part = self.part(scope).await?;
-            let backfill = task.plan(&part, &self.jobs.catalog.limits).await?;
+            let handle = self.handle(scope).await?;
+            let backfill = task.plan(&handle, &self.jobs.catalog.limits).await?;
             let left = limit(task.most_fragments).saturating_sub(written);
             let round = backfill.stage(&done, left.min(limit(task.fragments_per_commit))).await?;
             if round.fragments() == 0 {
                 return self.committed(vec![(FRAGMENTS, written as u64)], true).await;
             }
             let leave = async {
-                self.part(scope).await?;
+                self.handle(scope).await?;
                 self.begin_commit().await
             };
             if let Err(refusal) = leave.await {
                 backfill.abandon(&round).await;
                 return Err(refusal);
             }
-            match backfill.commit(&*part.table()?, &round).await {
+            match backfill.commit(&*handle.store()?, &round).await {
                 Ok(version) => {
                     (written, conflicts) = (written + round.fragments(), 0);
                     let is_last = round.is_last || round.fragments() == left;
@@ -102,7 +100,7 @@ impl Run {
                     backfill.abandon(&round).await;
                     self.committed(Vec::new(), false).await?;
                     conflicts += 1;
-                    if conflicts == MOST_CONFLICTS {
+                    if conflicts == MAX_CONFLICTS {
                         return Err(conflict);
                     }
                 }

@@ -14,12 +14,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::task::JoinHandle;
 
 use self::record::{Job, Order, Task};
 use crate::auth::{Authenticator, Role, Scope};
-use crate::catalog::{Catalog, Part, Place};
+use crate::catalog::{self, Catalog, Resolved, TableHandle};
 use crate::error::{Error, Result};
+use crate::format::JOBS_DIR;
 use crate::id::{Id, SelectorText, segments_of};
 use crate::manifest::{Manifest, ManifestOptions, Snapshot};
 
@@ -78,7 +78,7 @@ impl Jobs {
         options: JobOptions,
     ) -> Result<Self> {
         Ok(Self {
-            records: Manifest::new(catalog.storage.state("jobs"), manifests.clone())?,
+            records: Manifest::new(catalog.storage.state(JOBS_DIR), manifests.clone())?,
             catalog,
             auth,
             options,
@@ -87,16 +87,22 @@ impl Jobs {
     }
 
     /// Records a job on the dataset that `id` led to, and gives the job's id.
-    async fn submit(&self, scope: &Scope, id: &Id, part: &Part, task: Task) -> Result<String> {
+    async fn submit(
+        &self,
+        scope: &Scope,
+        id: &Id,
+        handle: &TableHandle,
+        task: Task,
+    ) -> Result<String> {
         // A selector can mean another partition to another key. A stored id cannot.
-        let table = match self.catalog.place(scope, id, Role::Writer).await? {
-            Place::Plain(_) => id.segments().to_vec(),
-            Place::Partitioned(mounted) => {
-                [mounted.split(id).0, &segments_of(part.entry.id())].concat()
+        let table = match catalog::resolve_id(&self.catalog, scope, id, Role::Writer).await? {
+            Resolved::Plain(_) => id.segments().to_vec(),
+            Resolved::Partitioned(mounted) => {
+                [mounted.split(id).0, &segments_of(handle.entry.id())].concat()
             }
         };
         self.id_of(table.clone())?;
-        let job = Job::new(scope, table, part.location(), &task);
+        let job = Job::new(scope, table, handle.location(), &task);
         let order = Order { task, grants: scope.key().grants.clone() };
         let options = self.options;
         let add = self.records.commit(move |records| {
@@ -124,13 +130,4 @@ pub fn require_room(records: &Snapshot, key: &str, options: &JobOptions) -> Resu
         ));
     }
     Ok(())
-}
-
-/// Runs work that computes for long between its waits on a thread of its own, where it holds up
-/// no request. Dropping the handle does not stop it.
-pub fn off_runtime<T: Send + 'static>(
-    work: impl Future<Output = T> + Send + 'static,
-) -> JoinHandle<T> {
-    let (runtime, work) = (tokio::runtime::Handle::current(), Box::pin(work));
-    tokio::task::spawn_blocking(move || runtime.block_on(work))
 }

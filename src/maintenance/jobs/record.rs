@@ -17,7 +17,7 @@ use crate::manifest::{Edit, Entry, Kind, Snapshot};
 use crate::storage::Location;
 
 pub const ID_PREFIX: &str = "job-";
-const MOST_ENDED: usize = 10_000;
+const MAX_ENDED: usize = 10_000;
 /// An error can quote a value of any length.
 const LONGEST_ERROR: usize = 2048;
 
@@ -172,7 +172,7 @@ impl Job {
 /// The rows of ended jobs that are too old or too many.
 pub fn expired(records: &Snapshot, retention: Duration) -> Vec<String> {
     let ended = || records.children("ended", Kind::Namespace, None);
-    let excess = ended().count().saturating_sub(MOST_ENDED);
+    let excess = ended().count().saturating_sub(MAX_ENDED);
     let is_old = |row: &Entry| {
         let end = read::<Job>(row, "job").ok().and_then(|job| job.ended_at);
         end.is_none_or(|end| end + retention <= now())

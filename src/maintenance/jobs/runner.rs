@@ -11,15 +11,16 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::Jobs;
 use super::record::{Job, Status, Task, expired, now};
-use super::{Jobs, off_runtime};
 use crate::auth::{Role, Scope};
-use crate::catalog::Part;
+use crate::catalog::{self, TableHandle};
 use crate::error::{Error, Result};
 use crate::manifest::Snapshot;
+use crate::runtime::spawn_on_own_thread;
 
 /// A job that brings its server down must not go on to bring down all the others.
-const MOST_ATTEMPTS: u32 = 3;
+const MAX_ATTEMPTS: u32 = 3;
 const RENEWALS_PER_LEASE: u32 = 3;
 
 /// One attempt at a job.
@@ -78,9 +79,9 @@ impl Jobs {
             let Some(mut job) = next(records) else {
                 return Ok(None);
             };
-            if job.attempts >= MOST_ATTEMPTS {
+            if job.attempts >= MAX_ATTEMPTS {
                 job.fail(&Error::InvalidState(format!(
-                    "the job was interrupted {MOST_ATTEMPTS} times; ask for it again"
+                    "the job was interrupted {MAX_ATTEMPTS} times; ask for it again"
                 )));
             } else {
                 (job.status, job.committing) = (Status::Running, false);
@@ -107,7 +108,8 @@ impl Run {
     async fn supervise(self: &Arc<Self>) {
         let options = self.jobs.options;
         let (run, deadline) = (self.clone(), Instant::now() + options.max_job_time);
-        let mut work = off_runtime(async move { run.stop.run_until_cancelled(run.work()).await });
+        let mut work =
+            spawn_on_own_thread(async move { run.stop.run_until_cancelled(run.work()).await });
         let watch = async {
             while Instant::now() < deadline {
                 sleep(options.job_lease / RENEWALS_PER_LEASE).await;
@@ -136,7 +138,7 @@ impl Run {
         if let Err(cause @ (Error::Internal(_) | Error::Unavailable(_))) = &outcome {
             tracing::error!(job, %cause, "a job failed");
         }
-        if matches!(outcome, Err(Error::Unavailable(_))) && self.job.attempts < MOST_ATTEMPTS {
+        if matches!(outcome, Err(Error::Unavailable(_))) && self.job.attempts < MAX_ATTEMPTS {
             // It is resumed when its lease runs out.
             return;
         }
@@ -166,15 +168,15 @@ impl Run {
     }
 
     /// The job's dataset, if its id still leads there.
-    pub async fn part(&self, scope: &Scope) -> Result<Part> {
+    pub async fn handle(&self, scope: &Scope) -> Result<TableHandle> {
         let id = self.jobs.id_of(self.job.table.clone())?;
-        let target = self.jobs.catalog.target(scope, id, Role::Writer).await?;
-        let part = target.whole()?;
-        part.require_unpinned()?;
-        if part.location().path().as_ref() != self.job.location {
+        let target = catalog::resolve_target(&self.jobs.catalog, scope, id, Role::Writer).await?;
+        let handle = target.whole()?;
+        handle.require_unpinned()?;
+        if handle.location().path().as_ref() != self.job.location {
             return Err(replaced());
         }
-        Ok(part.clone())
+        Ok(handle.clone())
     }
 
     /// Asks leave to commit. The job cannot be canceled from here until [`Run::committed`].

@@ -6,13 +6,13 @@
 use super::Jobs;
 use super::record::{ID_PREFIX, Job, Status};
 use crate::auth::{Role, Scope, denied};
-use crate::catalog::Properties;
-use crate::dataset::Revision;
+use crate::catalog::{self, Properties};
+use crate::dataset::{self, Revision};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
 
 /// For the keys and values that callers set on one job.
-const MOST_PROPERTY_BYTES: usize = 4096;
+const MAX_PROPERTY_BYTES: usize = 4096;
 /// The properties through which the server reports on a job.
 const REPORTED: [&str; 11] = [
     "attempts",
@@ -106,18 +106,18 @@ impl Jobs {
             };
         }
         let table = Id::new(table.to_vec(), id.selector().clone(), &self.catalog.limits)?;
-        let target = self.catalog.target(scope, table, role).await;
-        let part = match target.and_then(|target| target.whole().cloned()) {
+        let target = catalog::resolve_target(&self.catalog, scope, table, role).await;
+        let handle = match target.and_then(|target| target.whole().cloned()) {
             Err(Error::TableNotFound(_) | Error::NamespaceNotFound(_)) => return Err(missing()),
-            part => part?,
+            handle => handle?,
         };
-        if let Some(job) = job.filter(|job| job.location == part.location().path().as_ref())
+        if let Some(job) = job.filter(|job| job.location == handle.location().path().as_ref())
             && self.covers(scope, &job, role).await?
         {
             return Ok(Found::Job(job.into()));
         }
-        let dataset = part.open(&Revision::default()).await?.ok_or_else(missing)?;
-        let properties = part.table()?.transaction(&dataset, name).await?;
+        let dataset = handle.open(&Revision::default()).await?.ok_or_else(missing)?;
+        let properties = dataset::find_transaction(&*handle.store()?, &dataset, name).await?;
         Ok(Found::Committed(Transaction {
             status: Status::Succeeded,
             properties: properties.ok_or_else(missing)?,
@@ -130,7 +130,7 @@ impl Jobs {
         if scope.role_in(id.parent()) >= Some(role) {
             return Ok(true);
         }
-        match self.catalog.target(scope, id, role).await {
+        match catalog::resolve_target(&self.catalog, scope, id, role).await {
             Ok(target) => Ok(target.whole().is_ok()),
             Err(fault @ (Error::Unavailable(_) | Error::Internal(_))) => Err(fault),
             Err(_) => Ok(false),
@@ -149,7 +149,7 @@ impl Transaction {
         match action {
             Action::SetStatus(status) if *status == self.status => {}
             Action::SetStatus(_) if !self.status.is_open() => {
-                return Err(Error::Conflict(format!(
+                return Err(Error::conflict(format!(
                     "it has ended as {}, and that cannot change",
                     self.status
                 )));
@@ -163,7 +163,7 @@ impl Transaction {
             Action::Set { key, value, mode } => match (self.properties.contains_key(key), mode) {
                 (true, IfPresent::Skip) => {}
                 (true, IfPresent::Fail) => {
-                    return Err(Error::Conflict(format!(
+                    return Err(Error::conflict(format!(
                         "the property {key:?} is set already, and the mode is Fail"
                     )));
                 }
@@ -195,14 +195,14 @@ impl Job {
         let own = Transaction { status: self.status, properties: self.properties.clone() };
         let Transaction { status, properties } = own.after(actions)?;
         let bytes = properties.iter().map(|(key, text)| key.len() + text.len());
-        if bytes.sum::<usize>() > MOST_PROPERTY_BYTES {
+        if bytes.sum::<usize>() > MAX_PROPERTY_BYTES {
             return Err(Error::invalid(format!(
-                "a job keeps {MOST_PROPERTY_BYTES} bytes of properties; unset some"
+                "a job keeps {MAX_PROPERTY_BYTES} bytes of properties; unset some"
             )));
         }
         if status != self.status {
             if self.committing && self.is_leased() {
-                return Err(Error::Conflict("the job is committing right now; try again".into()));
+                return Err(Error::conflict("the job is committing right now; try again"));
             }
             self.end(status);
         }

@@ -16,16 +16,17 @@ use serde::{Deserialize, Serialize};
 
 use super::record::Task;
 use super::runner::{Run, replaced};
-use super::{Jobs, off_runtime, require_room};
+use super::{Jobs, require_room};
 use crate::auth::{Grant, Role, Scope};
-use crate::catalog::{Part, Place, Properties, Target, only_declared};
+use crate::catalog::{self, Properties, Resolved, TableHandle, Target, only_declared};
+use crate::data;
 use crate::dataset::{Revision, Rows, WriteMode, conform};
 use crate::error::{Error, Result};
+use crate::format::VIEW_KEY;
 use crate::id::{DELIMITER, Id};
 use crate::query::{Source, SqlPlan};
+use crate::runtime::spawn_on_own_thread;
 use crate::sql::Select;
-
-const VIEW: &str = "pennon.view";
 
 pub struct NewView {
     pub query: String,
@@ -51,8 +52,8 @@ struct Definition {
 }
 
 impl Definition {
-    fn of(part: &Part) -> Result<Self> {
-        let stored = part.entry.property(VIEW).ok_or_else(|| {
+    fn of(handle: &TableHandle) -> Result<Self> {
+        let stored = handle.entry.property(VIEW_KEY).ok_or_else(|| {
             Error::invalid(
                 "this table is not a materialized view; CreateMaterializedView makes one",
             )
@@ -78,10 +79,17 @@ impl Jobs {
         view: NewView,
     ) -> Result<(u64, Option<String>)> {
         let catalog = &self.catalog;
-        let root = match catalog.place(scope, &id, Role::Writer).await? {
-            Place::Plain(root) => root,
-            Place::Partitioned(mounted) => {
-                catalog.select(scope, &id, &mounted, Role::Writer, Error::TableNotFound)?;
+        let root = match catalog::resolve_id(&catalog, scope, &id, Role::Writer).await? {
+            Resolved::Plain(root) => root,
+            Resolved::Partitioned(mounted) => {
+                catalog::authorize_selector(
+                    &catalog,
+                    scope,
+                    &id,
+                    &mounted,
+                    Role::Writer,
+                    Error::TableNotFound,
+                )?;
                 return Err(Error::invalid(
                     "a partitioned namespace holds only its partitions; put the view in another",
                 ));
@@ -89,7 +97,7 @@ impl Jobs {
         };
         let role = scope.require(Role::Writer, id.parent(), &id)?;
         catalog.limits.check_name(id.name())?;
-        if catalog.find_table(&root, &id).await?.is_some() {
+        if catalog::find_table(&catalog, &root, &id).await?.is_some() {
             return Err(Error::TableExists(id.to_string()));
         }
         let select = Select::parse(&view.query, &catalog.limits)?;
@@ -116,10 +124,11 @@ impl Jobs {
             grants: scope.key().grants.iter().filter(is_used).cloned().collect(),
         };
         let definition = serde_json::to_string(&definition).map_err(Error::internal)?;
-        let properties = Properties::from([(VIEW.into(), definition)]);
+        let properties = Properties::from([(VIEW_KEY.into(), definition)]);
         let rows = Rows::of(schema, Vec::new());
-        let created = catalog.create_plain(&id, role, WriteMode::Create, &properties, rows);
-        let (part, version) = match created.await {
+        let created =
+            data::create_plain_table(&catalog, &id, role, WriteMode::Create, &properties, rows);
+        let (handle, version) = match created.await {
             Err(Error::Conflict(_)) => return Err(Error::TableExists(id.to_string())),
             created => created?,
         };
@@ -127,7 +136,7 @@ impl Jobs {
             return Ok((version, None));
         }
         let task = Task::Refresh(RefreshTask::default());
-        let job = self.submit(scope, &id, &part, task).await.map_err(|cause| {
+        let job = self.submit(scope, &id, &handle, task).await.map_err(|cause| {
             Error::InvalidState(format!(
                 "the view was created and is empty; refresh it later, since: {}",
                 cause.public_message()
@@ -138,17 +147,17 @@ impl Jobs {
 
     /// Checks a refresh and queues it. Gives the job's id.
     pub async fn refresh_view(&self, scope: &Scope, id: Id, task: RefreshTask) -> Result<String> {
-        let target = self.catalog.target(scope, id, Role::Writer).await?;
-        let part = target.whole()?;
-        self.plan_refresh(scope, part, task, None).await?;
-        self.submit(scope, &target.id, part, Task::Refresh(task)).await
+        let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
+        let handle = target.whole()?;
+        self.plan_refresh(scope, handle, task, None).await?;
+        self.submit(scope, &target.id, handle, Task::Refresh(task)).await
     }
 
     /// The plan of a view's query, and the view's schema, which its answer fits.
     async fn plan_refresh(
         &self,
         scope: &Scope,
-        view: &Part,
+        view: &TableHandle,
         task: RefreshTask,
         run: Option<&Run>,
     ) -> Result<(SqlPlan, SchemaRef)> {
@@ -179,29 +188,28 @@ impl Jobs {
         let mut sources = HashMap::new();
         for table in select.tables() {
             let id = self.id_of(segments(table))?;
-            let target = self.catalog.target(scope, id, Role::Reader).await?;
-            sources.insert(table.clone(), target.source(&revision, run.is_some()).await?);
+            let target = catalog::resolve_target(&self.catalog, scope, id, Role::Reader).await?;
+            sources.insert(table.clone(), table_provider(&target, &revision, run.is_some()).await?);
         }
         let memory = self.options.max_job_memory;
         let stop = run.map(|run| run.stop.clone()).unwrap_or_default();
-        off_runtime(async move { SqlPlan::new(&select, sources, memory, stop).await }).await?
+        spawn_on_own_thread(async move { SqlPlan::new(&select, sources, memory, stop).await })
+            .await?
     }
 }
 
-impl Target {
-    /// The target's rows as a table for SQL. Without `with_rows`, partitions are left unopened.
-    async fn source(&self, revision: &Revision, with_rows: bool) -> Result<Source> {
-        let Some(layout) = self.layout().filter(|_| revision.is_latest()) else {
-            let shard = self.whole()?.read(revision).await?.ok_or_else(only_declared)?;
-            return Ok(Source {
-                schema: Arc::new(shard.dataset.schema().into()),
-                datasets: [shard].into(),
-            });
-        };
-        let opened = if with_rows { self.open(None).await? } else { Vec::new() };
-        let datasets = opened.into_iter().map(|(_, shard)| shard).collect();
-        Ok(Source { schema: layout.arrow_schema.clone(), datasets })
-    }
+/// The target's rows as a table for SQL. Without `with_rows`, partitions are left unopened.
+async fn table_provider(target: &Target, revision: &Revision, with_rows: bool) -> Result<Source> {
+    let Some(layout) = target.layout().filter(|_| revision.is_latest()) else {
+        let masked = target.whole()?.read(revision).await?.ok_or_else(only_declared)?;
+        return Ok(Source {
+            schema: Arc::new(masked.dataset.schema().into()),
+            datasets: [masked].into(),
+        });
+    };
+    let opened = if with_rows { data::open_partitions(target, None).await? } else { Vec::new() };
+    let datasets = opened.into_iter().map(|(_, masked)| masked).collect();
+    Ok(Source { schema: layout.arrow_schema.clone(), datasets })
 }
 
 /// The columns of an answer, without what made them keys or computed columns of their tables.
@@ -226,28 +234,29 @@ fn require_fit(answer: SchemaRef, view: &SchemaRef) -> Result<()> {
 
 impl Run {
     pub async fn refresh(&self, scope: &Scope, task: &RefreshTask) -> Result<()> {
-        let view = self.part(scope).await?;
+        let view = self.handle(scope).await?;
         let (plan, schema) = self.jobs.plan_refresh(scope, &view, *task, Some(self)).await?;
         let wanted = schema.clone();
         let batches = plan.run()?.batches;
         let batches = batches.map(move |batch| conform(&batch?, &wanted, |_, values| Ok(values)));
         let batches = batches.boxed();
 
-        let mut draft = view.draft(&Revision::default(), WriteMode::Overwrite).await?;
-        draft.rows_per_file = task.rows_per_fragment;
-        draft.write(Rows { schema, batches }).await?;
+        let mut pending =
+            data::begin_write(&view, &Revision::default(), WriteMode::Overwrite).await?;
+        pending.rows_per_file = task.rows_per_fragment;
+        pending.write(Rows { schema, batches }).await?;
         let leave = async {
-            if Definition::of(&self.part(scope).await?)? != Definition::of(&view)? {
+            if Definition::of(&self.handle(scope).await?)? != Definition::of(&view)? {
                 return Err(replaced());
             }
             self.begin_commit().await
         };
         if let Err(refusal) = leave.await {
-            draft.abandon().await;
+            pending.abandon().await;
             return Err(refusal);
         }
-        let rows = draft.num_rows() as u64;
-        let figures = vec![("rows_written", rows), ("version", draft.commit().await?)];
+        let rows = pending.num_rows() as u64;
+        let figures = vec![("rows_written", rows), ("version", pending.commit().await?)];
         self.committed(figures, true).await
     }
 }

@@ -22,7 +22,7 @@ use lance_index::scalar::inverted::{DocumentGranularity, InvertedIndex, MemBM25S
 use lance_table::format::IndexMetadata;
 
 use super::terms::{Terms, Weights};
-use crate::dataset::{Shard, TEXT_SETTINGS, column, numbers};
+use crate::dataset::{MaskedDataset, TEXT_SETTINGS, column, numbers};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -65,21 +65,21 @@ async fn open(
 
 impl Corpus {
     pub async fn read(
-        shard: &Shard,
+        masked: &MaskedDataset,
         path: &str,
         splitting: &InvertedIndexParams,
         terms: &Terms,
         indexed_only: bool,
     ) -> Result<Self> {
-        let (mut corpus, mut scan) = (Self::default(), shard.dataset.scan());
-        let (segments, described) = open(&shard.dataset, path).await?;
+        let (mut corpus, mut scan) = (Self::default(), masked.dataset.scan());
+        let (segments, described) = open(&masked.dataset, path).await?;
         let serves = |index: &Arc<InvertedIndex>| {
             let has_positions =
                 terms.params.phrase_slop.is_none() || index.params().has_positions();
-            shard.mask.is_none() && has_positions && splits_alike(index.params(), splitting)
+            masked.mask.is_none() && has_positions && splits_alike(index.params(), splitting)
         };
         if let Some(first) = described.first().filter(|_| segments.iter().all(serves)) {
-            let rest = shard.dataset.unindexed_fragments(&first.name).await?;
+            let rest = masked.dataset.unindexed_fragments(&first.name).await?;
             (corpus.segments, corpus.described) = (segments, described);
             if rest.is_empty() || indexed_only {
                 return Ok(corpus);
@@ -88,7 +88,7 @@ impl Corpus {
         }
         let names = lance_core::datatypes::parse_field_path(path)?;
         let mut batches =
-            shard.pick(scan, None, |name| names.first().is_some_and(|top| top == name)).await?;
+            masked.pick(scan, None, |name| names.first().is_some_and(|top| top == name)).await?;
         while let Some(batch) = batches.try_next().await? {
             let (names, splitting, terms) = (names.clone(), splitting.clone(), terms.clone());
             let add = move || {
@@ -146,7 +146,7 @@ impl Corpus {
 
     pub async fn score(
         &self,
-        shard: &Shard,
+        masked: &MaskedDataset,
         weights: &Weights,
         allowed: Option<RowAddrMask>,
         most: Option<usize>,
@@ -163,7 +163,7 @@ impl Corpus {
         if !self.segments.is_empty() {
             let allowed = allowed.map(|mask| Box::new(Allowed(mask)) as Box<dyn FilterLoader>);
             let live =
-                Arc::new(DatasetPreFilter::new(shard.dataset.clone(), &self.described, allowed));
+                Arc::new(DatasetPreFilter::new(masked.dataset.clone(), &self.described, allowed));
             lance_index::prefilter::PreFilter::wait_for_ready(live.as_ref()).await?;
             let rows = weights.scorer.num_docs.max(1);
             let params = Arc::new(params.clone().with_limit(most.map(|most| most.min(rows))));

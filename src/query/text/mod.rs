@@ -14,14 +14,15 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::RowAddrMask;
-use lance_index::scalar::inverted::query::{FtsQuery, fill_fts_query_column};
+use lance_index::scalar::inverted::query::{FtsQuery, FtsQueryNode, fill_fts_query_column};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
 
 use self::corpus::{Corpus, index_of};
 use self::terms::Terms;
-use super::plan::{FAN_OUT, FanOut, Hit, each};
-use crate::dataset::{NewIndex, Shard, list_indexes, require_column};
+use super::datasets::{DatasetSet, Hit, each};
+use crate::dataset::{MaskedDataset, NewIndex, list_indexes, require_column};
 use crate::error::{Error, Result};
+use crate::runtime::MAX_CONCURRENCY;
 
 /// About what one hit takes while the parts of a query are combined.
 const BYTES_PER_HIT: usize = 64;
@@ -29,7 +30,7 @@ const BYTES_PER_HIT: usize = 64;
 type Scores = HashMap<(usize, u64), f32>;
 
 pub struct Search {
-    shards: Arc<[Shard]>,
+    members: Arc<[MaskedDataset]>,
     query: FtsQuery,
     /// For each column that the query names: its path, and how its text is split.
     columns: HashMap<String, (String, InvertedIndexParams)>,
@@ -40,7 +41,7 @@ pub struct Search {
 
 impl Search {
     pub async fn new(
-        whole: &FanOut,
+        whole: &DatasetSet,
         model: &Dataset,
         asked: &FullTextSearchQuery,
         filter: Option<Expr>,
@@ -57,16 +58,16 @@ impl Search {
             let params = tokenizer_for(whole, &path).await?;
             columns.insert(name, (path, params));
         }
-        let (shards, most_hits) = (whole.shards.clone(), whole.memory_bytes / BYTES_PER_HIT);
-        Ok(Self { shards, query, columns, filter, indexed_only, most_hits })
+        let (members, most_hits) = (whole.members.clone(), whole.memory_bytes / BYTES_PER_HIT);
+        Ok(Self { members, query, columns, filter, indexed_only, most_hits })
     }
 
     /// At least the best `most` hits, in no order.
     pub async fn run(&self, most: Option<usize>) -> Result<Vec<Hit>> {
         let filter = self.filter.clone();
-        let allowed = each(&self.shards, FAN_OUT, move |_, shard| {
+        let allowed = each(&self.members, MAX_CONCURRENCY, move |_, masked| {
             let filter = filter.clone();
-            async move { Ok(shard.allowed(filter.as_ref()).await?.map(RowAddrMask::from_allowed)) }
+            async move { Ok(masked.allowed(filter.as_ref()).await?.map(RowAddrMask::from_allowed)) }
         });
         let allowed: Arc<[_]> = allowed.try_collect::<Vec<_>>().await?.into();
         let scores = self.scores(&self.query, &allowed, most).await?;
@@ -163,19 +164,20 @@ impl Search {
         let (path, params) = column.ok_or_else(|| Error::invalid("the query names no column"))?;
         let shared = Arc::new((path.clone(), params.clone(), terms(params)?));
         let (input, indexed_only) = (shared.clone(), self.indexed_only);
-        let corpora = each(&self.shards, FAN_OUT, move |_, shard| {
+        let corpora = each(&self.members, MAX_CONCURRENCY, move |_, masked| {
             let input = input.clone();
-            async move { Corpus::read(&shard, &input.0, &input.1, &input.2, indexed_only).await }
+            async move { Corpus::read(&masked, &input.0, &input.1, &input.2, indexed_only).await }
         });
         let corpora: Vec<Corpus> = corpora.try_collect().await?;
         let weights = Arc::new(shared.2.weigh(&corpora).await?);
 
         let (corpora, allowed) = (Arc::new(corpora), allowed.clone());
-        let mut found = std::pin::pin!(each(&self.shards, FAN_OUT, move |at, shard| {
+        let mut found = std::pin::pin!(each(&self.members, MAX_CONCURRENCY, move |at, masked| {
             let (corpora, allowed, weights) = (corpora.clone(), allowed.clone(), weights.clone());
             async move {
                 let corpus = corpora.get(at).ok_or_else(|| Error::internal("a lost corpus"))?;
-                let hits = corpus.score(&shard, &weights, allowed.get(at).cloned().flatten(), most);
+                let hits =
+                    corpus.score(&masked, &weights, allowed.get(at).cloned().flatten(), most);
                 Ok(hits.await?.into_iter().map(move |(id, score)| ((at, id), score)))
             }
         }));
@@ -194,12 +196,12 @@ impl Search {
 }
 
 /// The columns that a query which names none searches.
-async fn indexed_columns(whole: &FanOut) -> Result<Vec<String>> {
+async fn indexed_columns(whole: &DatasetSet) -> Result<Vec<String>> {
     let defined = whole.indexes.iter().filter(|index| index.text_params().is_some());
     let mut columns: Vec<_> = defined.map(|index| index.column.clone()).collect();
-    for shard in whole.shards.iter() {
+    for masked in whole.members.iter() {
         if columns.is_empty() {
-            let indexes = list_indexes(&shard.dataset).await?.into_iter();
+            let indexes = list_indexes(&masked.dataset).await?.into_iter();
             let of_text = indexes.filter(|index| index.index_type.as_deref() == Some("Inverted"));
             columns.extend(of_text.flat_map(|index| index.columns));
         }
@@ -212,13 +214,13 @@ async fn indexed_columns(whole: &FanOut) -> Result<Vec<String>> {
     Ok(columns)
 }
 
-async fn tokenizer_for(whole: &FanOut, path: &str) -> Result<InvertedIndexParams> {
+async fn tokenizer_for(whole: &DatasetSet, path: &str) -> Result<InvertedIndexParams> {
     let mut defined = whole.indexes.iter().filter(|index| index.column == path);
     if let Some(params) = defined.find_map(NewIndex::text_params) {
         return Ok(params);
     }
-    for shard in whole.shards.iter() {
-        if let Some(segment) = index_of(&shard.dataset, path).await?.first() {
+    for masked in whole.members.iter() {
+        if let Some(segment) = index_of(&masked.dataset, path).await?.first() {
             return Ok(segment.params().clone());
         }
     }

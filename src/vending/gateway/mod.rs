@@ -31,6 +31,7 @@ use self::write::Writer;
 use super::Standing;
 use super::mapping::Mappings;
 use super::ticket::Signer;
+use crate::format::UPLOADS_DIR;
 use crate::storage::{Backend, Location, Storage};
 
 /// Enough for 10,000 parts or 1,000 keys to delete.
@@ -58,7 +59,7 @@ impl Gateway {
         read_only: bool,
     ) -> Self {
         let writer = Writer::new();
-        let uploads = Arc::new(Uploads::new(storage.state("uploads"), writer.clone()));
+        let uploads = Arc::new(Uploads::new(storage.state(UPLOADS_DIR), writer.clone()));
         if !read_only {
             let weak = Arc::downgrade(&uploads);
             tokio::spawn(uploads::sweep_periodically(weak, mappings.clone(), standing.clone()));

@@ -1,0 +1,55 @@
+//! Finding the manifest row of a table, and checking inside a commit that it is still as it was read.
+
+use super::Catalog;
+use super::handle::require_unchanged;
+use super::resolve::require_namespace;
+use super::v1_tables::find_v1_table;
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::manifest::{Edit, Entry, Kind, Snapshot};
+
+/// The table's row, or the one that a V1 folder would have.
+pub async fn find_table(catalog: &Catalog, root: &Snapshot, id: &Id) -> Result<Option<Entry>> {
+    if id.is_root() {
+        return Err(Error::invalid("this id is the root namespace; add the name of a table"));
+    }
+    if let Some(row) = root.get(&id.object_id()?) {
+        return Ok((row.kind() == Kind::Table).then(|| row.clone()));
+    }
+    require_namespace(root, id.parent())?;
+    if !id.parent().is_empty() {
+        return Ok(None);
+    }
+    find_v1_table(catalog, root, id.name()).await
+}
+
+pub async fn require_table(catalog: &Catalog, root: &Snapshot, id: &Id) -> Result<Entry> {
+    find_table(catalog, root, id).await?.ok_or_else(|| Error::TableNotFound(id.to_string()))
+}
+
+pub fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
+    require_namespace(root, id.parent())?;
+    match root.get(&id.to_string()).map(Entry::kind) {
+        None => Ok(()),
+        Some(Kind::Table) => Err(Error::TableExists(id.to_string())),
+        Some(_) => Err(Error::invalid(format!(
+            "a namespace has the id {:?}; choose another name for the table",
+            id.to_string()
+        ))),
+    }
+}
+
+/// Checks that no row has taken the name or the folder of a V1 table.
+pub fn require_rowless(root: &Snapshot, known: &Entry) -> Result<()> {
+    let taken = root.get(known.id()).or_else(|| root.table_at(known.location()?));
+    taken.map_or(Ok(()), |_| Err(Error::TableNotFound(known.id().into())))
+}
+
+pub fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
+    if !has_row {
+        return require_rowless(root, known).map(|()| known.clone());
+    }
+    let row = require_unchanged(root, known)?.clone();
+    root.remove(row.id());
+    Ok(row)
+}

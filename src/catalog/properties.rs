@@ -1,0 +1,36 @@
+//! The properties of tables and namespaces. Keys that start with `pennon.` belong to the server.
+
+use std::collections::HashMap;
+
+use crate::error::{Error, Result};
+use crate::format::RESERVED_PREFIX;
+use crate::manifest::Entry;
+
+/// Every replica keeps every row's properties in memory.
+const LARGEST_PROPERTIES: usize = 64 << 10;
+
+pub type Properties = HashMap<String, String>;
+
+/// Refuses large properties, and those through which Pennon itself marks rows.
+pub fn check_properties(properties: &Properties) -> Result<()> {
+    if properties.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
+        > LARGEST_PROPERTIES
+    {
+        return Err(Error::invalid(
+            "properties may take up to 64 KiB; keep larger values in the table",
+        ));
+    }
+    match properties.keys().find(|key| key.starts_with(RESERVED_PREFIX)) {
+        Some(key) => Err(Error::invalid(format!(
+            "properties that start with `pennon.` are reserved; rename {key:?}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// A table's properties without Pennon's own, such as a view's query and its maker's grants.
+pub fn shown_properties(row: &Entry) -> Properties {
+    let mut properties = row.properties();
+    properties.retain(|key, _| !key.starts_with(RESERVED_PREFIX));
+    properties
+}

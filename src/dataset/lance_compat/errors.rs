@@ -1,0 +1,119 @@
+//! Turning Lance's and DataFusion's errors into [`Error`].
+
+use datafusion::error::DataFusionError;
+
+use crate::error::{Conflict, Error, Result};
+use crate::format::{PREPARED_FLAG, SEALED_FLAG};
+
+/// How Arrow and DataFusion begin the errors that a caller's expression or values cause.
+const CAUSED_BY_VALUES: [&str; 10] = [
+    "Arithmetic overflow",
+    "Cast error",
+    "Compute error",
+    "Divide by zero",
+    "Error during planning",
+    "Execution error",
+    "Invalid argument error",
+    "Optimizer rule",
+    "Parser error",
+    "Schema error",
+];
+
+impl From<lance::Error> for Error {
+    fn from(error: lance::Error) -> Self {
+        from_lance(&error)
+    }
+}
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        Self::from_cause(&error).unwrap_or_else(|| lance::Error::from(error).into())
+    }
+}
+
+fn from_lance(error: &lance::Error) -> Error {
+    use lance::Error as Lance;
+
+    if let Some(known) = Error::from_cause(error) {
+        return known;
+    }
+    let message = without_source_locations(&error.to_string());
+    match error {
+        Lance::Shared { source } => from_lance(source),
+        Lance::InvalidInput { .. } | Lance::InvalidRef { .. } | Lance::Unprocessable { .. } => {
+            Error::InvalidInput(message)
+        }
+        Lance::SchemaMismatch { .. } | Lance::Schema { .. } => Error::SchemaMismatch(message),
+        Lance::FieldNotFound { .. } => Error::ColumnNotFound(message),
+        Lance::VersionNotFound { .. } => Error::VersionNotFound(message),
+        Lance::NotSupported { .. } if names_flag(&message, PREPARED_FLAG) => {
+            Error::Conflict(Conflict::BatchInProgress)
+        }
+        Lance::NotSupported { .. } if names_flag(&message, SEALED_FLAG) => {
+            Error::Conflict(Conflict::Sealed)
+        }
+        Lance::NotSupported { .. } => Error::Unsupported(message),
+        Lance::CommitConflict { .. }
+        | Lance::RetryableCommitConflict { .. }
+        | Lance::IncompatibleTransaction { .. }
+        | Lance::TooMuchWriteContention { .. } => Error::Conflict(Conflict::StaleBase),
+        Lance::CorruptFile { .. } | Lance::NotFound { .. } => {
+            tracing::warn!(cause = message, "a dataset is damaged");
+            Error::InvalidState(
+                "a file of the table is missing or damaged; the server's log names it".into(),
+            )
+        }
+        Lance::Timeout { .. } => Error::Unavailable(message),
+        _ if CAUSED_BY_VALUES.iter().any(|kind| message.contains(kind)) => {
+            Error::InvalidInput(message)
+        }
+        _ => Error::Internal(message),
+    }
+}
+
+fn names_flag(message: &str, flag: u64) -> bool {
+    let flags = message.rsplit_once("Flags: ").map(|(_, flags)| flags.parse::<u64>());
+    matches!(flags, Some(Ok(flags)) if flags & flag != 0)
+}
+
+/// Cuts the `, /path/to/file.rs:1:2` that Lance appends to its messages.
+pub fn without_source_locations(message: &str) -> String {
+    let kept: Vec<&str> = message.split(", ").filter(|part| !part.contains(".rs:")).collect();
+    kept.join(", ")
+}
+
+/// Turns each of Lance's ways of saying "not there" into `None`.
+pub fn found<T>(outcome: lance::Result<T>) -> Result<Option<T>> {
+    use lance::Error::{DatasetNotFound, NotFound, RefNotFound, VersionNotFound};
+    match outcome {
+        Ok(value) => Ok(Some(value)),
+        Err(
+            DatasetNotFound { .. } | NotFound { .. } | RefNotFound { .. } | VersionNotFound { .. },
+        ) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lance_messages_lose_their_source_locations() {
+        let error = Error::from(lance::Error::invalid_input("k must be positive, not 0"));
+        let expected = "Invalid user input: k must be positive, not 0";
+        assert_eq!(error, Error::invalid(expected));
+    }
+
+    #[test]
+    fn storage_causes_stay_out_of_replies() {
+        let cause = object_store::Error::Generic {
+            store: "S3",
+            source: "http://storage.internal refused".into(),
+        };
+        let error = Error::from(lance::Error::from(cause));
+        assert_eq!(error.code_and_status(), (17, 503));
+        assert!(error.to_string().contains("storage.internal"));
+        assert!(!error.public_message().contains("storage.internal"));
+    }
+}

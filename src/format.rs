@@ -1,0 +1,88 @@
+//! Every key, column, flag and folder of Pennon's own that is stored in a root.
+//!
+//! Released data holds these spellings, so none may change. `docs/format.md` describes each.
+
+/// Properties and metadata keys that start with this belong to the server.
+pub const RESERVED_PREFIX: &str = "pennon.";
+
+// In any `__manifest`.
+
+/// The stored format. It is in the table metadata, which stock writers preserve, unlike the config.
+pub const FORMAT_VERSION_KEY: &str = "pennon.format_version";
+/// The first version of the unbroken run whose config tells stock clients that versions are pruned.
+pub const PRUNING_ANNOUNCED_SINCE_KEY: &str = "pennon.pruning_announced_since";
+/// The first version that Pennon wrote. Those before it are never pruned.
+pub const FIRST_VERSION_KEY: &str = "pennon.first_version";
+
+// In the root's `__manifest`.
+
+/// Metadata: the state of each batch that is in progress.
+pub const BATCHES_KEY: &str = "pennon.batches";
+/// Property of a namespace row: the folder of the partitioned namespace that it stands for.
+pub const MOUNT_KEY: &str = "pennon.mount";
+/// Property of a table row: the query of a materialized view, and its maker's grants.
+pub const VIEW_KEY: &str = "pennon.view";
+/// Name of a child row that keeps a stock client from dropping a partitioned namespace as empty.
+pub const GUARD_ROW: &str = "_pennon_guard";
+/// Start of the name, and a property, of the row that reserves an adopted dataset's location.
+pub const ANCHOR_PREFIX: &str = "_pennon_adopted_";
+
+// In the `__manifest` of a partitioned namespace.
+
+/// Metadata: the id of the root's row that mounts this namespace.
+pub const MOUNTED_AT_KEY: &str = "pennon.mounted_at";
+/// Metadata: the namespace's settings, such as atomic mode and the indexes of every partition.
+pub const SETTINGS_KEY: &str = "pennon.settings";
+/// Metadata: a drop found the namespace empty, so no partition may be created.
+pub const CLOSED_KEY: &str = "pennon.closed";
+/// Metadata: the anchors of removed partitions that the root's manifest may still have.
+pub const RELEASED_KEY: &str = "pennon.released";
+/// Metadata: the schema change, repartition or erasure that is under way.
+pub const TASK_KEY: &str = "pennon.task";
+/// Column: JSON of the partition's version in each snapshot.
+pub const SNAPSHOTS_COLUMN: &str = "pennon_snapshots";
+
+// In the config of a dataset's version.
+
+/// Marks the commit that gave an adopted dataset the field ids of its namespace.
+pub const ADOPTED_KEY: &str = "pennon.adopted";
+/// The id of the last change of schema, and the version before it.
+pub const RESHAPED_KEY: &str = "pennon.reshaped";
+/// The ranges of versions that atomic requests made and never published.
+pub const UNPUBLISHED_KEY: &str = "pennon.unpublished";
+/// The id of the last source partition whose rows a repartition moved here.
+pub const TOOK_KEY: &str = "pennon.took";
+/// Marks the commit that sealed a partition for a repartition.
+pub const MOVING_KEY: &str = "pennon.moving";
+/// No version may follow this one, because its rows are being moved.
+pub const SEALED_KEY: &str = "pennon.sealed";
+/// The version before which an erasure deleted the history.
+pub const ERASED_BEFORE_KEY: &str = "pennon.erased_before";
+/// Followed by the id of a write-ahead log's shard: the position of the last merged entry.
+pub const LOG_MERGED_PREFIX: &str = "pennon.log_merged.";
+/// Followed by the id of a write-ahead log's shard: the last flushed generation that was merged.
+pub const LOG_MERGED_GENERATION_PREFIX: &str = "pennon.log_merged.generation.";
+
+// Writer feature flags of a dataset's version. No Lance knows them, so none builds on that version.
+
+/// A batch has prepared the version and may yet take it back.
+pub const PREPARED_FLAG: u64 = 1 << 62;
+/// The version's rows are being moved to other partitions.
+pub const SEALED_FLAG: u64 = 1 << 61;
+
+// Folders.
+
+/// The folder of a root that holds Pennon's own state, in the entries below.
+pub const STATE_DIR: &str = "_pennon";
+/// A manifest of the hashes and grants of API keys.
+pub const KEYS_DIR: &str = "keys";
+/// The key that signs tokens and gateway credentials, if the configuration gives none.
+pub const SIGNING_KEY_FILE: &str = "signing-key";
+/// A manifest of tombstones: the folders of dropped tables.
+pub const TOMBSTONES_DIR: &str = "deletions";
+/// One JSON plan for each batch that is in progress.
+pub const BATCHES_DIR: &str = "batches";
+/// A manifest of job records.
+pub const JOBS_DIR: &str = "jobs";
+/// The parts of the gateway's multipart uploads.
+pub const UPLOADS_DIR: &str = "uploads";
