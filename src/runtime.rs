@@ -1,6 +1,7 @@
-//! Threads for work that computes for long, apart from those that answer the catalog's requests.
+//! The thread pools for queries and for builds, and helpers that bound a request's concurrency.
 //!
-//! They run at a lower priority, so a flood of scans or a build takes only the time that is left.
+//! Both pools run at a lower priority than the threads that answer catalog requests, so scans and
+//! index builds cannot starve those.
 
 use std::sync::LazyLock;
 
@@ -16,21 +17,22 @@ use crate::error::{Error, Result};
 /// Lance plans queries by deep recursion, which outgrows a thread's default stack of 2 MiB.
 pub const THREAD_STACK_BYTES: usize = 16 << 20;
 /// On a scale of 0 to 99. On Linux it is a niceness of 10.
-const PRIORITY: u8 = 22;
-const BUILDS_AT_ONCE: usize = 2;
-const BUILDS_WAITING: usize = 64;
+const POOL_PRIORITY: u8 = 22;
+const MAX_RUNNING_BUILDS: usize = 2;
+const MAX_QUEUED_BUILDS: usize = 64;
 
-static RUNNING: Semaphore = Semaphore::const_new(BUILDS_AT_ONCE);
-static ADMITTED: Semaphore = Semaphore::const_new(BUILDS_AT_ONCE + BUILDS_WAITING);
-static BUILDS: LazyLock<Result<Runtime>> = LazyLock::new(|| {
-    start(Builder::new_multi_thread().worker_threads(BUILDS_AT_ONCE).thread_name("build"))
+static RUNNING_BUILDS: Semaphore = Semaphore::const_new(MAX_RUNNING_BUILDS);
+static ADMITTED_BUILDS: Semaphore = Semaphore::const_new(MAX_RUNNING_BUILDS + MAX_QUEUED_BUILDS);
+static BUILD_POOL: LazyLock<Result<Runtime>> = LazyLock::new(|| {
+    start_pool(Builder::new_multi_thread().worker_threads(MAX_RUNNING_BUILDS).thread_name("build"))
 });
-static QUERIES: LazyLock<Result<Runtime>> =
-    LazyLock::new(|| start(Builder::new_multi_thread().thread_name("query")));
+static QUERY_POOL: LazyLock<Result<Runtime>> =
+    LazyLock::new(|| start_pool(Builder::new_multi_thread().thread_name("query")));
 
-fn start(builder: &mut Builder) -> Result<Runtime> {
+fn start_pool(builder: &mut Builder) -> Result<Runtime> {
     let lower_priority = || {
-        let priority = ThreadPriorityValue::try_from(PRIORITY).map(ThreadPriority::Crossplatform);
+        let priority =
+            ThreadPriorityValue::try_from(POOL_PRIORITY).map(ThreadPriority::Crossplatform);
         if !priority.is_ok_and(|priority| priority.set_for_current().is_ok()) {
             tracing::debug!("a thread keeps its priority");
         }
@@ -39,34 +41,36 @@ fn start(builder: &mut Builder) -> Result<Runtime> {
     builder.enable_all().build().map_err(Error::internal)
 }
 
-/// Runs a build or a rewrite in its turn. Work that was admitted goes on if the caller leaves.
+/// Queues an index build or a rewrite on the build pool, or fails if the queue is full. Queued work
+/// runs to its end even if the caller is dropped.
 pub async fn run_heavy<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let admitted = ADMITTED.try_acquire().map_err(|_| {
+    let admitted = ADMITTED_BUILDS.try_acquire().map_err(|_| {
         Error::Throttled(format!(
-            "{BUILDS_WAITING} index builds are waiting already; try again later"
+            "{MAX_QUEUED_BUILDS} index builds are waiting already; try again later"
         ))
     })?;
     let work = Box::pin(work);
-    let in_turn = async move {
-        let _permits = (admitted, RUNNING.acquire().await);
+    let queued = async move {
+        let _permits = (admitted, RUNNING_BUILDS.acquire().await);
         work.await
     };
-    BUILDS.as_ref().map_err(Clone::clone)?.spawn(in_turn).await?
+    BUILD_POOL.as_ref().map_err(Clone::clone)?.spawn(queued).await?
 }
 
-/// Starts reading rows. That stops when the handle is dropped.
+/// Runs `work` on the query pool. Dropping the handle cancels it.
 pub fn spawn_query<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<AbortOnDropHandle<T>> {
-    Ok(AbortOnDropHandle::new(QUERIES.as_ref().map_err(Clone::clone)?.spawn(Box::pin(work))))
+    Ok(AbortOnDropHandle::new(QUERY_POOL.as_ref().map_err(Clone::clone)?.spawn(Box::pin(work))))
 }
 
 /// How many datasets one request works on at a time.
 pub const MAX_CONCURRENCY: usize = 16;
 
-/// Runs work on several items at a time, and gives the results in order or the first failure.
+/// Runs `work` on up to [`MAX_CONCURRENCY`] items at a time. Returns the results in order, or the
+/// first error.
 pub async fn try_map_concurrently<I, T, F>(
     items: impl IntoIterator<Item = I>,
     work: impl Fn(I) -> F,
@@ -78,16 +82,17 @@ where
     stream::iter(tasks).buffered(MAX_CONCURRENCY).try_collect().await
 }
 
-/// Runs every task to its end, so that none is still writing when its failure is cleaned up.
+/// Runs every task to its end even if one fails, so that none is still writing during the cleanup.
 pub async fn join_all_without_cancelling<F: Future>(tasks: Vec<F>) -> Vec<F::Output> {
     stream::iter(tasks).buffered(MAX_CONCURRENCY).collect().await
 }
 
-/// Runs work that computes for long between its waits on a thread of its own, where it holds up
-/// no request. Dropping the handle does not stop it.
+/// Runs a future that computes for long without yielding on a blocking thread, where it delays no
+/// request. Dropping the handle does not cancel it.
 pub fn spawn_on_own_thread<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> JoinHandle<T> {
-    let (runtime, work) = (tokio::runtime::Handle::current(), Box::pin(work));
+    let runtime = tokio::runtime::Handle::current();
+    let work = Box::pin(work);
     tokio::task::spawn_blocking(move || runtime.block_on(work))
 }

@@ -1,4 +1,5 @@
-//! Looking into a partitioned namespace: its values level by level, and its partitions.
+//! Lists the contents of a partitioned namespace: its partition values level by level, and its
+//! partitions. Only partitions that the caller's grants overlap are listed.
 
 use std::sync::Arc;
 
@@ -23,14 +24,15 @@ pub struct PartitionInfo {
     pub spec_id: u32,
     pub values: Map<String, Value>,
     pub handle: TableHandle,
-    /// Asked for, and not given for a partition that is wider than the grant or only declared.
+    /// Set in a detailed listing, unless the partition has no version yet or is wider than the
+    /// caller's grants.
     pub version: Option<u64>,
-    /// Asked for; counts the selected rows alone.
+    /// Set in a detailed listing. Counts only the rows that the selector and the grants cover.
     pub num_rows: Option<u64>,
 }
 
-/// The values of the first field that the id leaves open, as selector segments. They are
-/// tables if no other field is open, and namespaces otherwise.
+/// Lists the values of the first partition field that `id` does not fix, as selector segments. A
+/// value counts as a table if it fixes the last such field, and as a namespace otherwise.
 pub fn browse(
     catalog: &Catalog,
     scope: &Scope,
@@ -42,16 +44,16 @@ pub fn browse(
     let selection =
         authorize_selector(catalog, scope, id, mounted, Role::Reader, Error::NamespaceNotFound)?;
     let view = &mounted.view;
-    let mut named = Vec::new();
+    let mut by_name = Vec::new();
     for partition in selection.visible_partitions(&view.layout, &view.snapshot, None)? {
         let open = selection.asked().open_levels(partition.spec);
-        let is_of_kind = (open.len() == 1) == (kind == Kind::Table);
-        let Some(&level) = open.first().filter(|_| is_of_kind) else {
+        let has_kind = (open.len() == 1) == (kind == Kind::Table);
+        let Some(&level) = open.first().filter(|_| has_kind) else {
             continue;
         };
-        named.push((partition.segment(level)?, partition));
+        by_name.push((partition.segment(level)?, partition));
     }
-    let page = paging.sort_and_cut(named);
+    let page = paging.sort_and_cut(by_name);
     let items = page.items.into_iter().map(|(name, partition)| {
         Ok((name, partition_handle(catalog, view, &selection, &partition)?))
     });
@@ -79,13 +81,14 @@ pub async fn list_partitions(
     };
     let selection =
         authorize_selector(catalog, scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
-    let (view, (namespace, _)) = (&mounted.view, mounted.split(id));
+    let view = &mounted.view;
+    let (namespace, _) = mounted.split(id);
     let filter = filter.map(|filter| filter.bind(&view.layout.arrow_schema)).transpose()?;
     let found =
         selection.visible_partitions(&view.layout, &view.snapshot, filter.as_ref())?.into_iter();
-    let named =
+    let by_name =
         found.map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
-    let page = paging.sort_and_cut(named.collect::<Result<_>>()?);
+    let page = paging.sort_and_cut(by_name.collect::<Result<_>>()?);
 
     let mut items = Vec::new();
     for (_, partition) in page.items {
@@ -110,11 +113,10 @@ pub async fn list_partitions(
 
 impl PartitionInfo {
     async fn load_details(&mut self) -> Result<()> {
-        let masked = self.handle.read(&Revision::default()).await?;
-        self.version =
-            self.handle.role.and(masked.as_ref()).map(|masked| masked.dataset.version_id());
-        self.num_rows = Some(match masked {
-            Some(masked) => masked.count(None).await?,
+        let dataset = self.handle.read(&Revision::default()).await?;
+        self.version = self.handle.role.and(dataset.as_ref()).map(|it| it.dataset.version_id());
+        self.num_rows = Some(match dataset {
+            Some(dataset) => dataset.count(None).await?,
             None => 0,
         });
         Ok(())

@@ -1,4 +1,7 @@
-//! Removing rows together with their files, in a way that finishes after a crash.
+//! Drops manifest entries together with their folders.
+//!
+//! A folder gets a tombstone before its entry is removed, so that gc can finish a drop that
+//! crashed.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -16,10 +19,10 @@ use crate::manifest::{Edit, Entry, Kind, Manifest, Snapshot};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
-const ATTEMPTS: usize = 8;
+const MAX_ATTEMPTS: usize = 8;
 
-/// Removes the rows that `choose` picks, then their files, and gives those rows. `finish`
-/// makes further edits in the same commit.
+/// Removes the entries that `choose` picks, deletes their folders, and returns the entries.
+/// `finish` makes further edits in the same commit.
 pub async fn drop_entries(
     catalog: &Arc<Catalog>,
     manifest: &Manifest,
@@ -29,53 +32,60 @@ pub async fn drop_entries(
     drop_entries_when(catalog, manifest, choose, finish, true).await
 }
 
-/// Unless the files go `at_once`, they are left to the sweeper.
+/// Like [`drop_entries`], but leaves the folders to gc unless `delete_now` is set.
 pub async fn drop_entries_when(
     catalog: &Arc<Catalog>,
     manifest: &Manifest,
     choose: impl Fn(&Snapshot) -> Result<Vec<Entry>> + Send + Sync + 'static,
     finish: impl Fn(&mut Edit, &[Entry]) -> Result<()> + Send + Sync + 'static,
-    at_once: bool,
+    delete_now: bool,
 ) -> Result<Vec<Entry>> {
-    let steps = Arc::new((choose, finish));
-    for _ in 0..ATTEMPTS {
-        let chosen = steps.0(&*manifest.latest().await?)?;
-        let recorded: HashSet<String> = chosen.iter().filter_map(files_of).collect();
+    let choose = Arc::new(choose);
+    let finish = Arc::new(finish);
+    for _ in 0..MAX_ATTEMPTS {
+        let chosen = choose(&*manifest.latest().await?)?;
+        let tombstoned: HashSet<String> = chosen.iter().filter_map(stored_folder).collect();
         let folders: Vec<Location> =
             chosen.iter().filter_map(|row| folder_of(catalog, manifest, row)).collect();
-        let records = catalog
+        let tombstones = catalog
             .tombstones
             .add(folders.iter().map(|folder| catalog.stored_text(folder)))
             .await?;
 
-        let steps = steps.clone();
+        let choose = choose.clone();
+        let finish = finish.clone();
         let commit = manifest.commit(move |edit| {
-            let rows = steps.0(edit)?;
-            if !rows.iter().filter_map(files_of).all(|files| recorded.contains(&files)) {
+            let rows = choose(edit)?;
+            // An entry that appeared after the tombstones were written has none, so start again.
+            if !rows.iter().filter_map(stored_folder).all(|files| tombstoned.contains(&files)) {
                 return Ok(None);
             }
             for row in &rows {
                 edit.remove(row.id());
             }
-            steps.1(edit, &rows).map(|()| Some(rows))
+            finish(edit, &rows).map(|()| Some(rows))
         });
         let outcome = commit.await;
-        // If the outcome is unknown, the sweeper finds out. Else the folders that stay must
-        // lose their records, or a later deregister would have them swept.
-        if let Err(unknown @ (Error::Unavailable(_) | Error::Internal(_))) = outcome {
-            return Err(unknown);
+        // If the outcome is unknown, the tombstones stay and gc decides. Otherwise a folder that
+        // was not dropped must lose its tombstone, or gc would delete it after a later deregister.
+        if let Err(error) = &outcome
+            && error.is_outcome_unknown()
+        {
+            return Err(error.clone());
         }
         let removed = outcome.iter().flatten().flatten();
-        let gone: Vec<_> = removed.filter_map(|row| folder_of(catalog, manifest, row)).collect();
-        let doomed: HashSet<_> = gone.iter().map(|folder| catalog.stored_text(folder)).collect();
-        let (records, spared) =
-            records.into_iter().partition(|record| doomed.contains(&record.location));
-        if let Err(cause) = catalog.tombstones.discard(spared).await {
+        let dropped: Vec<_> = removed.filter_map(|row| folder_of(catalog, manifest, row)).collect();
+        let dropped_locations: HashSet<_> =
+            dropped.iter().map(|folder| catalog.stored_text(folder)).collect();
+        let (tombstones, unused) = tombstones
+            .into_iter()
+            .partition(|tombstone| dropped_locations.contains(&tombstone.location));
+        if let Err(cause) = catalog.tombstones.discard(unused).await {
             postponed(&cause);
         }
         if let Some(rows) = outcome? {
-            if at_once {
-                delete_dropped_folders(catalog, gone, records).await;
+            if delete_now {
+                delete_dropped_folders(catalog, dropped, tombstones).await;
             }
             return Ok(rows);
         }
@@ -85,16 +95,18 @@ pub async fn drop_entries_when(
     ))
 }
 
-/// A row at a location that the server may not use is removed without its files.
+/// The folder to delete with `row`. `None` if it has none, or if the server may not use its
+/// location.
 fn folder_of(catalog: &Catalog, manifest: &Manifest, row: &Entry) -> Option<Location> {
-    catalog.location_of(manifest.root(), &Entry::table(row.id(), &files_of(row)?)).ok()
+    catalog.location_of(manifest.root(), &Entry::table(row.id(), &stored_folder(row)?)).ok()
 }
 
-/// Deletes recorded folders whose rows are gone. What fails is left to the sweeper.
+/// Deletes the folders of dropped entries and marks their tombstones as emptied. Gc retries
+/// failures.
 async fn delete_dropped_folders(
     catalog: &Catalog,
     folders: Vec<Location>,
-    mut records: Vec<Tombstone>,
+    mut tombstones: Vec<Tombstone>,
 ) {
     let outcomes: Vec<_> =
         folders.iter().map(|folder| delete_dropped_folder(catalog, folder)).collect();
@@ -104,12 +116,13 @@ async fn delete_dropped_folders(
         .into_iter()
         .filter_map(|outcome| outcome.inspect_err(postponed).ok().flatten())
         .collect();
-    records.retain(|record| emptied.contains(&record.location));
-    if let Err(cause) = catalog.tombstones.mark_emptied(records).await {
+    tombstones.retain(|tombstone| emptied.contains(&tombstone.location));
+    if let Err(cause) = catalog.tombstones.mark_emptied(tombstones).await {
         postponed(&cause);
     }
 }
 
+/// Returns the folder's stored location, or `None` if another table still uses the folder.
 async fn delete_dropped_folder(catalog: &Catalog, folder: &Location) -> Result<Option<String>> {
     let stored = catalog.stored_text(folder);
     // A stock client can register two tables at one location.
@@ -120,10 +133,11 @@ async fn delete_dropped_folder(catalog: &Catalog, folder: &Location) -> Result<O
     delete_folder(catalog, folder).await.map(|()| Some(stored))
 }
 
+/// Deletes every file in `folder`, and evicts it from the caches.
 pub async fn delete_folder(catalog: &Catalog, folder: &Location) -> Result<()> {
     let stored = catalog.stored_text(folder);
     catalog.datasets.forget(folder).await;
-    catalog.mounts.forget(&stored);
+    catalog.mounts.evict(&stored);
     folder.delete_all().await?;
     if v1_name(&stored).is_some() {
         evict_v1_listing(catalog).await;
@@ -131,7 +145,8 @@ pub async fn delete_folder(catalog: &Catalog, folder: &Location) -> Result<()> {
     Ok(())
 }
 
-/// Refuses to let go of a table's row while a record would then have its files deleted.
+/// Refuses to deregister or replace a table whose folder has a tombstone: once no entry names the
+/// folder, gc would delete it.
 pub async fn require_no_tombstone(catalog: &Catalog, row: &Entry) -> Result<()> {
     let Some(folder) = folder_of(catalog, catalog.manifest(), row) else {
         return Ok(());
@@ -144,8 +159,8 @@ pub async fn require_no_tombstone(catalog: &Catalog, row: &Entry) -> Result<()> 
     }
 }
 
-/// The folder that goes with a row: a table's, or a partitioned namespace's.
-fn files_of(row: &Entry) -> Option<String> {
+/// The folder of a table or of a partitioned namespace, as its entry spells it.
+fn stored_folder(row: &Entry) -> Option<String> {
     match row.kind() {
         Kind::Table => row.location().map(str::to_owned),
         Kind::Namespace => row.property(MOUNT_KEY),
@@ -153,6 +168,7 @@ fn files_of(row: &Entry) -> Option<String> {
     }
 }
 
+/// Logs a failed deletion, which gc will retry.
 pub fn postponed(cause: &Error) {
     tracing::warn!(%cause, "deleting dropped files failed and will be tried again");
 }

@@ -1,4 +1,4 @@
-//! Finding the manifest row of a table, and checking inside a commit that it is still as it was read.
+//! Finds a table's entry in the root manifest, and checks inside a commit that it has not changed.
 
 use super::Catalog;
 use super::handle::require_unchanged;
@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
 
-/// The table's row, or the one that a V1 folder would have.
+/// The table's entry. A V1 table has none in the manifest, so one is made up for it.
 pub async fn find_table(catalog: &Catalog, root: &Snapshot, id: &Id) -> Result<Option<Entry>> {
     if id.is_root() {
         return Err(Error::invalid("this id is the root namespace; add the name of a table"));
@@ -27,6 +27,7 @@ pub async fn require_table(catalog: &Catalog, root: &Snapshot, id: &Id) -> Resul
     find_table(catalog, root, id).await?.ok_or_else(|| Error::TableNotFound(id.to_string()))
 }
 
+/// Checks that the parent namespace of `id` exists and that no entry has that id.
 pub fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
     require_namespace(root, id.parent())?;
     match root.get(&id.to_string()).map(Entry::kind) {
@@ -39,12 +40,14 @@ pub fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
     }
 }
 
-/// Checks that no row has taken the name or the folder of a V1 table.
+/// Checks that `known` is still a V1 table: no entry has taken its name or its folder.
 pub fn require_rowless(root: &Snapshot, known: &Entry) -> Result<()> {
     let taken = root.get(known.id()).or_else(|| root.table_at(known.location()?));
     taken.map_or(Ok(()), |_| Err(Error::TableNotFound(known.id().into())))
 }
 
+/// Removes and returns the entry of the table that was read as `known`. `has_row` is false for a V1
+/// table, which has no entry to remove.
 pub fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
     if !has_row {
         return require_rowless(root, known).map(|()| known.clone());

@@ -1,45 +1,49 @@
-//! The names of the folders that hold tables.
+//! Names the folders that hold tables.
 //!
-//! No character of a user's text that has a meaning in a path or a policy reaches a folder name.
+//! A generated name has no character that is special in a path or in an access policy.
 
 use crate::id::Id;
 
 /// Leaves room for Lance's own names under S3's key limit and in an STS policy.
-const LONGEST_FOLDER: usize = 120;
+const MAX_FOLDER_BYTES: usize = 120;
 
 pub fn is_safe_in_path(ch: char) -> bool {
     ch.is_ascii_alphanumeric() || "_.$-".contains(ch)
 }
 
-/// A folder name that is new, and in which nothing of a user's text has any meaning.
+/// A new folder name: a random prefix, then `object_id` with its unsafe characters replaced.
 pub fn fresh_folder(object_id: &str) -> String {
     let safe = object_id.chars().map(|ch| if is_safe_in_path(ch) { ch } else { '_' });
     let mut folder = format!("{:08x}_", rand::random::<u32>());
-    folder.extend(safe.take(LONGEST_FOLDER - folder.len()));
-    // With this ending it would be listed as a table of its own.
+    folder.extend(safe.take(MAX_FOLDER_BYTES - folder.len()));
+    // A folder that ends in `.lance` would also be listed as a V1 table.
     if let Some(stem) = folder.strip_suffix(".lance") {
         folder = format!("{stem}_lance");
     }
     folder
 }
 
-pub const SUFFIX: &str = ".lance";
+pub const V1_SUFFIX: &str = ".lance";
 
-/// A file name takes 255 bytes on most file systems.
-pub const LONGEST_NAME: usize = 255 - SUFFIX.len();
+/// Most file systems limit a file name to 255 bytes.
+pub const MAX_V1_NAME_BYTES: usize = 255 - V1_SUFFIX.len();
 
+/// The name of the V1 table that `folder` would hold, if it has the form `<name>.lance`.
 pub fn v1_name(folder: &str) -> Option<&str> {
-    folder.strip_suffix(SUFFIX).filter(|name| !name.is_empty() && !name.contains(['/', '$']))
+    folder.strip_suffix(V1_SUFFIX).filter(|name| !name.is_empty() && !name.contains(['/', '$']))
 }
 
-/// The folder by which a stock client would look for this table, if it is safe to use.
+/// `<name>.lance`, where stock clients look for a root table. `None` if `id` is not in the root, or
+/// its name is not safe in a path.
 pub fn v1_folder(id: &Id) -> Option<String> {
     let name = id.name();
-    let usable =
-        id.parent().is_empty() && name.len() <= LONGEST_NAME && name.chars().all(is_safe_in_path);
-    usable.then(|| format!("{name}{SUFFIX}"))
+    let usable = id.parent().is_empty()
+        && name.len() <= MAX_V1_NAME_BYTES
+        && name.chars().all(is_safe_in_path);
+    usable.then(|| format!("{name}{V1_SUFFIX}"))
 }
 
+/// Whether `location` has the form that [`fresh_folder`] generates.
 pub fn is_drawn_at_random(location: &str) -> bool {
     let prefix = location.split_once('_').map_or("", |(prefix, _)| prefix);
     prefix.len() == 8
@@ -55,7 +59,7 @@ mod tests {
     fn folder_names_keep_nothing_that_a_path_or_policy_reads() {
         let folder = fresh_folder("a$../*?'\" é");
         assert_eq!(folder.split_at(8).1, "_a$..______".to_owned() + "_");
-        assert_eq!(fresh_folder(&"é".repeat(500)).len(), LONGEST_FOLDER);
+        assert_eq!(fresh_folder(&"é".repeat(500)).len(), MAX_FOLDER_BYTES);
         assert_eq!(v1_name(&fresh_folder("a$t.lance")), None);
     }
 }

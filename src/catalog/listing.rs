@@ -1,4 +1,6 @@
-//! Lists of namespaces and tables. Each shows only what the caller may open or must pass through.
+//! Lists namespaces and tables.
+//!
+//! A list shows only what the caller may open, and the namespaces on the path to its grants.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,15 +23,17 @@ use crate::partition::{Layout, Selection, Selector};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
-/// A table in a list. Its location is worked out only if the list must look at its files.
-struct Listed {
+/// A table in a list. Its location is resolved against `base` only if the list must check whether
+/// it has been written.
+struct ListedTable {
     name: String,
     row: Entry,
     base: Location,
 }
 
-/// A table's place in the order of ListAllTables: the granted namespace that it was reached from
-/// (none for V1 folders), its row of the root manifest, and its selector if it is a partition.
+/// A table's sort key in ListAllTables, which is also the page token: the granted namespace that it
+/// lies under (`None` for a V1 table), the id of its entry in the root manifest, and its full id if
+/// it is a partition.
 type Position = (Option<String>, String, String);
 
 pub async fn list_namespaces(
@@ -45,7 +49,7 @@ pub async fn list_namespaces(
                 .map(|(name, _)| name));
         }
     };
-    let object_id = open_for_listing(id, &root)?;
+    let object_id = existing_object_id(id, &root)?;
     let visible = |row: &&Entry| scope.can_browse(&segments_of(row.id()));
     let rows = root.children(&object_id, Kind::Namespace, paging.after()).filter(visible);
     Ok(paging.cut(rows.map(|row| row.name().to_owned()), String::clone))
@@ -63,12 +67,15 @@ pub async fn list_tables(
         Resolved::Partitioned(mounted) => {
             let page = browse(catalog, scope, id, &mounted, Kind::Table, paging)?;
             let base = mounted.view.manifest.root();
-            let page =
-                page.map(|(name, handle)| Listed { name, row: handle.entry, base: base.clone() });
+            let page = page.map(|(name, handle)| ListedTable {
+                name,
+                row: handle.entry,
+                base: base.clone(),
+            });
             return page_names(catalog, page, include_declared).await;
         }
     };
-    let object_id = open_for_listing(id, &root)?;
+    let object_id = existing_object_id(id, &root)?;
     let mut rows: Vec<Entry> = Vec::new();
     if scope.role_in(id.segments()).is_some() {
         rows.extend(
@@ -96,23 +103,23 @@ pub async fn list_all_tables(
     let after: Option<Position> =
         paging.after().map(serde_json::from_str).transpose().map_err(|_| bad_token())?;
     let root = catalog.manifest().snapshot().await?;
-    let mut walk =
-        Walk { catalog: catalog, scope, after, wanted: paging.wanted(), found: Vec::new() };
+    let mut all =
+        AllTablesPage { catalog, scope, after, wanted: paging.wanted(), found: Vec::new() };
     if Layout::is_recorded_in(root.metadata()) {
-        walk.partitions(None, "", &catalog.root.view(root)?)?;
+        all.add_partitions(None, "", &catalog.root.view(root)?)?;
     } else {
-        walk.folders(&root).await?;
-        for start in widest_namespaces(scope) {
-            walk.below(&root, start).await?;
+        all.add_v1_tables(&root).await?;
+        for start in outermost_grants(scope) {
+            all.add_descendants(&root, start).await?;
         }
     }
-    let page = paging.cut(walk.found, |(position, _)| serde_json::json!(position).to_string());
+    let page = paging.cut(all.found, |(position, _)| serde_json::json!(position).to_string());
     let names = page_names(catalog, page.map(|(_, table)| table), include_declared).await?;
     Ok(names.map(|id| segments_of(&id)))
 }
 
-fn listed_table(catalog: &Catalog, name: &str, row: &Entry) -> Listed {
-    Listed { name: name.to_owned(), row: row.clone(), base: catalog.storage.root().clone() }
+fn listed_table(catalog: &Catalog, name: &str, row: &Entry) -> ListedTable {
+    ListedTable { name: name.to_owned(), row: row.clone(), base: catalog.storage.root().clone() }
 }
 
 async fn v1_tables_after(
@@ -129,10 +136,11 @@ async fn v1_tables_after(
     Ok(rows.take(count).collect())
 }
 
-/// The names on a page, which comes out short if tables that are only declared are left out.
+/// The names on a page. Without `include_declared`, unwritten tables are left out, so the page may
+/// be shorter than its limit.
 async fn page_names(
     catalog: &Catalog,
-    page: Page<Listed>,
+    page: Page<ListedTable>,
     include_declared: bool,
 ) -> Result<Page<String>> {
     if include_declared {
@@ -144,23 +152,24 @@ async fn page_names(
     Ok(Page { items: written.into_iter().flatten().collect(), token: page.token })
 }
 
-async fn name_if_written(catalog: &Catalog, table: Listed) -> Result<Option<String>> {
+async fn name_if_written(catalog: &Catalog, table: ListedTable) -> Result<Option<String>> {
     let written = match catalog.location_of(&table.base, &table.row) {
         Ok(location) => catalog.datasets.at(&location)?.is_written().await?,
-        // It was registered, not declared, if it lies where this server may not look.
+        // A table at a location that this server may not read was registered, so it has been
+        // written.
         Err(_) => true,
     };
     Ok(written.then_some(table.name))
 }
 
 /// The object id of a plain namespace, which must exist.
-fn open_for_listing(id: &Id, root: &Arc<Snapshot>) -> Result<String> {
+fn existing_object_id(id: &Id, root: &Arc<Snapshot>) -> Result<String> {
     let object_id = id.object_id()?;
     require_namespace(root, id.segments()).map(|()| object_id)
 }
 
-/// The granted namespaces that lie in no other granted one.
-fn widest_namespaces(scope: &Scope) -> BTreeSet<String> {
+/// The granted namespaces that are not inside another granted namespace.
+fn outermost_grants(scope: &Scope) -> BTreeSet<String> {
     let namespaces = scope.key().grants.iter().map(|grant| &grant.namespace);
     let widest = namespaces
         .filter(|path| scope.grants_over(path).all(|over| over.namespace.len() == path.len()));
@@ -168,41 +177,42 @@ fn widest_namespaces(scope: &Scope) -> BTreeSet<String> {
 }
 
 /// Collects one page of ListAllTables.
-struct Walk<'a> {
+struct AllTablesPage<'a> {
     catalog: &'a Catalog,
     scope: &'a Scope,
     after: Option<Position>,
     wanted: usize,
-    found: Vec<(Position, Listed)>,
+    found: Vec<(Position, ListedTable)>,
 }
 
-impl Walk<'_> {
-    async fn folders(&mut self, root: &Snapshot) -> Result<()> {
+impl AllTablesPage<'_> {
+    async fn add_v1_tables(&mut self, root: &Snapshot) -> Result<()> {
         let after = match &self.after {
             Some((Some(_), ..)) => return Ok(()),
             after => after.as_ref().map(|(_, name, _)| name.as_str()),
         };
         if self.scope.role_in(&[]).is_some() {
-            for row in v1_tables_after(&self.catalog, root, after, self.wanted).await? {
+            for row in v1_tables_after(self.catalog, root, after, self.wanted).await? {
                 self.found.push((
                     (None, row.id().into(), String::new()),
-                    listed_table(&self.catalog, row.id(), &row),
+                    listed_table(self.catalog, row.id(), &row),
                 ));
             }
         }
         Ok(())
     }
 
-    async fn below(&mut self, root: &Snapshot, start: String) -> Result<()> {
+    async fn add_descendants(&mut self, root: &Snapshot, start: String) -> Result<()> {
         let resume = match &self.after {
             Some((Some(reached), ..)) if *reached > start => return Ok(()),
             Some((Some(reached), row, _)) if *reached == start => row.clone(),
             _ => start.clone(),
         };
-        // The row to resume at comes again if it is a mount, which may have more partitions.
-        let again = root.get(&resume).filter(|row| row.kind() == Kind::Namespace);
+        // The entry that the last page ended on is visited again if it is a namespace, because a
+        // partitioned one may have more partitions to list.
+        let resumed_namespace = root.get(&resume).filter(|row| row.kind() == Kind::Namespace);
         let rest = root.descendants(&start, Some(resume.as_str()).filter(|row| *row != start));
-        for row in again.into_iter().chain(rest) {
+        for row in resumed_namespace.into_iter().chain(rest) {
             if self.found.len() >= self.wanted {
                 break;
             }
@@ -212,25 +222,25 @@ impl Walk<'_> {
                 && self.scope.role_in(&segments_of(parent)).is_some()
             {
                 let position = (Some(start.clone()), row.id().into(), String::new());
-                self.found.push((position, listed_table(&self.catalog, row.id(), row)));
+                self.found.push((position, listed_table(self.catalog, row.id(), row)));
             } else if let Some(folder) =
                 row.property(MOUNT_KEY).filter(|_| row.kind() == Kind::Namespace)
             {
-                self.partitions(Some(&start), row.id(), &self.catalog.view_of(&folder).await?)?;
+                self.add_partitions(Some(&start), row.id(), &self.catalog.view_of(&folder).await?)?;
             }
             tokio::task::consume_budget().await;
         }
         Ok(())
     }
 
-    fn partitions(
+    fn add_partitions(
         &mut self,
         start: Option<&String>,
         namespace: &str,
         view: &NamespaceView,
     ) -> Result<()> {
         let path = segments_of(namespace);
-        let grants = grants_on(&self.catalog, self.scope, &path, &view.layout, Role::Reader);
+        let grants = grants_on(self.catalog, self.scope, &path, &view.layout, Role::Reader);
         let Some(selection) = Selection::new(Selector::default(), grants) else {
             return Ok(());
         };
@@ -243,7 +253,7 @@ impl Walk<'_> {
                 let position = (start.cloned(), namespace.to_owned(), name.clone());
                 found.push((
                     position,
-                    Listed {
+                    ListedTable {
                         name,
                         row: partition.entry.clone(),
                         base: view.manifest.root().clone(),

@@ -1,4 +1,4 @@
-//! Where tables live: the folders that Pennon names, and the checks on those that callers name.
+//! Checks the table locations that callers choose.
 //!
 //! No table's location equals, contains or lies in another's. Vending and dropping rely on that.
 
@@ -12,8 +12,9 @@ use crate::id::Id;
 use crate::manifest::{Entry, MANIFEST_DIR, Snapshot};
 use crate::storage::Location;
 
-/// Checks a location that the caller chose for table `id`, in all but the root manifest's
-/// rows, which [`Claim::check`] compares it with inside the commit.
+/// Checks that a location which the caller chose for table `id` overlaps no reserved folder,
+/// tombstone, partitioned namespace or V1 table. The commit must still call [`Claim::check`], which
+/// compares it with the root manifest's entries.
 pub async fn claim_location(
     catalog: &Catalog,
     scope: &Scope,
@@ -57,7 +58,7 @@ pub async fn claim_location(
     Ok(claim)
 }
 
-/// Whether a table is at `location` now. The gateway serves no other prefix.
+/// Whether a table or a partition is at `location` now. The gateway serves no other prefix.
 pub async fn is_live(catalog: &Catalog, location: &Location) -> Result<bool> {
     let root = catalog.manifest().snapshot().await?;
     let claim = Claim::new(catalog.stored_text(location), location);
@@ -75,9 +76,11 @@ pub async fn is_live(catalog: &Catalog, location: &Location) -> Result<bool> {
     Ok(is_mounted(&root, folder, &inner) && inner.table_at(partition).is_some())
 }
 
-/// A location, in each of the ways that a manifest may spell it.
+/// A location that a table wants, in every spelling that a manifest may have for it: relative, URI
+/// and local path.
 #[derive(Debug, Clone)]
 pub struct Claim {
+    /// The spelling to write into the root manifest.
     pub stored: String,
     spellings: Vec<String>,
 }
@@ -100,6 +103,7 @@ impl Claim {
         })
     }
 
+    /// Refuses the location if it overlaps a table of `manifest`.
     pub fn check(&self, manifest: &Snapshot) -> Result<()> {
         self.overlap(manifest).map_or(Ok(()), |other| {
             Err(Error::invalid(format!(

@@ -1,7 +1,9 @@
-//! Turning a caller and an id into an authorized target; the life of namespaces and tables.
+//! Names: resolves an id to a [`Target`], and creates, lists, renames and drops namespaces and
+//! tables.
 //!
-//! Every public method takes a [`Scope`](crate::auth::Scope) and checks it before it reveals or
-//! changes anything. A dataset is reached only through a [`Target`].
+//! A function that serves a request takes either the caller's [`Scope`](crate::auth::Scope), which
+//! it checks before it reveals or changes anything, or a [`Target`], which has passed that check.
+//! Handlers reach a dataset only through a [`Target`].
 
 mod adoption;
 mod browse;
@@ -68,7 +70,7 @@ use crate::manifest::{Entry, MANIFEST_DIR, Manifest, ManifestOptions};
 use crate::partition::FilterText;
 use crate::storage::{Location, Storage};
 
-const CHECKED_VERSIONS: u64 = 65_536;
+const MAX_CACHED_EMPTY_CHECKS: u64 = 65_536;
 
 /// What to do when the thing to be created exists.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,8 +80,10 @@ pub enum CreateMode {
     Overwrite,
 }
 
+/// The state that all requests to one root share.
 pub struct Catalog {
     pub storage: Storage,
+    /// The root's own manifest.
     pub root: Arc<Mount>,
     pub mounts: Mounts,
     v1_cache: V1Cache,
@@ -88,8 +92,9 @@ pub struct Catalog {
     pub limits: Limits,
     pub read_only: bool,
     pub written: WrittenPartitions,
-    /// Whether a version of a partition, known by its time, has no row that passes a filter.
-    without_rows: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
+    /// Caches whether a filter matches no row of a partition. The key is the partition's location,
+    /// the timestamp of its version, and the filter.
+    empty_checks: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
 }
 
 impl Catalog {
@@ -110,7 +115,7 @@ impl Catalog {
             limits,
             read_only: options.read_only,
             written: WrittenPartitions::default(),
-            without_rows: moka::future::Cache::new(CHECKED_VERSIONS),
+            empty_checks: moka::future::Cache::new(MAX_CACHED_EMPTY_CHECKS),
         })
     }
 
@@ -123,7 +128,8 @@ impl Catalog {
         self.manifest().latest().await.map(drop)
     }
 
-    /// The location of a table row in the manifest at `base`.
+    /// Resolves the location of a table's entry. `base` is the folder of the manifest that holds
+    /// it.
     pub fn location_of(&self, base: &Location, entry: &Entry) -> Result<Location> {
         let located = self.storage.locate(base, entry.location().unwrap_or_default());
         located.ok().filter(|location| !self.is_reserved(location)).ok_or_else(|| {
@@ -151,6 +157,7 @@ impl Catalog {
         relative.map_or_else(|| location.uri(), str::to_owned)
     }
 
+    /// The current state of the partitioned namespace in `folder`.
     pub async fn view_of(&self, folder: &str) -> Result<NamespaceView> {
         let mount = self.mounts.at(folder)?;
         mount.view(mount.manifest.snapshot().await?)

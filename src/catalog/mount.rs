@@ -1,4 +1,7 @@
-//! The manifests of partitioned namespaces, each a directory catalog of its own.
+//! Mounts: the open manifests of partitioned namespaces.
+//!
+//! A partitioned namespace is a directory catalog of its own, in a folder of the root. One entry of
+//! the root manifest names that folder, and so "mounts" it.
 
 use std::sync::Arc;
 
@@ -11,22 +14,23 @@ use crate::manifest::{Manifest, ManifestOptions, Snapshot};
 use crate::partition::Layout;
 use crate::storage::Location;
 
-const OPEN_MOUNTS: u64 = 1024;
+const MAX_OPEN_MOUNTS: u64 = 1024;
 
 pub struct Mount {
     pub manifest: Manifest,
-    parsed: ArcSwapOption<Parsed>,
-    /// Held by whoever runs the namespace's task in this process.
+    cached: ArcSwapOption<CachedLayout>,
+    /// Held while this process runs the namespace's schema change, repartition or erasure.
     pub task_lock: tokio::sync::Mutex<()>,
 }
 
-struct Parsed {
+/// The layout last parsed from the manifest's metadata, which rarely changes between versions.
+struct CachedLayout {
     version: u64,
     metadata: Properties,
     layout: Arc<Layout>,
 }
 
-/// A partitioned namespace at one moment.
+/// A partitioned namespace at one version of its manifest.
 #[derive(Clone)]
 pub struct NamespaceView {
     pub mount: Arc<Mount>,
@@ -39,21 +43,21 @@ impl Mount {
     pub fn new(folder: Location, options: ManifestOptions) -> Result<Self> {
         Ok(Self {
             manifest: Manifest::new(folder, options)?,
-            parsed: ArcSwapOption::empty(),
+            cached: ArcSwapOption::empty(),
             task_lock: tokio::sync::Mutex::default(),
         })
     }
 
     pub fn view(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Result<NamespaceView> {
-        let layout = match self.parsed.load().as_deref() {
-            Some(parsed) if parsed.version == snapshot.version() => parsed.layout.clone(),
+        let layout = match self.cached.load().as_deref() {
+            Some(cached) if cached.version == snapshot.version() => cached.layout.clone(),
             known => {
-                let unchanged = known.filter(|parsed| parsed.metadata == *snapshot.metadata());
+                let unchanged = known.filter(|cached| cached.metadata == *snapshot.metadata());
                 let layout = match unchanged {
-                    Some(parsed) => parsed.layout.clone(),
-                    None => Arc::new(Layout::read(snapshot.metadata()).map_err(damaged)?),
+                    Some(cached) => cached.layout.clone(),
+                    None => Arc::new(Layout::read(snapshot.metadata()).map_err(as_invalid_state)?),
                 };
-                self.parsed.store(Some(Arc::new(Parsed {
+                self.cached.store(Some(Arc::new(CachedLayout {
                     version: snapshot.version(),
                     metadata: snapshot.metadata().clone(),
                     layout: layout.clone(),
@@ -77,8 +81,8 @@ pub fn is_mounted(root: &Snapshot, folder: &str, inner: &Snapshot) -> bool {
     row.and_then(|row| row.property(MOUNT_KEY)).is_some_and(|mount| mount == folder)
 }
 
-/// What would be bad input in a request is bad state when it comes from a manifest.
-fn damaged(error: Error) -> Error {
+/// A layout that does not parse is the manifest's fault, not the request's.
+fn as_invalid_state(error: Error) -> Error {
     match error {
         Error::InvalidInput(fault) => Error::InvalidState(format!(
             "the manifest of this partitioned namespace is unusable: {fault}"
@@ -95,17 +99,17 @@ pub struct Mounts {
 
 impl Mounts {
     pub fn new(root: Location, options: ManifestOptions) -> Self {
-        let open = moka::sync::Cache::new(OPEN_MOUNTS);
+        let open = moka::sync::Cache::new(MAX_OPEN_MOUNTS);
         Self { root, options, open }
     }
 
-    /// The mount in a folder of the root. This reads nothing.
+    /// The mount in a folder of the root. It does not touch storage.
     pub fn at(&self, folder: &str) -> Result<Arc<Mount>> {
         let open = || Mount::new(self.root.join(folder)?, self.options.clone()).map(Arc::new);
         self.open.try_get_with_by_ref(folder, open).map_err(Arc::unwrap_or_clone)
     }
 
-    pub fn forget(&self, folder: &str) {
+    pub fn evict(&self, folder: &str) {
         self.open.invalidate(folder);
     }
 }

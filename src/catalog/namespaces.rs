@@ -1,4 +1,4 @@
-//! Creating, describing and dropping namespaces.
+//! Creates, describes and drops namespaces, plain and partitioned.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub enum DropBehavior {
     Cascade,
 }
 
-/// Gives the properties of the namespace that is there afterwards.
+/// Returns the properties of the new namespace, or of the existing one under `ExistOk`.
 pub async fn create_namespace(
     catalog: &Arc<Catalog>,
     scope: &Scope,
@@ -47,10 +47,12 @@ pub async fn create_namespace(
     }
 
     let mut rows = Vec::new();
-    let (mut mount, mut adoptee) = (None, None);
+    let mut mount = None;
+    let mut adoptee = None;
     if let Some(definition) = definition {
         if let Some(location) = &definition.adopt {
-            // Adopting changes the dataset, so it must not turn out to have been for nothing.
+            // Adopting commits to the dataset, so first rule out the ways in which the create can
+            // fail.
             require_namespace(&root, id.parent())?;
             match root.get(&object_id) {
                 None => {
@@ -75,10 +77,13 @@ pub async fn create_namespace(
     rows.push(Entry::namespace(&object_id).with_properties(&properties));
     let outcome = put_namespace(catalog, id.clone(), mode, rows, adoptee).await;
 
-    // After a storage failure the commit may have landed all the same, so the folder stays.
-    let unused = !matches!(outcome, Ok(true) | Err(Error::Unavailable(_) | Error::Internal(_)));
+    // Delete the new mount's folder only if it is certain that no entry names it.
+    let unused = match &outcome {
+        Ok(created) => !created,
+        Err(error) => !error.is_outcome_unknown(),
+    };
     if let Some(folder) = mount.as_ref().filter(|_| unused) {
-        catalog.mounts.forget(folder);
+        catalog.mounts.evict(folder);
         catalog.storage.root().join(folder)?.delete_all().await?;
     }
     if outcome? && mount.is_none() {
@@ -98,7 +103,8 @@ async fn create_mount(
     if let Some(adoptee) = adoptee {
         adopted = Some((adoptee.fit(&layout).await?, adoptee));
     }
-    let (folder, object_id) = (fresh_folder(object_id), object_id.to_owned());
+    let folder = fresh_folder(object_id);
+    let object_id = object_id.to_owned();
     let mount = catalog.mounts.at(&folder)?;
     let record = mount.manifest.commit(move |edit| {
         edit.set_metadata(MOUNTED_AT_KEY, &object_id);
@@ -109,7 +115,7 @@ async fn create_mount(
     record.await.map(|()| folder)
 }
 
-/// Puts a namespace's rows, and tells whether it did.
+/// Commits a namespace's entries. Returns false if the namespace exists and `mode` is `ExistOk`.
 async fn put_namespace(
     catalog: &Arc<Catalog>,
     id: Id,
@@ -141,7 +147,7 @@ async fn put_namespace(
     Ok(true)
 }
 
-/// Gives the properties that the namespace had.
+/// Returns the properties that the namespace had.
 pub async fn drop_namespace(
     catalog: &Arc<Catalog>,
     scope: &Scope,
@@ -171,7 +177,8 @@ pub async fn drop_namespace(
     Ok(rows.first().map(Entry::properties).unwrap_or_default())
 }
 
-/// The root, once it is clear that the caller administers `id` and that it is no selector.
+/// Checks that the caller administers `id` and that it is not inside a partitioned namespace.
+/// Returns the root manifest's snapshot.
 async fn root_for_namespace_change(
     catalog: &Catalog,
     scope: &Scope,
@@ -204,7 +211,8 @@ pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Re
     };
     let selection =
         authorize_selector(catalog, scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
-    let (view, (namespace, rest)) = (&mounted.view, mounted.split(id));
+    let view = &mounted.view;
+    let (namespace, rest) = mounted.split(id);
     if rest.is_empty() && id.selector().0.is_empty() {
         let row = catalog
             .manifest()
@@ -212,11 +220,12 @@ pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Re
             .and_then(|root| root.get(&namespace.join(DELIMITER)).map(Entry::properties));
         let mut properties = row.unwrap_or_default();
         properties.extend(view.snapshot.metadata().clone());
-        // A pending task can name another tenant.
+        // Hide the server's own keys: the record of a running task can name another tenant.
         properties.retain(|key, _| key == MOUNT_KEY || !key.starts_with(RESERVED_PREFIX));
         return Ok(properties);
     }
-    let (asked, spec) = (selection.asked(), selection.spec(&view.layout)?);
+    let asked = selection.asked();
+    let spec = selection.spec(&view.layout)?;
     if asked.is_empty() {
         return Ok(Properties::from([("partition_spec".into(), spec.to_json()?)]));
     }
@@ -224,7 +233,8 @@ pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Re
     let partition = found.first().ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
     let open = asked.open_levels(partition.spec);
     let levels = partition.spec.fields.iter().zip(&partition.values).enumerate();
-    // A stored id shows its own level alone, as the partitioning spec has it.
+    // An id in the manifest's own form shows only the value of its last level, as Lance's
+    // partitioning spec requires. A selector shows every value that it fixes.
     let shown = |level: &usize| {
         if tree::is_stored_id(rest) { level + 2 == rest.len() } else { !open.contains(level) }
     };
@@ -237,7 +247,7 @@ pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Re
     Ok(properties)
 }
 
-/// The row of a namespace, then all rows below it.
+/// The entry of a namespace, followed by those of its descendants.
 fn subtree(root: &Snapshot, object_id: &str) -> Option<Vec<Entry>> {
     let row = root.get(object_id).filter(|row| row.kind() == Kind::Namespace)?;
     Some(std::iter::once(row).chain(root.descendants(object_id, None)).cloned().collect())

@@ -1,4 +1,4 @@
-//! The life of a partition: created exactly once under any race.
+//! Creates partitions. Requests that race to create the same partition all get the same entry.
 
 use datafusion::scalar::ScalarValue;
 
@@ -14,10 +14,10 @@ use crate::limits::{Limits, within};
 use crate::manifest::{Entry, Snapshot};
 use crate::partition::{Layout, tree};
 
-/// The values of a partition of the newest spec, and the row that it gets if it is new.
+/// A partition's values under the newest spec, and the entry that it gets unless it exists already.
 pub type Proposal = (Vec<ScalarValue>, Entry);
 
-/// A row for a partition that the view lacks, at a folder that nothing else uses.
+/// Builds the entry of a new partition, with a new folder. Nothing is committed.
 pub fn propose_partition(
     catalog: &Catalog,
     view: &NamespaceView,
@@ -32,14 +32,15 @@ pub fn propose_partition(
     Ok(leaf.with_location(&folder))
 }
 
-/// Creates partitions in one commit. Gives the row of each: the proposed one, or that of a
-/// request that came first.
+/// Creates partitions in one commit. Returns the entry of each: the proposed one, or the existing
+/// one if another request created the partition first.
 pub async fn create_partitions(
     catalog: &Catalog,
     view: &NamespaceView,
     proposals: Vec<Proposal>,
 ) -> Result<Vec<Entry>> {
-    let (layout, limits) = (view.layout.clone(), catalog.limits);
+    let layout = view.layout.clone();
+    let limits = catalog.limits;
     let create = view.manifest.commit(move |edit| {
         let mut rows = Vec::new();
         for (values, proposed) in &proposals {
@@ -51,8 +52,8 @@ pub async fn create_partitions(
         require_room(edit, &layout, &limits).map(|()| rows)
     });
     let outcome = create.await;
-    // A drop deletes the version that closed the manifest, and a slow commit can then take
-    // its number. The namespace's row has gone by that time.
+    // Dropping the namespace deletes the version that closed its manifest, so a slow commit can
+    // succeed in that version's slot. The root no longer mounts the namespace by then, so check it.
     let folder = view.manifest.root().relative_to(catalog.storage.root());
     if let Some(folder) = folder.filter(|folder| !folder.is_empty())
         && let Some(namespace) = view.snapshot.metadata().get(MOUNTED_AT_KEY)
@@ -63,10 +64,12 @@ pub async fn create_partitions(
     outcome
 }
 
-/// Stops partitions from being created, unless there are some. This is what makes a drop with
-/// `Restrict` safe, since the namespace's row and its partitions are in different manifests.
+/// Closes an empty namespace to new partitions, or fails if it has any. A drop with `Restrict`
+/// needs this, because the namespace's entry and its partitions are in different manifests and no
+/// single commit can check both.
 pub async fn close_if_empty(catalog: &Catalog, folder: &str, object_id: &str) -> Result<()> {
-    let (mount, object_id) = (catalog.mounts.at(folder)?, object_id.to_owned());
+    let mount = catalog.mounts.at(folder)?;
+    let object_id = object_id.to_owned();
     let close = mount.manifest.commit(move |edit| {
         if tree::count(edit) > 0 {
             return Err(Error::NamespaceNotEmpty(object_id.clone()));
@@ -77,7 +80,8 @@ pub async fn close_if_empty(catalog: &Catalog, folder: &str, object_id: &str) ->
     close.await
 }
 
-/// Refuses a commit that added partitions under `layout`, if the namespace cannot take them.
+/// Refuses a commit that added partitions if the namespace is being dropped, no longer has
+/// `layout`, or is over `--max-partitions`.
 pub fn require_room(edited: &Snapshot, layout: &Layout, limits: &Limits) -> Result<()> {
     if edited.metadata().contains_key(CLOSED_KEY) || edited.metadata().is_empty() {
         return Err(Error::conflict(
@@ -95,6 +99,7 @@ pub fn require_room(edited: &Snapshot, layout: &Layout, limits: &Limits) -> Resu
     )
 }
 
+/// DeclareTable on a full selector: creates the partition's entry, for the client to write to.
 pub async fn declare_partition(target: &Target, properties: &Properties) -> Result<TableHandle> {
     let partitioned = target.for_writing()?;
     let values = partitioned.full(&target.id, target.role)?;

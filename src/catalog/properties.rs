@@ -7,14 +7,14 @@ use crate::format::RESERVED_PREFIX;
 use crate::manifest::Entry;
 
 /// Every replica keeps every row's properties in memory.
-const LARGEST_PROPERTIES: usize = 64 << 10;
+const MAX_PROPERTIES_BYTES: usize = 64 << 10;
 
 pub type Properties = HashMap<String, String>;
 
-/// Refuses large properties, and those through which Pennon itself marks rows.
+/// Refuses properties that are too large or have a reserved key.
 pub fn check_properties(properties: &Properties) -> Result<()> {
     if properties.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
-        > LARGEST_PROPERTIES
+        > MAX_PROPERTIES_BYTES
     {
         return Err(Error::invalid(
             "properties may take up to 64 KiB; keep larger values in the table",
@@ -28,7 +28,8 @@ pub fn check_properties(properties: &Properties) -> Result<()> {
     }
 }
 
-/// A table's properties without Pennon's own, such as a view's query and its maker's grants.
+/// The properties that callers see. The reserved ones hold such things as the grants of a view's
+/// creator.
 pub fn shown_properties(row: &Entry) -> Properties {
     let mut properties = row.properties();
     properties.retain(|key, _| !key.starts_with(RESERVED_PREFIX));

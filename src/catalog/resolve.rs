@@ -1,4 +1,4 @@
-//! Where an id leads: to a row of the root manifest, or into a partitioned namespace.
+//! Resolves an id to the root manifest or to a partitioned namespace, and authorizes its selector.
 
 use std::sync::Arc;
 
@@ -11,18 +11,22 @@ use crate::id::{DELIMITER, Id};
 use crate::manifest::{Kind, Snapshot};
 use crate::partition::{Layout, Selection, Selector, tree};
 
+/// Which manifest an id belongs to.
 pub enum Resolved {
+    /// The root manifest. The id need not exist in it.
     Plain(Arc<Snapshot>),
     Partitioned(Mounted),
 }
 
+/// The partitioned namespace that an id names or lies in.
 pub struct Mounted {
     pub view: NamespaceView,
     /// How many segments of the id name the namespace. The rest are a selector.
     pub depth: usize,
 }
 
-/// Finds an id's place. The caller has some grant near it, and must still be checked.
+/// Finds the manifest that `id` belongs to. This checks only that some grant lies above or below
+/// `id`, so the caller must still check `role`.
 pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -> Result<Resolved> {
     let path = id.segments();
     if !scope.can_browse(path) {
@@ -33,9 +37,9 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
             "this server was started with --read-only; send changes to another".into(),
         ));
     }
-    // Probing the likely mount along with the root saves a round trip to storage.
-    let likely = catalog.manifest().cached().and_then(|root| mount_on(&root, path));
-    let (root, probed) = match likely {
+    // Reading the mount that the cached root names, along with the root, saves a round trip.
+    let cached_mount = catalog.manifest().cached().and_then(|root| find_mount(&root, path));
+    let (root, probed) = match cached_mount {
         None => (catalog.manifest().snapshot().await?, None),
         Some((_, folder)) => {
             let mount = catalog.mounts.at(&folder)?;
@@ -48,7 +52,7 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
         let view = catalog.root.view(root)?;
         return Ok(Resolved::Partitioned(Mounted { view, depth: 0 }));
     }
-    let Some((depth, folder)) = mount_on(&root, path) else {
+    let Some((depth, folder)) = find_mount(&root, path) else {
         return Ok(Resolved::Plain(root));
     };
     let view = match probed {
@@ -57,9 +61,9 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
         }
         _ => catalog.view_of(&folder).await,
     };
-    // What looks like damage can be a drop that is deleting the folder right now.
+    // The manifest may be unreadable only because a drop is deleting its folder right now.
     if matches!(view, Err(Error::InvalidState(_)))
-        && mount_on(&*catalog.manifest().latest().await?, path) != Some((depth, folder))
+        && find_mount(&*catalog.manifest().latest().await?, path) != Some((depth, folder))
     {
         let namespace = path.get(..depth).unwrap_or(path);
         return Err(Error::NamespaceNotFound(namespace.join(DELIMITER)));
@@ -67,8 +71,8 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
     Ok(Resolved::Partitioned(Mounted { view: view?, depth }))
 }
 
-/// What the id selects within the caller's grants of at least `role`. `missing` makes the
-/// error for a stored id that has no row.
+/// The rows that `id` selects within the caller's grants of at least `role`. `missing` makes the
+/// error for an id in the manifest's own form that has no entry.
 pub fn authorize_selector(
     catalog: &Catalog,
     scope: &Scope,
@@ -96,8 +100,8 @@ pub fn authorize_selector(
     Selection::new(asked, grants).ok_or_else(|| denied(role, id))
 }
 
-/// The caller's grants on a partitioned namespace. One whose selector does not fit the
-/// namespace grants nothing there.
+/// The caller's grants of at least `role` on a partitioned namespace. A grant whose selector does
+/// not fit `layout` is left out.
 pub fn grants_on(
     catalog: &Catalog,
     scope: &Scope,
@@ -144,7 +148,7 @@ impl Mounted {
 }
 
 /// The depth and folder of the partitioned namespace that a path reaches, if it reaches one.
-fn mount_on(root: &Snapshot, path: &[String]) -> Option<(usize, String)> {
+fn find_mount(root: &Snapshot, path: &[String]) -> Option<(usize, String)> {
     let mut id = String::new();
     for (name, depth) in path.iter().take_while(|name| !name.contains(DELIMITER)).zip(1..) {
         id.push_str(name);
@@ -157,7 +161,7 @@ fn mount_on(root: &Snapshot, path: &[String]) -> Option<(usize, String)> {
     None
 }
 
-/// Checks that a namespace exists and can hold rows of the root manifest.
+/// Checks that a namespace exists and is not partitioned.
 pub fn require_namespace(root: &Snapshot, path: &[String]) -> Result<()> {
     if path.is_empty() {
         return Ok(());
@@ -174,5 +178,5 @@ pub fn require_namespace(root: &Snapshot, path: &[String]) -> Result<()> {
 
 /// Whether a path is, or lies in, a partitioned namespace.
 pub fn is_partitioned(root: &Snapshot, path: &[String]) -> bool {
-    Layout::is_recorded_in(root.metadata()) || mount_on(root, path).is_some()
+    Layout::is_recorded_in(root.metadata()) || find_mount(root, path).is_some()
 }

@@ -1,4 +1,4 @@
-//! The life of a table's row: declare, register, rename, deregister and drop.
+//! Declares, registers, renames and deregisters tables. None of these moves or deletes data.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use crate::id::Id;
 use crate::manifest::{Entry, Kind, Manifest, Snapshot};
 use crate::storage::Location;
 
-/// What is left to say of a table that is gone.
+/// What the reply reports about a table that was dropped or deregistered.
 #[derive(Default)]
 pub struct Removed {
     pub location: Option<Location>,
@@ -51,26 +51,26 @@ pub async fn declare_table(
     let role = scope.require(Role::Writer, id.parent(), &id)?;
     catalog.limits.check_name(id.name())?;
     let object_id = id.object_id()?;
-    let named = match location {
+    let v1_folder_name = match location {
         Some(_) => None,
         None => unused_v1_folder(catalog, &id).await?,
     };
-    // An unused folder holds no V1 table, and the commit looks at the rows.
-    if named.is_none() && find_table(catalog, &root, &id).await?.is_some() {
+    // An unused folder rules out a V1 table of this name, and the commit checks the entries.
+    if v1_folder_name.is_none() && find_table(catalog, &root, &id).await?.is_some() {
         return Err(Error::TableExists(object_id));
     }
     let row = Entry::table(&object_id, &fresh_folder(&object_id)).with_properties(&properties);
     let row = match location {
         Some(text) => {
             let claim = claim_location(catalog, scope, &id, text).await?;
-            put_claimed(catalog, id, row, claim, CreateMode::Create).await?
+            put_at_claim(catalog, id, row, claim, CreateMode::Create).await?
         }
-        None => add_table(catalog, &id, row, named).await?,
+        None => add_table(catalog, &id, row, v1_folder_name).await?,
     };
     plain_handle(catalog, row, role)
 }
 
-/// For a root table, `<name>.lance` if that folder has no files and had none lately.
+/// `<name>.lance` for a root table, if that folder has neither files nor a tombstone.
 pub async fn unused_v1_folder(catalog: &Catalog, id: &Id) -> Result<Option<String>> {
     let Some(folder) = v1_folder(id) else {
         return Ok(None);
@@ -80,28 +80,31 @@ pub async fn unused_v1_folder(catalog: &Catalog, id: &Id) -> Result<Option<Strin
     Ok((!occupied && pending.table_at(&folder).is_none()).then_some(folder))
 }
 
-/// Adds the row of a new table. It goes to the folder `named`, which
-/// [`Catalog::unused_v1_folder`] gave, instead of its own location if no other row has that.
+/// Commits the entry of a new table. If [`unused_v1_folder`] gave a `v1_folder_name` and no other
+/// entry overlaps it, the table goes there instead of to the location in `row`.
 pub async fn add_table(
     catalog: &Catalog,
     id: &Id,
     row: Entry,
-    named: Option<String>,
+    v1_folder_name: Option<String>,
 ) -> Result<Entry> {
-    let (id, drawn) = (id.clone(), row.clone());
+    let id = id.clone();
+    let original = row.clone();
     let add = catalog.manifest().commit(move |root| {
         require_free(root, &id)?;
-        let named = named
+        let v1_folder_name = v1_folder_name
             .as_deref()
             .filter(|folder| root.table_at(folder).or(root.table_below(folder)).is_none());
-        let row = named.map_or_else(|| drawn.clone(), |folder| drawn.clone().with_location(folder));
+        let row = v1_folder_name
+            .map_or_else(|| original.clone(), |folder| original.clone().with_location(folder));
         root.put(row.clone()).map(|()| row)
     });
     let added = add.await?;
     if added.location() == row.location() {
         return Ok(added);
     }
-    // Between the check and the commit, a namesake may have been both created and dropped.
+    // A table of the same name may have been created and dropped since the folder was checked. Gc
+    // would then delete the folder, so fall back to the original location.
     if catalog.tombstones.pending().await?.table_at(added.location().unwrap_or_default()).is_some()
     {
         let moved = catalog.manifest().commit(move |root| {
@@ -114,7 +117,8 @@ pub async fn add_table(
     Ok(added)
 }
 
-async fn put_claimed(
+/// Commits a table's entry at a location that the caller chose.
+async fn put_at_claim(
     catalog: &Catalog,
     id: Id,
     row: Entry,
@@ -156,7 +160,7 @@ pub async fn register_table(
     let old = find_table(catalog, &root, &id).await?;
     let claim = claim_location(catalog, scope, &id, location).await?;
     let row = Entry::table(&id.to_string(), &claim.stored).with_properties(&properties);
-    // Registering a V1 table at its own folder just gives it a row.
+    // Registering a V1 table at its own folder replaces nothing: it only gives the table an entry.
     let old = old.filter(|old| root.get(old.id()).is_some() || old.location() != row.location());
     if old.is_some() && mode != CreateMode::Overwrite {
         return Err(Error::TableExists(id.to_string()));
@@ -170,7 +174,7 @@ pub async fn register_table(
             "there is no Lance dataset at {location:?}; write one first, or declare the table"
         )));
     }
-    let row = put_claimed(catalog, id, row, claim, mode).await?;
+    let row = put_at_claim(catalog, id, row, claim, mode).await?;
     if let Some(old) = old.filter(|old| old.location() != row.location()) {
         hide_folder(catalog, &old).await?;
     }
@@ -186,7 +190,8 @@ pub async fn rename_table(catalog: &Catalog, scope: &Scope, id: &Id, new_id: Id)
     if find_table(catalog, &root, &new_id).await?.is_some() {
         return Err(Error::TableExists(new_id.to_string()));
     }
-    let (has_row, known) = (root.get(old.id()).is_some(), old.clone());
+    let has_row = root.get(old.id()).is_some();
+    let known = old.clone();
     let rename = catalog.manifest().commit(move |root| {
         let current = take_row(root, &known, has_row)?;
         require_free(root, &new_id)?;
@@ -198,13 +203,14 @@ pub async fn rename_table(catalog: &Catalog, scope: &Scope, id: &Id, new_id: Id)
     show_folder(catalog, &renamed, false).await
 }
 
-/// Forgets a table and keeps its files.
+/// Removes a table's entry and keeps its files.
 pub async fn deregister_table(catalog: &Catalog, scope: &Scope, id: &Id) -> Result<Removed> {
     let root = root_for_row_change(catalog, scope, id, "deregistered").await?;
     let old = require_table(catalog, &root, id).await?;
-    let (has_row, known) = (root.get(old.id()).is_some(), old.clone());
+    let has_row = root.get(old.id()).is_some();
+    let known = old.clone();
     require_no_tombstone(catalog, &old).await?;
-    // The marker goes first: without it, a crash after the commit would leave a V1 table.
+    // Hide the folder first, or a crash after the commit would leave it visible as a V1 table.
     hide_folder(catalog, &old).await?;
     let row = catalog.manifest().commit(move |root| take_row(root, &known, has_row)).await?;
     Ok(describe_removed(catalog, &row))
@@ -217,7 +223,8 @@ pub fn describe_removed(catalog: &Catalog, row: &Entry) -> Removed {
     }
 }
 
-/// The root, once it is clear that `id` is a plain table's and the caller administers it.
+/// Checks that `id` is not a partition's and that the caller administers its namespace. Returns the
+/// root manifest's snapshot. `verb` names the change in the error.
 pub async fn root_for_row_change(
     catalog: &Catalog,
     scope: &Scope,
@@ -235,7 +242,7 @@ pub async fn root_for_row_change(
     }
 }
 
-/// Gives a table that already had a row the properties of the request that wrote it.
+/// Replaces the properties of an existing table, unless `properties` is empty.
 pub async fn set_properties(
     manifest: &Manifest,
     mut handle: TableHandle,
@@ -247,7 +254,7 @@ pub async fn set_properties(
     let known = handle.entry.clone();
     let update = manifest.commit(move |edit| {
         let row = match require_unchanged(edit, &known) {
-            Err(Error::TableNotFound(_)) if is_v1(&known) => known.clone(),
+            Err(Error::TableNotFound(_)) if is_in_v1_folder(&known) => known.clone(),
             row => row?.clone(),
         };
         let row = row.with_properties(&properties);
@@ -257,6 +264,6 @@ pub async fn set_properties(
     Ok(handle)
 }
 
-fn is_v1(entry: &Entry) -> bool {
+fn is_in_v1_folder(entry: &Entry) -> bool {
     entry.location().and_then(v1_name) == Some(entry.id())
 }

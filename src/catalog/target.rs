@@ -1,7 +1,7 @@
-//! What a table id resolves to for one caller and role.
+//! [`Target`]: the datasets and rows that a table id resolves to, for one caller and role.
 //!
-//! A plain table is a list of one dataset, and a selector a list of any length. Data operations are
-//! written against that list, and there is no other way to a dataset.
+//! A plain table resolves to one dataset, and a selector to any number of partitions. A handler
+//! gets a `Target` only after its caller was authorized, and has no other way to a dataset.
 
 use std::sync::Arc;
 
@@ -32,11 +32,13 @@ pub struct Target {
 #[derive(Clone)]
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Extent {
-    /// One dataset and all of it, or a partition that does not exist yet.
+    /// Exactly one dataset, with all its rows. `None` is a partition that does not exist yet.
     Whole(Option<TableHandle>),
+    /// Rows of several partitions, or only some rows of one.
     Virtual,
 }
 
+/// The namespace of a partitioned target, and the rows that are selected in it.
 #[derive(Clone)]
 pub struct Partitioned {
     pub view: NamespaceView,
@@ -45,6 +47,7 @@ pub struct Partitioned {
     pub depth: usize,
 }
 
+/// Resolves a table id, and checks that the caller has `role` on it.
 pub async fn resolve_target(
     catalog: &Arc<Catalog>,
     scope: &Scope,
@@ -53,9 +56,9 @@ pub async fn resolve_target(
 ) -> Result<Target> {
     match resolve_id(catalog, scope, &id, role).await? {
         Resolved::Plain(root) => {
-            let held = scope.require(role, id.parent(), &id)?;
+            let granted = scope.require(role, id.parent(), &id)?;
             let entry = require_table(catalog, &root, &id).await?;
-            let extent = Extent::Whole(Some(plain_handle(catalog, entry, held)?));
+            let extent = Extent::Whole(Some(plain_handle(catalog, entry, granted)?));
             Ok(Target { catalog: catalog.clone(), id, role, extent, partitioned: None })
         }
         Resolved::Partitioned(mounted) => {
@@ -72,7 +75,7 @@ pub async fn partitioned_target(
     role: Role,
 ) -> Result<Target> {
     let selection = authorize_selector(catalog, scope, &id, &mounted, role, Error::TableNotFound)?;
-    target_of(
+    build_target(
         catalog,
         id,
         role,
@@ -81,7 +84,9 @@ pub async fn partitioned_target(
     .await
 }
 
-async fn target_of(
+/// A full selector resolves to its one partition, unless a partition of another spec also holds
+/// selected rows. Any other selector is a virtual table.
+async fn build_target(
     catalog: &Arc<Catalog>,
     id: Id,
     role: Role,
@@ -92,18 +97,18 @@ async fn target_of(
         let spec = partitioned.selection.spec(&partitioned.view.layout)?.id;
         let mut handles =
             selected_handles(catalog, &partitioned.view, &partitioned.selection, None)?;
-        let own = handles
+        let exact = handles
             .iter()
             .position(|it| it.partition_of.as_ref().is_some_and(|it| it.spec == spec));
-        let own = own.map(|position| handles.remove(position));
-        if handles.is_empty() || !Box::pin(any_holds_rows(catalog, &handles)).await? {
-            extent = Extent::Whole(own);
+        let exact = exact.map(|position| handles.remove(position));
+        if handles.is_empty() || !Box::pin(any_has_selected_rows(catalog, &handles)).await? {
+            extent = Extent::Whole(exact);
         }
     }
     Ok(Target { catalog: catalog.clone(), id, role, extent, partitioned: Some(partitioned) })
 }
 
-/// Rows of a namespace as a virtual table, for work that the server does on its own account.
+/// A virtual table for the server's own background work. It checks no grant.
 pub fn system_target(catalog: &Arc<Catalog>, view: NamespaceView, selection: Selection) -> Target {
     let partitioned = Some(Partitioned { view, selection, depth: 0 });
     Target {
@@ -115,18 +120,15 @@ pub fn system_target(catalog: &Arc<Catalog>, view: NamespaceView, selection: Sel
     }
 }
 
-/// Each version of a partition is searched once for each selection.
-async fn any_holds_rows(catalog: &Catalog, handles: &[TableHandle]) -> Result<bool> {
+/// Whether any of the partitions has a row that passes its filter. Answers are cached by version.
+async fn any_has_selected_rows(catalog: &Catalog, handles: &[TableHandle]) -> Result<bool> {
     for handle in handles {
-        let Some(masked) = handle.read(&Revision::default()).await? else { continue };
+        let Some(dataset) = handle.read(&Revision::default()).await? else { continue };
         let filter =
             handle.filter.as_ref().zip(handle.layout()).map(|(it, layout)| it.to_text(layout));
-        let key = (
-            handle.location.clone(),
-            masked.dataset.manifest().timestamp_nanos,
-            filter.transpose()?,
-        );
-        let is_empty = catalog.without_rows.try_get_with(key, Box::pin(masked.is_empty())).await;
+        let timestamp = dataset.dataset.manifest().timestamp_nanos;
+        let key = (handle.location.clone(), timestamp, filter.transpose()?);
+        let is_empty = catalog.empty_checks.try_get_with(key, Box::pin(dataset.is_empty())).await;
         if !is_empty.map_err(Arc::unwrap_or_clone)? {
             return Ok(true);
         }
@@ -165,6 +167,7 @@ pub fn partition_handle(
     })
 }
 
+/// The partitions that can hold rows of `selection` which pass `filter`.
 pub fn selected_handles(
     catalog: &Catalog,
     view: &NamespaceView,
@@ -180,6 +183,7 @@ pub fn all_handles(catalog: &Catalog, view: &NamespaceView) -> Result<Vec<TableH
 }
 
 impl Partitioned {
+    /// Whether the selection is exactly one partition, with all its rows.
     fn is_full(&self) -> bool {
         self.selection.spec(&self.view.layout).is_ok_and(|spec| {
             self.selection
@@ -220,7 +224,7 @@ impl Partitioned {
 }
 
 impl Target {
-    /// The dataset, for operations that need exactly one and all of it.
+    /// The target's one dataset. Fails for a virtual table, and says what the selector lacks.
     pub fn whole(&self) -> Result<&TableHandle> {
         if let Extent::Whole(handle) = &self.extent {
             return handle.as_ref().ok_or_else(|| Error::TableNotFound(self.id.to_string()));
@@ -240,14 +244,14 @@ impl Target {
         matches!(self.extent, Extent::Virtual)
     }
 
-    /// The same rows under the same layout, with the partitions and pins of now.
+    /// Resolves the same selection against the namespace's latest manifest, keeping the layout.
     pub async fn refreshed(&self) -> Result<Self> {
         let mut partitioned = self.partitioned()?.clone();
         partitioned.view.snapshot = partitioned.view.manifest.latest().await?;
-        target_of(&self.catalog, self.id.clone(), self.role, partitioned).await
+        build_target(&self.catalog, self.id.clone(), self.role, partitioned).await
     }
 
-    /// The same rows as a virtual table, in whichever spec they lie.
+    /// The same selection as a virtual table over the partitions of every spec.
     #[must_use]
     pub fn across_specs(&self) -> Self {
         let widen = |it: Partitioned| Partitioned { selection: it.selection.across_specs(), ..it };
@@ -275,7 +279,8 @@ impl Target {
         })
     }
 
-    /// The namespace, for a change that reaches all of it.
+    /// Checks that the target is a whole partitioned namespace, with no selector in its id or its
+    /// grant. `what` starts the error, as in "a spec holds".
     pub fn entire(&self, what: &str) -> Result<&Partitioned> {
         let partitioned = self.partitioned()?;
         if partitioned.selection.takes_everything() && partitioned.selection.asked().spec.is_none()
@@ -302,7 +307,8 @@ impl Target {
         selected_handles(&self.catalog, view, selection, filter)
     }
 
-    /// The datasets, for an operation that cannot keep to some of their rows.
+    /// The target's datasets, for an operation that affects every row of each. Fails if the
+    /// selector or the grants cover only part of one.
     pub fn whole_handles(&self) -> Result<Vec<TableHandle>> {
         if !self.is_virtual() {
             return Ok(vec![self.whole()?.clone()]);
@@ -337,12 +343,13 @@ impl Target {
         Ok(())
     }
 
-    /// What a virtual table gives for its version. The manifest's would show how busy others are.
+    /// The version that a virtual table reports: the id of the newest spec. The manifest's version
+    /// would reveal other tenants' activity.
     pub fn nominal_version(&self) -> u64 {
         self.layout().map_or(0, |layout| layout.newest.id.into())
     }
 
-    /// The partitioned side of a target that is about to be written.
+    /// Checks that new rows can be written here, which rules out an id that names an older spec.
     pub fn for_writing(&self) -> Result<&Partitioned> {
         let partitioned = self.partitioned()?;
         let layout = &partitioned.view.layout;
@@ -355,7 +362,7 @@ impl Target {
         Ok(partitioned)
     }
 
-    /// The part for a row of the newest spec.
+    /// The handle of a partition of the newest spec, from its values and its manifest entry.
     pub fn handle_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<TableHandle> {
         let Partitioned { view, selection, .. } = self.for_writing()?;
         let spec = &view.layout.newest;

@@ -1,8 +1,9 @@
-//! The record of folders that await deletion, kept in a manifest under `_pennon/`.
+//! Tombstones: the folders that await deletion, kept in a manifest under `_pennon/`.
 //!
-//! A folder is recorded before its table's row is removed, so a crash in between leaves a record to
-//! discard or to finish, and never files that nothing knows of. The record outlasts the credentials
-//! vended for the folder: until then the name is not used again, and then it is swept once more.
+//! A folder gets its tombstone before its table's entry is removed. A crash in between leaves a
+//! tombstone for gc to discard or to finish, and never files that nothing refers to. The tombstone
+//! outlives the credentials vended for the folder. Until they expire the folder's name is not
+//! reused, and then gc empties the folder once more.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,26 +18,26 @@ use crate::format::TOMBSTONES_DIR;
 use crate::manifest::{Entry, Manifest, ManifestOptions, Snapshot};
 use crate::storage::Storage;
 
-/// The time that a drop, or a write that was under way during it, is given to finish.
+/// How long gc waits for a drop, or for a write that raced with it, to finish.
 pub const GRACE: Duration = Duration::from_secs(20);
 
-/// How long a client can go on using what DescribeTable gave it.
+/// How long the credentials that DescribeTable vends stay valid.
 #[derive(Debug, Clone, Copy)]
 pub enum CredentialLife {
     /// Nothing is vended.
     None,
-    /// Until this long after, but never on a folder that holds no table.
+    /// They expire after this time, and stop working while their folder holds no table.
     WhileTableLives(Duration),
-    /// Until this long after, come what may.
+    /// They expire after this time, and cannot be revoked.
     Fixed(Duration),
 }
 
 pub struct Tombstones {
-    records: Manifest,
+    manifest: Manifest,
     credentials: CredentialLife,
 }
 
-/// One folder, by its location as the root manifest would store it.
+/// A folder that awaits deletion. `location` is spelled as in the root manifest.
 #[derive(Debug, Clone)]
 pub struct Tombstone {
     pub location: String,
@@ -54,7 +55,7 @@ impl Tombstone {
         }
     }
 
-    /// Whether the folder can come to hold a table again, as one with a random name cannot.
+    /// Whether a new table could get this folder. A random name is never used twice.
     pub fn may_be_reused(&self) -> bool {
         !is_drawn_at_random(&self.location)
     }
@@ -64,14 +65,14 @@ fn record_id(location: &str) -> String {
     hex::encode(Sha256::digest(location).iter().take(16).copied().collect::<Vec<_>>())
 }
 
-fn record(location: &str, emptied: bool, due_in: Duration) -> Entry {
+fn new_record(location: &str, emptied: bool, due_in: Duration) -> Entry {
     let due = Utc::now()
         .timestamp_micros()
         .saturating_add(due_in.as_micros().try_into().unwrap_or(i64::MAX));
     let properties = [("due", due.to_string()), ("emptied", emptied.to_string())];
     let properties = HashMap::from(properties.map(|(key, value)| (key.to_owned(), value)));
-    // Each drop has a record of its own, so that one that fails cannot discard that of another.
-    // The `-` sorts it before an emptied record of the same folder, for lookups by location.
+    // Each drop has its own record, so a failed drop cannot discard another's. The `-` sorts it
+    // before an emptied record of the same folder, so a lookup by location finds it first.
     let id =
         if emptied { record_id(location) } else { format!("-{}", uuid::Uuid::new_v4().simple()) };
     Entry::table(&id, location).with_properties(&properties)
@@ -87,36 +88,37 @@ impl Tombstones {
         options: &ManifestOptions,
         credentials: CredentialLife,
     ) -> Result<Self> {
-        let records = Manifest::new(storage.state(TOMBSTONES_DIR), options.clone())?;
-        Ok(Self { records, credentials })
+        let manifest = Manifest::new(storage.state(TOMBSTONES_DIR), options.clone())?;
+        Ok(Self { manifest, credentials })
     }
 
-    /// The records, as table rows at the locations that they hold back.
+    /// All tombstones, each as a table entry at the location of its folder.
     pub async fn pending(&self) -> Result<Arc<Snapshot>> {
-        self.records.latest().await
+        self.manifest.latest().await
     }
 
     pub async fn is_being_emptied(&self, location: &str) -> Result<bool> {
-        let pending = self.records.snapshot().await?;
+        let pending = self.manifest.snapshot().await?;
         Ok(pending.table_at(location).is_some_and(|record| !is_emptied(record)))
     }
 
+    /// Whether `tombstone` has been neither discarded nor replaced since it was read.
     pub async fn still_holds(&self, tombstone: &Tombstone) -> Result<bool> {
         Ok(self.pending().await?.get(tombstone.record.id()) == Some(&tombstone.record))
     }
 
     pub async fn add(&self, locations: impl Iterator<Item = String>) -> Result<Vec<Tombstone>> {
-        let records: Vec<_> = locations.map(|location| record(&location, false, GRACE)).collect();
-        self.apply(
-            records.iter().map(|record| (record.id().into(), Some(record.clone()))).collect(),
-        )
-        .await?;
+        let records: Vec<_> =
+            locations.map(|location| new_record(&location, false, GRACE)).collect();
+        let changes = records.iter().map(|record| (record.id().into(), Some(record.clone())));
+        self.apply(changes.collect()).await?;
         Ok(records.iter().map(Tombstone::read).collect())
     }
 
-    /// Notes that folders are empty, and keeps their records for as long as that may change.
+    /// Marks the folders as emptied. A tombstone is kept for as long as a late write could still
+    /// put files in its folder.
     pub async fn mark_emptied(&self, tombstones: Vec<Tombstone>) -> Result<()> {
-        let hold = |location: &str| match self.credentials {
+        let keep_for = |location: &str| match self.credentials {
             CredentialLife::None | CredentialLife::WhileTableLives(_)
                 if is_drawn_at_random(location) =>
             {
@@ -128,19 +130,19 @@ impl Tombstones {
             }
         };
         let next = |tombstone: &Tombstone| {
-            let emptied =
-                hold(&tombstone.location).map(|hold| record(&tombstone.location, true, hold));
+            let emptied = keep_for(&tombstone.location)
+                .map(|due_in| new_record(&tombstone.location, true, due_in));
             (tombstone.record.id().to_owned(), emptied)
         };
         self.apply(tombstones.iter().map(next).collect()).await
     }
 
-    /// Removes records, but not one that a later drop of the same folder has replaced.
+    /// Removes tombstones, except those that a later drop of the same folder has replaced.
     pub async fn discard(&self, tombstones: Vec<Tombstone>) -> Result<()> {
         if tombstones.is_empty() {
             return Ok(());
         }
-        let commit = self.records.commit(move |edit| {
+        let commit = self.manifest.commit(move |edit| {
             for Tombstone { record, .. } in &tombstones {
                 if edit.get(record.id()) == Some(record) {
                     edit.remove(record.id());
@@ -151,11 +153,12 @@ impl Tombstones {
         commit.await
     }
 
+    /// In one commit, removes the record with each id and puts the one paired with it, if any.
     async fn apply(&self, changes: Vec<(String, Option<Entry>)>) -> Result<()> {
         if changes.is_empty() {
             return Ok(());
         }
-        let commit = self.records.commit(move |edit| {
+        let commit = self.manifest.commit(move |edit| {
             for (id, record) in &changes {
                 edit.remove(id);
                 record.clone().map(|record| edit.put(record)).transpose()?;
@@ -165,14 +168,17 @@ impl Tombstones {
         commit.await
     }
 
+    /// The tombstones whose folders have not been emptied yet. They sort before the others.
     pub async fn unemptied(&self) -> Result<Vec<Tombstone>> {
         let pending = self.pending().await?;
-        let fresh = pending.descendants("", None).take_while(|record| !is_emptied(record));
-        Ok(fresh.map(Tombstone::read).collect())
+        let unemptied = pending.descendants("", None).take_while(|record| !is_emptied(record));
+        Ok(unemptied.map(Tombstone::read).collect())
     }
 
+    /// The tombstones whose waiting time is over.
     pub async fn due(&self) -> Result<Vec<Tombstone>> {
-        let (pending, now) = (self.pending().await?, Utc::now().timestamp_micros());
+        let pending = self.pending().await?;
+        let now = Utc::now().timestamp_micros();
         let due = move || {
             let is_due = |record: &&Entry| {
                 record

@@ -10,6 +10,6 @@ pub struct V1Cache(pub Mutex<Option<Listing>>);
 
 pub struct Listing {
     pub names: Arc<[String]>,
-    /// It answers requests that arrived before this moment.
-    pub good_until: Instant,
+    /// A request that arrived before this instant may use the listing.
+    pub valid_until: Instant,
 }

@@ -1,7 +1,7 @@
-//! V1 tables: folders `<name>.lance` in the root that have no row in the manifest.
+//! V1 tables: folders `<name>.lance` in the root that have no entry in the manifest.
 //!
-//! A row always wins over a folder. Stock clients open root tables by folder alone, so the marker
-//! files that they look for are kept in step with the rows.
+//! An entry takes precedence over a folder. Stock clients open root tables by folder alone, so the
+//! marker files that they look for are kept consistent with the entries.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 
 use super::Catalog;
-use super::folder_names::{LONGEST_NAME, SUFFIX, v1_name};
+use super::folder_names::{MAX_V1_NAME_BYTES, V1_SUFFIX, v1_name};
 use super::v1_cache::Listing;
 use crate::error::Result;
 use crate::id::DELIMITER;
@@ -18,24 +18,28 @@ use crate::manifest::{Entry, Snapshot};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
-const RESERVED: &str = ".lance-reserved";
-const DEREGISTERED: &str = ".lance-deregistered";
+const RESERVED_MARKER: &str = ".lance-reserved";
+const DEREGISTERED_MARKER: &str = ".lance-deregistered";
 
-/// Listing a root takes as long as it has folders. So a listing is reused for this many times as
-/// long as it took: a small root is always current, and a large one costs a fixed share of time.
+/// A listing is reused for this many times as long as it took, so that listing a large root takes a
+/// bounded share of the server's time.
 const REUSE_FACTOR: u32 = 20;
-/// A listing of no more folders than this is never reused.
-const ALWAYS_LIST_UP_TO: usize = 1_000;
+/// A root with at most this many folders is listed again for every request.
+const MAX_UNCACHED_FOLDERS: usize = 1_000;
 
-/// The V1 table of this name, as the row that it would have.
+/// The V1 table of this name, as the entry that it would have in the manifest.
 pub async fn find_v1_table(
     catalog: &Catalog,
     root: &Snapshot,
     name: &str,
 ) -> Result<Option<Entry>> {
-    let folder = format!("{name}{SUFFIX}");
+    let folder = format!("{name}{V1_SUFFIX}");
     let unclaimed = root.get(name).is_none() && root.table_at(&folder).is_none();
-    if !unclaimed || name.len() > LONGEST_NAME || name.contains(DELIMITER) || name.contains('/') {
+    if !unclaimed
+        || name.len() > MAX_V1_NAME_BYTES
+        || name.contains(DELIMITER)
+        || name.contains('/')
+    {
         return Ok(None);
     }
     let Ok(location) = catalog.storage.root().join(&folder) else {
@@ -51,7 +55,7 @@ pub async fn find_v1_table(
 pub async fn list_v1_tables(catalog: &Catalog, root: &Snapshot) -> Result<Arc<[String]>> {
     let arrived = Instant::now();
     let mut listing = catalog.v1_cache.0.lock().await;
-    if let Some(listing) = listing.as_ref().filter(|listing| arrived < listing.good_until) {
+    if let Some(listing) = listing.as_ref().filter(|listing| arrived < listing.valid_until) {
         return Ok(listing.names.clone());
     }
     let began = Instant::now();
@@ -69,9 +73,9 @@ pub async fn list_v1_tables(catalog: &Catalog, root: &Snapshot) -> Result<Arc<[S
         tables.iter().flatten().map(|table| table.id().to_owned()).collect();
     names.sort();
 
-    let reuse = if folders.len() > ALWAYS_LIST_UP_TO { REUSE_FACTOR } else { 0 };
-    let good_until = began + began.elapsed() * reuse;
-    Ok(listing.insert(Listing { names: names.into(), good_until }).names.clone())
+    let reuse = if folders.len() > MAX_UNCACHED_FOLDERS { REUSE_FACTOR } else { 0 };
+    let valid_until = began + began.elapsed() * reuse;
+    Ok(listing.insert(Listing { names: names.into(), valid_until }).names.clone())
 }
 
 /// Makes the next list read the root again, after this server changed a V1 table.
@@ -79,31 +83,32 @@ pub async fn evict_v1_listing(catalog: &Catalog) {
     *catalog.v1_cache.0.lock().await = None;
 }
 
-/// Shows a root table to stock clients, if it is in the folder that they would look in.
+/// Makes a root table visible to stock clients, if its folder is `<name>.lance`.
 pub async fn show_folder(catalog: &Catalog, entry: &Entry, is_new: bool) -> Result<()> {
     let Some(folder) = entry.location().filter(|folder| v1_name(folder) == Some(entry.id())) else {
         return Ok(());
     };
     let location = catalog.storage.root().join(folder)?;
     if !is_new && is_deregistered(&location).await? {
-        location.store().delete(location.child(DEREGISTERED).path()).await?;
+        location.store().delete(location.child(DEREGISTERED_MARKER).path()).await?;
     }
-    location.leave_marker(RESERVED).await
+    location.leave_marker(RESERVED_MARKER).await
 }
 
-/// Keeps a folder from passing for a table once the row that named it is gone or renamed.
+/// Marks a `<name>.lance` folder as deregistered, so that it does not appear as a V1 table once its
+/// entry is removed or renamed.
 pub async fn hide_folder(catalog: &Catalog, entry: &Entry) -> Result<()> {
     let Some(folder) = entry.location().filter(|folder| v1_name(folder).is_some()) else {
         return Ok(());
     };
     let location = catalog.storage.root().join(folder)?;
-    location.store().put(location.child(DEREGISTERED).path(), "".into()).await?;
+    location.store().put(location.child(DEREGISTERED_MARKER).path(), "".into()).await?;
     evict_v1_listing(catalog).await;
     Ok(())
 }
 
 async fn is_deregistered(folder: &Location) -> Result<bool> {
-    match folder.store().head(folder.child(DEREGISTERED).path()).await {
+    match folder.store().head(folder.child(DEREGISTERED_MARKER).path()).await {
         Ok(_) => Ok(true),
         Err(object_store::Error::NotFound { .. }) => Ok(false),
         Err(error) => Err(error.into()),

@@ -1,6 +1,6 @@
-//! A caller's SQL expression, and the computed columns that keep one in their field's metadata.
+//! Column expressions, and the computed columns that store one in their field's metadata.
 //!
-//! The metadata keys are LanceDB's, so that it knows such a column for what it is.
+//! The metadata keys are LanceDB's, so that LanceDB recognizes these columns as computed.
 
 use std::collections::HashMap;
 
@@ -13,11 +13,11 @@ use super::filter::Filter;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 
-/// The key that marks a computed column, and the start of the keys that define it.
+/// The metadata key that marks a computed column. It is also the prefix of the keys below.
 pub const COMPUTED: &str = "computed_column";
-const KIND: &str = "computed_column.kind";
-const EXPRESSION: &str = "computed_column.expression";
-const INPUTS: &str = "computed_column.inputs";
+const KIND_KEY: &str = "computed_column.kind";
+const EXPRESSION_KEY: &str = "computed_column.expression";
+const INPUTS_KEY: &str = "computed_column.inputs";
 
 /// One expression, within the limits of a filter.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
@@ -28,14 +28,14 @@ impl Expression {
         Filter::require(&format!("column {column:?}"), text, limits).map(Self)
     }
 
-    /// The definition of a computed column. Whoever can write the table's files can forge it, so
-    /// it is checked as a request's would be.
+    /// The expression of a computed column, or `None` for any other column. A direct writer can
+    /// forge the metadata, so it is checked like a request's SQL.
     pub fn of(field: &Field, limits: &Limits) -> Result<Option<Self>> {
         if !is_computed(field) {
             return Ok(None);
         }
-        let kind = field.metadata.get(KIND).map(String::as_str);
-        match (kind, field.metadata.get(EXPRESSION)) {
+        let kind = field.metadata.get(KIND_KEY).map(String::as_str);
+        match (kind, field.metadata.get(EXPRESSION_KEY)) {
             (Some("sql"), Some(text)) => Self::parse(&field.name, text, limits).map(Some),
             _ => Err(Error::Unsupported(format!(
                 "column {:?} is computed by a function, and this server runs only SQL",
@@ -55,20 +55,21 @@ impl Expression {
         bound.map_err(|cause| misfit(column, cause))
     }
 
-    /// The field metadata of a column that this expression computes. Its inputs are those of the
-    /// text, which is what is kept, and not only those left once it is simplified.
+    /// The field metadata of a column that this expression computes. It lists every column that the
+    /// stored text names, even one that simplifying the expression would remove.
     pub fn declaration(&self, schema: &SchemaRef) -> Result<HashMap<String, String>> {
         let parsed = Planner::new(schema.clone()).parse_expr(self.text())?;
         let inputs = serde_json::json!(Planner::column_names_in_expr(&parsed));
         Ok(HashMap::from([
             (COMPUTED.into(), "true".into()),
-            (KIND.into(), "sql".into()),
-            (EXPRESSION.into(), self.text().into()),
-            (INPUTS.into(), inputs.to_string()),
+            (KIND_KEY.into(), "sql".into()),
+            (EXPRESSION_KEY.into(), self.text().into()),
+            (INPUTS_KEY.into(), inputs.to_string()),
         ]))
     }
 }
 
+/// The error for an expression that cannot be bound to, or evaluated on, the table.
 pub fn misfit(column: &str, cause: impl Into<Error>) -> Error {
     Error::invalid(format!("the expression of {column:?} does not fit the table: {}", cause.into()))
 }
@@ -79,6 +80,6 @@ pub fn is_computed(field: &Field) -> bool {
 
 /// The paths of the fields that a computed column reads.
 pub fn inputs(field: &Field) -> Vec<String> {
-    let listed = field.metadata.get(INPUTS).filter(|_| is_computed(field));
+    let listed = field.metadata.get(INPUTS_KEY).filter(|_| is_computed(field));
     listed.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }

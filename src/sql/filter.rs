@@ -1,4 +1,4 @@
-//! A caller's SQL, a filter or a value, checked at the edge to be one expression of bounded size.
+//! [`Filter`]: a caller's SQL predicate or value, checked to be one expression of bounded size.
 
 use std::any::TypeId;
 use std::ops::ControlFlow;
@@ -23,13 +23,13 @@ const TOKENS_PER_LEVEL: usize = 8;
 #[serde(transparent)]
 pub struct Filter {
     text: String,
-    /// In place of text, for a filter that the server built.
+    /// Set instead of `text` for a filter that the server built.
     #[serde(skip)]
     pub tree: Option<Expr>,
 }
 
 impl Filter {
-    /// A blank filter is none.
+    /// Checks `text` against the limits. Returns `None` if it is absent or blank.
     pub fn parse(text: Option<&str>, limits: &Limits) -> Result<Option<Self>> {
         let Some(text) = text.filter(|text| !text.trim().is_empty()) else {
             return Ok(None);
@@ -42,20 +42,21 @@ impl Filter {
             within("levels in a filter", depth, limits.max_filter_depth, "--max-filter-depth")
         };
 
-        let tokens = Tokenizer::new(&LanceSql, text).tokenize().map_err(|cause| refuse(&cause))?;
+        let tokens =
+            Tokenizer::new(&LanceDialect, text).tokenize().map_err(|cause| refuse(&cause))?;
         // A long chain parses into a tree so deep that merely dropping it overflows the stack.
         let chain = longest_chain(&tokens);
         check_depth(chain / TOKENS_PER_LEVEL)?;
-        let mut parser = Parser::new(&LanceSql)
+        let mut parser = Parser::new(&LanceDialect)
             .with_recursion_limit(limits.max_filter_depth.saturating_add(2))
             .with_tokens(tokens);
         let parsed =
             parser.parse_expr().and_then(|expr| parser.expect_token(&Token::EOF).map(|_| expr));
         // The parser does not always say that its recursion limit is what stopped it.
         let expr = parsed.or_else(|cause| check_depth(chain).and(Err(refuse(&cause))))?;
-        let mut depth = Depth::default();
+        let mut depth = DepthVisitor::default();
         let _ = expr.visit(&mut depth);
-        check_depth(depth.deepest)?;
+        check_depth(depth.max_depth)?;
         refuse_growth(&expr)?;
         Ok(Some(Self::trusted(text.to_owned())))
     }
@@ -77,7 +78,8 @@ impl Filter {
         Self { text, tree: None }
     }
 
-    /// A filter for queries and staged changes, which has no text for Lance's own changes.
+    /// Wraps an expression that the server built. It has no text, so it cannot be passed to Lance's
+    /// delete, update or merge, which take SQL.
     pub fn of(tree: Expr) -> Self {
         Self { text: String::new(), tree: Some(tree) }
     }
@@ -99,15 +101,19 @@ impl Filter {
 
 /// The most operators between a leaf and the top, which bounds the depth of the parsed tree.
 fn longest_chain(tokens: &[Token]) -> usize {
-    /// Within one pair of brackets: operators of the current item, and the deepest part so far.
+    /// The counts for one pair of brackets, whose items are separated by commas.
     #[derive(Default)]
     struct Group {
+        /// Operators in the current item.
         operators: usize,
+        /// The longest chain inside the current item's own brackets.
         nested: usize,
+        /// The longest chain of any earlier item.
         earlier_items: usize,
     }
     let depth = |group: &Group| group.earlier_items.max(group.operators + group.nested);
-    let (mut outer, mut group) = (Vec::new(), Group::default());
+    let mut outer = Vec::new();
+    let mut group = Group::default();
     for token in tokens {
         match token {
             Token::Whitespace(_) | Token::Number(..) | Token::SingleQuotedString(_) => {}
@@ -127,17 +133,17 @@ fn longest_chain(tokens: &[Token]) -> usize {
 }
 
 #[derive(Default)]
-struct Depth {
+struct DepthVisitor {
     current: usize,
-    deepest: usize,
+    max_depth: usize,
 }
 
-impl Visitor for Depth {
+impl Visitor for DepthVisitor {
     type Break = ();
 
     fn pre_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<()> {
         self.current += 1;
-        self.deepest = self.deepest.max(self.current);
+        self.max_depth = self.max_depth.max(self.current);
         ControlFlow::Continue(())
     }
 
@@ -147,11 +153,12 @@ impl Visitor for Depth {
     }
 }
 
-/// Lance's dialect, which it does not export: backticks quote names, and double quotes text.
+/// Lance workaround: a copy of its SQL dialect, which it does not export. Backticks quote names,
+/// and double quotes enclose strings. The canary is in `dataset/lance_compat`.
 #[derive(Debug)]
-struct LanceSql;
+struct LanceDialect;
 
-impl Dialect for LanceSql {
+impl Dialect for LanceDialect {
     fn dialect(&self) -> TypeId {
         GenericDialect.dialect()
     }

@@ -1,4 +1,6 @@
-//! Bounds on the SQL functions whose result is as large as one of their arguments says.
+//! Bounds the SQL functions, such as `repeat`, whose result can be far larger than their input.
+//!
+//! Without the bound, a few bytes of SQL could allocate gigabytes.
 
 use std::ops::ControlFlow;
 
@@ -13,9 +15,9 @@ const SIZED_BY_EVERY_ARGUMENT: [&str; 2] = ["generate_series", "range"];
 
 const SIZED_BY_REPLACEMENT: [&str; 2] = ["regexp_replace", "replace"];
 
-/// Refuses sizes that are not small literals. Those of nested calls multiply.
+/// Refuses a size argument that is not a small literal. The sizes of nested calls multiply.
 pub fn refuse_growth(sql: &impl Visit) -> Result<()> {
-    match sql.visit(&mut Growth(Vec::new())) {
+    match sql.visit(&mut GrowthVisitor(Vec::new())) {
         ControlFlow::Continue(()) => Ok(()),
         ControlFlow::Break(()) => Err(Error::invalid(format!(
             "the sizes given to repeat, lpad, replace and their like must be literals that multiply \
@@ -24,14 +26,14 @@ pub fn refuse_growth(sql: &impl Visit) -> Result<()> {
     }
 }
 
-/// The growth so far, at each level down to the expression being visited.
-struct Growth(Vec<u64>);
+/// The product of the growth factors at each level, from the root to the current expression.
+struct GrowthVisitor(Vec<u64>);
 
-impl Visitor for Growth {
+impl Visitor for GrowthVisitor {
     type Break = ();
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        let own = if let Expr::Function(call) = expr { factor(call) } else { 1 };
+        let own = if let Expr::Function(call) = expr { growth_factor(call) } else { 1 };
         let growth = self.0.last().unwrap_or(&1).saturating_mul(own.max(1));
         self.0.push(growth);
         if growth > MAX_GROWTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -43,7 +45,8 @@ impl Visitor for Growth {
     }
 }
 
-fn factor(call: &Function) -> u64 {
+/// By how much a call can multiply the size of its input. An unknown size counts as huge.
+fn growth_factor(call: &Function) -> u64 {
     let (Some(name), FunctionArguments::List(list)) =
         (call.name.0.first().and_then(|part| part.as_ident()), &call.args)
     else {

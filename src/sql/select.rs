@@ -1,10 +1,11 @@
-//! A caller's SQL query, checked to be one SELECT of bounded size that only reads tables.
+//! [`Select`]: a caller's SQL query, checked to be one SELECT of bounded size that only reads
+//! tables.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use datafusion::common::TableReference;
-use datafusion::sql::parser::Statement as Planned;
+use datafusion::sql::parser::Statement as DataFusionStatement;
 use datafusion::sql::resolve::resolve_table_references;
 use datafusion::sql::sqlparser::ast::{self, Statement, TableFactor, Visit, Visitor};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
@@ -15,7 +16,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 
-/// Operators and keywords in a query, for each level that a filter may have.
+/// A query may have this many operators and keywords for each level of `--max-filter-depth`.
 const OPERATORS_PER_LEVEL: usize = 8;
 /// Each table, subquery in FROM and set operation adds a level to the plan.
 const MAX_RELATIONS: usize = 64;
@@ -30,20 +31,21 @@ pub struct Select {
 
 impl Select {
     pub fn parse(text: &str, limits: &Limits) -> Result<Self> {
-        let (bytes, levels) = (limits.max_filter_bytes, limits.max_filter_depth);
-        within("bytes in a query", text.len(), bytes, "--max-filter-bytes")?;
+        let byte_limit = limits.max_filter_bytes;
+        let depth_limit = limits.max_filter_depth;
+        within("bytes in a query", text.len(), byte_limit, "--max-filter-bytes")?;
         let tokens = Tokenizer::new(&GenericDialect, text).tokenize();
         let tokens = tokens.map_err(|cause| refuse(&cause))?;
         // A long chain parses into a tree so deep that merely dropping it overflows the stack.
         within(
             "operators and keywords in a query",
             tokens.iter().filter(|token| is_operator(token)).count(),
-            levels.saturating_mul(OPERATORS_PER_LEVEL),
+            depth_limit.saturating_mul(OPERATORS_PER_LEVEL),
             "--max-filter-depth",
         )?;
-        let mut shape = Shape {
-            relations: tokens.iter().filter(|token| joins_sets(token)).count(),
-            ..Shape::default()
+        let mut shape = QueryShape {
+            relations: tokens.iter().filter(|token| is_set_operator(token)).count(),
+            ..QueryShape::default()
         };
         let mut parser = Parser::new(&GenericDialect).with_tokens(tokens);
         let query = parser.parse_query().map_err(|cause| refuse(&cause))?;
@@ -54,7 +56,7 @@ impl Select {
         if let ControlFlow::Break(what) = query.visit(&mut shape) {
             return Err(refuse(&format!("it has {what}")));
         }
-        within("levels in an expression", shape.deepest, levels, "--max-filter-depth")?;
+        within("levels in an expression", shape.max_depth, depth_limit, "--max-filter-depth")?;
         if shape.relations > MAX_RELATIONS || shape.expansions() > MAX_EXPANSIONS {
             return Err(Error::invalid(format!(
                 "the query combines more than {MAX_RELATIONS} tables and subqueries, or repeats \
@@ -62,7 +64,7 @@ impl Select {
             )));
         }
         let statement = Statement::Query(query);
-        let planned = Planned::Statement(Box::new(statement.clone()));
+        let planned = DataFusionStatement::Statement(Box::new(statement.clone()));
         let (tables, _) = resolve_table_references(&planned, false).map_err(|cause| {
             Error::invalid(format!(
                 "{cause}; write a longer id as one quoted name, such as \"a$b$c$d\""
@@ -89,29 +91,32 @@ fn is_operator(token: &Token) -> bool {
     }
 }
 
-fn joins_sets(token: &Token) -> bool {
+fn is_set_operator(token: &Token) -> bool {
     use Keyword::{EXCEPT, INTERSECT, MINUS, UNION};
     matches!(token, Token::Word(word) if matches!(word.keyword, UNION | EXCEPT | INTERSECT | MINUS))
 }
 
+/// Measures a query's size, and stops at the first construct that is not allowed.
 #[derive(Default)]
-struct Shape {
+struct QueryShape {
     depth: usize,
-    deepest: usize,
+    max_depth: usize,
     relations: usize,
-    /// The names that WITH defines, and how often each name is read.
+    /// The names that WITH defines.
     defined: Vec<String>,
+    /// How often each table name is read.
     uses: HashMap<String, usize>,
 }
 
-impl Shape {
+impl QueryShape {
+    /// An upper bound on how often one WITH query is planned.
     fn expansions(&self) -> usize {
         let uses = self.defined.iter().filter_map(|name| self.uses.get(name));
         uses.fold(1, |product, uses| product.saturating_mul(*uses))
     }
 }
 
-impl Visitor for Shape {
+impl Visitor for QueryShape {
     type Break = &'static str;
 
     fn pre_visit_statement(&mut self, _: &Statement) -> ControlFlow<Self::Break> {
@@ -156,7 +161,7 @@ impl Visitor for Shape {
 
     fn pre_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Self::Break> {
         self.depth += 1;
-        self.deepest = self.deepest.max(self.depth);
+        self.max_depth = self.max_depth.max(self.depth);
         ControlFlow::Continue(())
     }
 
