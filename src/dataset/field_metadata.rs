@@ -1,6 +1,6 @@
-//! Changing the metadata of fields.
+//! Updates the metadata of fields.
 //!
-//! Some keys say how a column's files are read or how it is computed. Those never change here.
+//! The keys that say how a column is stored or computed cannot be changed.
 
 use std::collections::HashMap;
 
@@ -22,21 +22,21 @@ pub struct FieldUpdate {
     pub replace: bool,
 }
 
-fn is_fixed(key: &str) -> bool {
-    let whole =
+fn is_immutable(key: &str) -> bool {
+    let keys =
         [LANCE_FIELD_ID_KEY, COMPUTED, "packed", "lance-encoding:packed", "lance-encoding:blob"];
-    let starts = ["computed_column.", "ARROW:extension:"];
-    whole.contains(&key) || starts.iter().any(|start| key.starts_with(start))
+    let prefixes = ["computed_column.", "ARROW:extension:"];
+    keys.contains(&key) || prefixes.iter().any(|prefix| key.starts_with(prefix))
 }
 
 impl FieldUpdate {
     fn apply(&self, metadata: &mut Metadata) -> Result<()> {
         if self.replace {
             // Lance lets a primary or clustering key be set once, and never removed.
-            metadata.retain(|key, _| is_fixed(key) || key.starts_with("lance-schema:"));
+            metadata.retain(|key, _| is_immutable(key) || key.starts_with("lance-schema:"));
         }
         for (key, value) in &self.entries {
-            if is_fixed(key) && metadata.get(key) != value.as_ref() {
+            if is_immutable(key) && metadata.get(key) != value.as_ref() {
                 return Err(Error::invalid(format!(
                     "the key {key:?} says how {:?} is stored or computed, and cannot change; \
                      add a new column instead",

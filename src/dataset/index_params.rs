@@ -1,6 +1,6 @@
-//! The type of an index and its settings, checked against the column that it is for.
+//! Parses an index's type and settings into Lance's parameters, and checks them against the column.
 //!
-//! Each setting is taken out as it is used, so whatever is left is refused by name.
+//! Each setting is removed as it is read, so one that is left over is unknown and is refused.
 
 use std::ops::RangeInclusive;
 
@@ -21,7 +21,7 @@ use serde_json::{Map, Value};
 use super::lance_compat::without_source_locations;
 use crate::error::{Error, Result};
 
-const TYPES: [(&str, IndexType); 16] = [
+const INDEX_TYPES: [(&str, IndexType); 16] = [
     ("BTREE", IndexType::BTree),
     ("BITMAP", IndexType::Bitmap),
     ("LABEL_LIST", IndexType::LabelList),
@@ -39,14 +39,16 @@ const TYPES: [(&str, IndexType); 16] = [
     ("IVF_HNSW_SQ", IndexType::IvfHnswSq),
     ("IVF_HNSW_PQ", IndexType::IvfHnswPq),
 ];
-const OTHER_NAMES: [(&str, IndexType); 4] = [
+/// Names that are accepted too, but that the error for an unknown type does not suggest.
+const UNLISTED_TYPES: [(&str, IndexType); 4] = [
     ("SCALAR", IndexType::BTree),
     ("INVERTED", IndexType::Inverted),
     ("VECTOR", IndexType::IvfPq),
     ("RTREE", IndexType::RTree),
 ];
 
-/// The settings of Lance's tokenizer. Those that size the build are the server's to choose.
+/// The full-text settings that a caller may give. Those that set a build's memory and workers are
+/// left to the server.
 pub const TEXT_SETTINGS: [&str; 18] = [
     "ascii_folding",
     "base_tokenizer",
@@ -70,10 +72,13 @@ pub const TEXT_SETTINGS: [&str; 18] = [
 
 /// Reads an index type in any case, with or without underscores.
 pub fn index_type(name: &str) -> Result<IndexType> {
-    let plain = |name: &str| name.replace('_', "").to_ascii_uppercase();
-    let found = TYPES.iter().chain(&OTHER_NAMES).find(|(known, _)| plain(known) == plain(name));
+    let normalize = |name: &str| name.replace('_', "").to_ascii_uppercase();
+    let found = INDEX_TYPES
+        .iter()
+        .chain(&UNLISTED_TYPES)
+        .find(|(known, _)| normalize(known) == normalize(name));
     found.map(|(_, kind)| *kind).ok_or_else(|| {
-        let names = TYPES.map(|(name, _)| name).join(", ");
+        let names = INDEX_TYPES.map(|(name, _)| name).join(", ");
         Error::invalid(format!("index_type cannot be {name:?}; use one of {names}"))
     })
 }
@@ -84,6 +89,7 @@ pub fn distance_type(name: &str) -> Result<DistanceType> {
     })
 }
 
+/// Lance's parameters for an index of `kind` on `column`.
 pub fn resolve(
     kind: IndexType,
     settings: Map<String, Value>,
@@ -116,7 +122,7 @@ impl Settings {
         Value::Object(taken.collect())
     }
 
-    /// The ranges are wide, and keep a typo from exhausting the server's memory.
+    /// Takes a whole number. `range` keeps a typo from exhausting the server's memory.
     fn number<T: TryFrom<u64>>(
         &mut self,
         name: &str,

@@ -1,14 +1,13 @@
-//! The rows of one dataset that a request may see, and picking among them.
+//! [`MaskedDataset`]: a dataset, restricted to the rows that a request may see.
 //!
-//! A caller's filter runs only on rows that have passed the mask: on a neighbour's row, a cast that
-//! fails would print that row's value.
+//! A caller's filter runs only on rows that have passed the mask. On another tenant's row, a failed
+//! cast would put that row's value in the error.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{FieldRef, Schema, SchemaRef, UInt64Type};
-use datafusion::execution::SendableRecordBatchStream;
+use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Operator};
 use datafusion::physical_plan::PhysicalExpr;
@@ -16,19 +15,17 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
-use lance_core::datatypes::BlobHandling;
 use lance_core::{ROW_ADDR, ROW_ID};
-use lance_datafusion::exec::{LanceExecutionOptions, execute_plan};
 use lance_datafusion::planner::Planner;
 
+pub use super::lance_compat::read_stored;
 use crate::error::{Error, Result};
-use crate::sql::Filter;
 
 /// The rows of a dataset that belong to the caller's selector and grant.
 pub trait RowMask: Send + Sync {
     /// The columns that [`RowMask::evaluate`] reads.
     fn columns(&self) -> Vec<&str>;
-    /// A test that every such row passes, for the scan to skip others early.
+    /// A predicate that every row of the mask passes, so that the scan can skip others early.
     fn pushdown(&self) -> Option<Expr>;
     fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray>;
 }
@@ -36,7 +33,7 @@ pub trait RowMask: Send + Sync {
 #[derive(Clone)]
 pub struct MaskedDataset {
     pub dataset: Arc<Dataset>,
-    /// Which rows may be seen, if not all.
+    /// `None` if every row may be seen.
     pub mask: Option<Arc<dyn RowMask>>,
 }
 
@@ -64,7 +61,7 @@ impl MaskedDataset {
         }
     }
 
-    /// Whether the files hold such a row, be it one that was deleted.
+    /// Whether the data files hold a row that passes the mask, counting deleted rows.
     pub async fn stores_any(&self) -> Result<bool> {
         let mut scan = self.dataset.scan();
         scan.include_deleted_rows().use_scalar_index(false);
@@ -76,53 +73,56 @@ impl MaskedDataset {
         Ok(self.pick(self.dataset.scan(), None, |_| false).await?.try_next().await?.is_none())
     }
 
-    /// The rows of `scan` that pass the mask and the filter, in batches that are not empty. They
-    /// have their ids and addresses, and at least the columns that are `wanted`, as stored.
+    /// Streams the rows of `scan` that pass the mask and `filter`, in non-empty batches. Each batch
+    /// has the row ids, the row addresses, and at least the `wanted` columns in their stored types.
     pub async fn pick(
         &self,
         mut scan: Scanner,
         filter: Option<&Expr>,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-        let (pushed, kept) = match &self.mask {
+        let (pushdown, residual) = match &self.mask {
             None => (filter.cloned(), None),
             Some(mask) => {
-                let harmless =
+                let infallible =
                     filter.into_iter().flat_map(split_conjunction).filter(|it| cannot_fail(it));
-                (mask.pushdown().into_iter().chain(harmless.cloned()).reduce(Expr::and), filter)
+                (mask.pushdown().into_iter().chain(infallible.cloned()).reduce(Expr::and), filter)
             }
         };
-        let mut tested = self.mask.as_ref().map(|mask| mask.columns()).unwrap_or_default();
-        tested
-            .extend(kept.iter().flat_map(|it| it.column_refs()).map(|column| column.name.as_str()));
+        let mut filter_columns = self.mask.as_ref().map(|mask| mask.columns()).unwrap_or_default();
+        filter_columns.extend(
+            residual.iter().flat_map(|it| it.column_refs()).map(|column| column.name.as_str()),
+        );
         let stored = self.schema();
         let read = stored
             .fields()
             .iter()
-            .filter(|it| wanted(it.name()) || tested.contains(&it.name().as_str()));
+            .filter(|it| wanted(it.name()) || filter_columns.contains(&it.name().as_str()));
         let read = Schema::new(read.cloned().collect::<Vec<_>>());
 
         scan.with_row_id()
             .with_row_address()
             .io_buffer_size(READ_AHEAD_BYTES)
             .batch_size_bytes(BATCH_BYTES);
-        if let Some(test) = pushed {
+        if let Some(test) = pushdown {
             scan.filter_expr(test);
         }
         let batches = read_stored(scan, &read).await?;
-        let kept = kept.map(|filter| Planner::new(batches.schema()).create_physical_expr(filter));
-        let (mask, kept) = (self.mask.clone(), kept.transpose()?);
-        let picked = batches.map(move |batch| {
+        let residual =
+            residual.map(|filter| Planner::new(batches.schema()).create_physical_expr(filter));
+        let mask = self.mask.clone();
+        let residual = residual.transpose()?;
+        let filtered = batches.map(move |batch| {
             let mut batch = batch?;
             if let Some(mask) = &mask {
                 batch = filter_record_batch(&batch, &mask.evaluate(&batch)?)?;
             }
-            if let Some(filter) = &kept {
+            if let Some(filter) = &residual {
                 batch = filter_record_batch(&batch, &verdicts(filter, &batch)?)?;
             }
             Ok(batch)
         });
-        Ok(picked.try_filter(|batch| std::future::ready(batch.num_rows() > 0)).boxed())
+        Ok(filtered.try_filter(|batch| std::future::ready(batch.num_rows() > 0)).boxed())
     }
 
     /// The ids of the rows that pass the mask and the filter, or `None` if there is neither.
@@ -133,16 +133,17 @@ impl MaskedDataset {
         self.ids(self.dataset.scan(), filter).await.map(Some)
     }
 
+    /// The ids of the rows of `scan` that pass the mask and `filter`.
     pub async fn ids(&self, scan: Scanner, filter: Option<&Expr>) -> Result<RowAddrTreeMap> {
-        let (mut batches, mut ids) =
-            (self.pick(scan, filter, |_| false).await?, RowAddrTreeMap::new());
+        let mut batches = self.pick(scan, filter, |_| false).await?;
+        let mut ids = RowAddrTreeMap::new();
         while let Some(batch) = batches.try_next().await? {
             ids.extend(numbers(&batch, ROW_ID)?);
         }
         Ok(ids)
     }
 
-    /// A scan of just these rows.
+    /// A scan of only the rows with these ids. It does not apply the mask.
     pub fn among(&self, ids: impl IntoIterator<Item = u64>) -> Scanner {
         let mut scan = self.dataset.scan();
         scan.with_row_id_prefilter(RowAddrMask::from_allowed(ids.into_iter().collect()));
@@ -150,7 +151,8 @@ impl MaskedDataset {
     }
 }
 
-/// A column's test against literals, which shows nothing of the rows that it runs on.
+/// Whether `test` only compares a column with literals. Such a test cannot fail, so it is safe to
+/// run on rows that the mask hides.
 fn cannot_fail(test: &Expr) -> bool {
     use Operator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
     let is_column = |expr: &Expr| matches!(expr, Expr::Column(_));
@@ -172,6 +174,7 @@ pub fn evaluate(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<Arra
     values.map_err(Error::blame_request)
 }
 
+/// Evaluates a predicate for each row.
 pub fn verdicts(test: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<BooleanArray> {
     let verdicts = evaluate(test, rows)?.as_boolean_opt().cloned();
     verdicts.ok_or_else(|| Error::invalid("the filter must be true or false for each row"))
@@ -191,22 +194,7 @@ pub fn addresses(batch: &RecordBatch) -> Result<&[u64]> {
     numbers(batch, ROW_ADDR)
 }
 
-/// What one scan may have read ahead of a slow client. Lance's own default is 2 GiB.
+/// How far one scan may read ahead of a slow client. Lance's default is 2 GiB.
 pub const READ_AHEAD_BYTES: u64 = 128 << 20;
 
 pub const BATCH_BYTES: u64 = 8 << 20;
-
-/// Reads these columns in the types that the dataset's schema gives them. Lance's own stream
-/// would turn JSON into text and a blob into its address.
-pub async fn read_stored(mut scan: Scanner, columns: &Schema) -> Result<SendableRecordBatchStream> {
-    let quoted = |field: &FieldRef| {
-        let name = field.name().clone();
-        let column = Filter::column(&name).as_str().to_owned();
-        (name, column)
-    };
-    let names: Vec<_> = columns.fields().iter().map(quoted).collect();
-    scan.blob_handling(BlobHandling::AllBinary);
-    scan.project_with_transform(&names)?;
-    let plan = Box::pin(scan.create_plan()).await?;
-    Ok(execute_plan(plan, LanceExecutionOptions::default())?)
-}

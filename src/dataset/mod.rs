@@ -11,7 +11,7 @@ mod erase;
 mod field_metadata;
 mod index_params;
 mod indexes;
-mod lance_compat;
+pub mod lance_compat;
 mod masked;
 mod mutation;
 mod open;

@@ -1,8 +1,10 @@
-//! Naming a state of a dataset: a branch and a version, or a tag.
+//! [`Revision`]: a version of a branch, or a tag. Also checks the names of branches and tags.
 
 use lance::dataset::refs;
 use object_store::path::PathPart;
 
+pub use super::lance_compat::is_lance_folder;
+use super::lance_compat::{can_list_tag, collides_with_branch_files, has_dot_segment};
 use crate::error::{Error, Result};
 
 /// Which state of a table to read. The default is the latest version of the main branch.
@@ -53,8 +55,8 @@ impl Revision {
     }
 }
 
-/// A name becomes a file name, which has 255 bytes for it, its ending and a temporary suffix.
-const LONGEST_NAME: usize = 240;
+/// A name becomes a file name, whose 255 bytes must also fit an extension and a temporary suffix.
+const MAX_NAME_BYTES: usize = 240;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RefKind {
@@ -76,9 +78,9 @@ impl RefKind {
 
     /// Refuses a name that no tag or branch can have.
     pub fn check(self, name: &str) -> Result<()> {
-        if PathPart::from(name).as_ref().len() > LONGEST_NAME {
+        if PathPart::from(name).as_ref().len() > MAX_NAME_BYTES {
             return Err(Error::invalid(format!(
-                "the name of a {} takes up to {LONGEST_NAME} bytes, with `/` and all that is not ASCII percent-encoded",
+                "the name of a {} takes up to {MAX_NAME_BYTES} bytes, with `/` and all that is not ASCII percent-encoded",
                 self.noun()
             )));
         }
@@ -88,21 +90,19 @@ impl RefKind {
         };
         match checked {
             Err(lance::Error::InvalidRef { message }) => Err(self.refuse(name, &message)),
-            _ if name.split('/').any(|part| part == ".") => {
-                Err(self.refuse(name, "`.` is not a folder of its own"))
-            }
+            _ if has_dot_segment(name) => Err(self.refuse(name, "`.` is not a folder of its own")),
             other => Ok(other?),
         }
     }
 
-    /// Also refuses the names that Lance would take and then trip over.
+    /// Checks the name of a new tag or branch, which must also be one that Lance handles correctly.
     pub fn check_new(self, name: &str) -> Result<()> {
         self.check(name)?;
         match self {
-            Self::Tag if !name.is_ascii() => {
+            Self::Tag if !can_list_tag(name) => {
                 Err(self.refuse(name, "Lance lists only tags that are ASCII"))
             }
-            Self::Branch if name.split('/').skip(1).any(is_lance_folder) => Err(self.refuse(
+            Self::Branch if collides_with_branch_files(name) => Err(self.refuse(
                 name,
                 "`data` or a leading `_` after a `/` would put it among the files of another",
             )),
@@ -117,9 +117,4 @@ impl RefKind {
             Self::Branch => Error::BranchNotFound(message),
         }
     }
-}
-
-/// Whether Lance keeps files of a dataset in a folder of this name.
-pub fn is_lance_folder(name: &str) -> bool {
-    name == "data" || name.starts_with('_')
 }

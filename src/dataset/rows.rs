@@ -1,4 +1,4 @@
-//! A stream of rows on its way into a table, and fitting those rows to a schema.
+//! [`Rows`], a stream of record batches, and the casts that fit a batch to a table's schema.
 
 use std::sync::Arc;
 
@@ -6,13 +6,11 @@ use arrow::array::{ArrayRef, RecordBatch, RecordBatchIterator, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use arrow::util::display::FormatOptions;
-use datafusion::error::DataFusionError;
 use datafusion::execution::SendableRecordBatchStream;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures::stream::{self, BoxStream, StreamExt};
 use lance::Dataset;
-use parking_lot::Mutex;
 
+use super::lance_compat::write_keeping_input_error;
 use super::masked::column;
 use crate::error::{Error, Result};
 
@@ -30,26 +28,17 @@ impl Rows {
         Self { schema, batches }
     }
 
-    /// Has Lance consume the rows. It would turn their error into text, so that is kept aside.
+    /// Passes the rows to a Lance writer. If the stream fails, its error is returned unchanged.
     pub async fn feed<T, F>(self, consume: impl FnOnce(SendableRecordBatchStream) -> F) -> Result<T>
     where
         F: Future<Output = lance::Result<T>>,
     {
-        let input_error = Arc::new(Mutex::new(None));
-        let batches = self.batches.map_err({
-            let input_error = input_error.clone();
-            move |error| {
-                DataFusionError::External(Box::new(input_error.lock().insert(error).clone()))
-            }
-        });
-        let outcome = consume(Box::pin(RecordBatchStreamAdapter::new(self.schema, batches))).await;
-        let input_error = input_error.lock().take();
-        input_error.map_or(outcome.map_err(Error::from), Err)
+        write_keeping_input_error(self.schema, self.batches, consume).await
     }
 }
 
-/// Gives a batch the columns of `schema`, matched by name. A column that it lacks is null, and
-/// `complete` may then fill nulls in before they are held against the schema.
+/// Converts a batch to `schema`, matching columns by name. A missing column becomes null.
+/// `complete` sees each column before nullability is checked, and may fill in its nulls.
 pub fn conform(
     batch: &RecordBatch,
     schema: &SchemaRef,
@@ -83,9 +72,10 @@ pub fn conform(
     Ok(RecordBatch::try_new(schema.clone(), columns)?)
 }
 
-/// Lance stores a JSON column in a binary form, and is given it as text.
+/// Encodes text as JSONB if `field` is one of Lance's JSON columns. Other values pass unchanged.
 pub fn encode_json(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
-    if !lance_arrow::json::is_json_field(field) || !same_values(values.data_type(), &DataType::Utf8)
+    if !lance_arrow::json::is_json_field(field)
+        || !is_lossless_cast(values.data_type(), &DataType::Utf8)
     {
         return Ok(values.clone());
     }
@@ -97,20 +87,21 @@ pub fn encode_json(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
 
 fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
     let values = &encode_json(values, field)?;
-    let (given, wanted) = (values.data_type(), field.data_type());
+    let given = values.data_type();
+    let wanted = field.data_type();
     let mismatch = |cause: &dyn std::fmt::Display| {
         Error::SchemaMismatch(format!(
             "column {:?} is {wanted}, not {given}; {cause}",
             field.name()
         ))
     };
-    if !same_values(given, wanted) {
+    if !is_lossless_cast(given, wanted) {
         return Err(mismatch(&"cast it before sending"));
     }
     cast_with_options(values, wanted, &STRICT).map_err(|cause| mismatch(&cause))
 }
 
-/// Casts each column of a batch to the type that its namesake has in `schema`.
+/// Casts each column of a batch to the type of the field of the same name in `schema`.
 pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let mut columns = Vec::new();
     for (given, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
@@ -121,8 +112,9 @@ pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBat
     Ok(RecordBatch::try_from_iter(columns)?)
 }
 
-/// Whether two types are layouts of the same values, so that a cast that succeeds loses nothing.
-fn same_values(a: &DataType, b: &DataType) -> bool {
+/// Whether `a` and `b` hold the same kind of value, so that a strict cast either fails or loses
+/// nothing.
+fn is_lossless_cast(a: &DataType, b: &DataType) -> bool {
     use DataType::{
         Binary, BinaryView, Dictionary, FixedSizeList, LargeBinary, LargeList, LargeUtf8, List,
         Null, Struct, Utf8, Utf8View,
@@ -132,15 +124,15 @@ fn same_values(a: &DataType, b: &DataType) -> bool {
         | (Utf8 | LargeUtf8 | Utf8View, Utf8 | LargeUtf8 | Utf8View)
         | (Binary | LargeBinary | BinaryView, Binary | LargeBinary | BinaryView) => true,
         (Dictionary(_, values), other) | (other, Dictionary(_, values)) => {
-            same_values(values, other)
+            is_lossless_cast(values, other)
         }
         (
             List(a) | LargeList(a) | FixedSizeList(a, _),
             List(b) | LargeList(b) | FixedSizeList(b, _),
-        ) => same_values(a.data_type(), b.data_type()),
+        ) => is_lossless_cast(a.data_type(), b.data_type()),
         (Struct(a), Struct(b)) => {
             let alike = |(a, b): (&Arc<Field>, &Arc<Field>)| {
-                a.name() == b.name() && same_values(a.data_type(), b.data_type())
+                a.name() == b.name() && is_lossless_cast(a.data_type(), b.data_type())
             };
             a.len() == b.len() && a.iter().zip(b).all(alike)
         }
@@ -148,7 +140,7 @@ fn same_values(a: &DataType, b: &DataType) -> bool {
     }
 }
 
-/// A dataset with no rows, in memory, for a query to shape its result by.
+/// An empty dataset in memory, to plan a query against when no partition matches.
 pub async fn empty_dataset(schema: &SchemaRef) -> Result<Dataset> {
     let no_rows = RecordBatchIterator::new([], schema.clone());
     Ok(Box::pin(Dataset::write(no_rows, "memory://", None)).await?)

@@ -1,4 +1,4 @@
-//! Comparing schemas, and their forms as text.
+//! Compares schemas, looks up their columns, and converts them to and from JSON and Arrow IPC.
 
 use std::io::Cursor;
 
@@ -19,7 +19,8 @@ pub fn difference(found: &Schema, expected: &Schema) -> Option<String> {
         let nulls = if field.nullable { "" } else { " not null" };
         format!("{:?} {}{nulls} with field id {}", field.name, field.logical_type, field.id)
     };
-    let (mut found, mut expected) = (found.fields_pre_order(), expected.fields_pre_order());
+    let mut found = found.fields_pre_order();
+    let mut expected = expected.fields_pre_order();
     loop {
         match (found.next().map(show), expected.next().map(show)) {
             (None, None) => return None,
@@ -35,15 +36,15 @@ pub fn difference(found: &Schema, expected: &Schema) -> Option<String> {
 
 /// The JSON form in which each field's metadata holds its id.
 pub fn to_json_with_ids(schema: &Schema) -> Result<JsonArrowSchema> {
-    fn mark(described: &mut [JsonArrowField], fields: &[Field]) {
+    fn add_ids(described: &mut [JsonArrowField], fields: &[Field]) {
         for (described, field) in described.iter_mut().zip(fields) {
             let metadata = described.metadata.get_or_insert_default();
             metadata.insert(LANCE_FIELD_ID_KEY.into(), field.id.to_string());
-            mark(described.r#type.fields.as_deref_mut().unwrap_or_default(), &field.children);
+            add_ids(described.r#type.fields.as_deref_mut().unwrap_or_default(), &field.children);
         }
     }
     let mut json = arrow_schema_to_json(&ArrowSchema::from(schema))?;
-    mark(&mut json.fields, &schema.fields);
+    add_ids(&mut json.fields, &schema.fields);
     Ok(json)
 }
 
@@ -56,12 +57,12 @@ pub fn from_json(text: &str) -> Result<ArrowSchema> {
 
 /// Base64 of an Arrow IPC stream without rows, which unlike JSON keeps every detail of a type.
 pub fn to_ipc(schema: &Schema) -> Result<String> {
-    fn mark(field: &mut Field) {
+    fn add_ids(field: &mut Field) {
         field.metadata.insert(LANCE_FIELD_ID_KEY.into(), field.id.to_string());
-        field.children.iter_mut().for_each(mark);
+        field.children.iter_mut().for_each(add_ids);
     }
     let mut schema = schema.clone();
-    schema.fields.iter_mut().for_each(mark);
+    schema.fields.iter_mut().for_each(add_ids);
     let stream = StreamWriter::try_new(Vec::new(), &ArrowSchema::from(&schema))?.into_inner()?;
     Ok(STANDARD.encode(stream))
 }
@@ -72,7 +73,7 @@ pub fn from_ipc(text: &str) -> Result<ArrowSchema> {
     };
     let text: String = text.split_ascii_whitespace().collect();
     let bytes = STANDARD.decode(text).map_err(|cause| refuse(&cause))?;
-    // The reader allocates whatever length the stream claims.
+    // Arrow's reader allocates the length that the stream claims, so check that length first.
     let framed = bytes.strip_prefix(&[0xff; 4]).unwrap_or(&bytes);
     let claimed = framed.first_chunk().map(|length| u32::from_le_bytes(*length) as usize);
     if claimed.is_none_or(|length| length > framed.len()) {
@@ -112,7 +113,8 @@ pub mod type_as_text {
     }
 }
 
-/// The field at a path. A change of schema takes the exact name, so that it hits no other column.
+/// The field at exactly this path. Unlike [`require_column`] it never ignores case, so that a
+/// schema change cannot hit another column.
 pub fn field_at<'a>(schema: &'a Schema, path: &str) -> Result<&'a Field> {
     schema.field(path).ok_or_else(|| {
         Error::ColumnNotFound(format!(

@@ -1,4 +1,4 @@
-//! How much memory rows take, now and after they are converted.
+//! Estimates the memory that a batch takes, as it is and once it is converted to a table's schema.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use arrow::datatypes::{DataType, Field, SchemaRef, UInt32Type};
 
 use super::rows::STRICT;
 
-/// The bytes that a batch's own rows take, for its buffers may be shared with other batches. Each
-/// column adds a little, so that many tiny batches also fill a budget.
+/// The bytes of a batch's own rows, not of the buffers that it may share with other batches. Each
+/// column adds a fixed overhead, so that many tiny batches also fill a budget.
 pub fn size_of_batch(batch: &RecordBatch) -> usize {
     let size = |column: &ArrayRef| {
         column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
@@ -18,32 +18,33 @@ pub fn size_of_batch(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(|column| size(column) + 256).sum()
 }
 
-/// At most how many bytes a batch takes once it has all of `schema` and nothing is encoded. A few
-/// bytes of nulls or of dictionary keys can stand for gigabytes.
+/// An upper bound on a batch's size once it has every column of `schema` and its dictionaries are
+/// decoded. A few bytes of nulls or of dictionary keys can expand to gigabytes.
 pub fn conformed_size(batch: &RecordBatch, schema: &SchemaRef) -> usize {
     let column = |field: &Arc<Field>| match batch.column_by_name(field.name()) {
-        Some(values) => size(values, field.data_type()),
-        None => width(field.data_type()).saturating_mul(batch.num_rows()),
+        Some(values) => decoded_size(values, field.data_type()),
+        None => fixed_width(field.data_type()).saturating_mul(batch.num_rows()),
     };
     schema.fields().iter().map(column).fold(0, usize::saturating_add)
 }
 
-fn width(data_type: &DataType) -> usize {
+fn fixed_width(data_type: &DataType) -> usize {
     match data_type {
         DataType::FixedSizeList(item, size) => {
-            width(item.data_type()).saturating_mul(size.unsigned_abs() as usize)
+            fixed_width(item.data_type()).saturating_mul(size.unsigned_abs() as usize)
         }
         DataType::FixedSizeBinary(size) => size.unsigned_abs() as usize,
         DataType::Struct(fields) => {
-            fields.iter().map(|field| width(field.data_type())).fold(1, usize::saturating_add)
+            fields.iter().map(|field| fixed_width(field.data_type())).fold(1, usize::saturating_add)
         }
         other => other.primitive_width().unwrap_or(8),
     }
 }
 
-/// The fixed part of `values` as `wanted`, its lists' items included, and its decoded text.
-fn size(values: &dyn Array, wanted: &DataType) -> usize {
-    let fixed = width(wanted).saturating_mul(values.len());
+/// The size of `values` once cast to `wanted`: the fixed width of each value and list item, plus
+/// the bytes that dictionaries and views expand to.
+fn decoded_size(values: &dyn Array, wanted: &DataType) -> usize {
+    let fixed = fixed_width(wanted).saturating_mul(values.len());
     let data = values.to_data();
     let children = data.child_data().iter().cloned().map(make_array);
     let inner = match (values.data_type(), wanted) {
@@ -54,10 +55,11 @@ fn size(values: &dyn Array, wanted: &DataType) -> usize {
         (DataType::Utf8View, _) => values.as_string_view().total_buffer_bytes_used(),
         (DataType::BinaryView, _) => values.as_binary_view().total_buffer_bytes_used(),
         (_, DataType::List(item) | DataType::LargeList(item)) => {
-            children.map(|items| size(&items, item.data_type())).sum()
+            children.map(|items| decoded_size(&items, item.data_type())).sum()
         }
         (_, DataType::Struct(fields)) => {
-            let sizes = children.zip(fields).map(|(child, field)| size(&child, field.data_type()));
+            let sizes =
+                children.zip(fields).map(|(child, field)| decoded_size(&child, field.data_type()));
             return sizes.fold(0, usize::saturating_add).max(fixed);
         }
         _ => 0,

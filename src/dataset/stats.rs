@@ -10,11 +10,11 @@ use lance::dataset::statistics::DatasetStatisticsExt;
 use super::indexes::index_names;
 use crate::error::Result;
 
-const FRAGMENTS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_COUNTS: usize = 16;
 
 #[derive(Default)]
 pub struct Stats {
-    /// Of the data files, without indexes.
+    /// The size of the data files, without indexes.
     pub bytes: u64,
     pub indexes: BTreeSet<String>,
     /// The live rows of each fragment, in ascending order.
@@ -27,7 +27,7 @@ impl Stats {
         let counts: Vec<_> =
             fragments.map(async |fragment| fragment.count_rows(None).await).collect();
         let mut fragment_rows: Vec<usize> =
-            stream::iter(counts).buffer_unordered(FRAGMENTS_AT_ONCE).try_collect().await?;
+            stream::iter(counts).buffer_unordered(MAX_CONCURRENT_COUNTS).try_collect().await?;
         fragment_rows.sort_unstable();
         Ok(Self {
             indexes: index_names(dataset).await?,
@@ -52,7 +52,7 @@ impl Stats {
         self
     }
 
-    /// The rows of the fragment that `percent` of the others are smaller than.
+    /// The given percentile of the fragments' row counts.
     pub fn percentile(&self, percent: usize) -> usize {
         let position = self.fragment_rows.len().saturating_sub(1) * percent / 100;
         self.fragment_rows.get(position).copied().unwrap_or(0)

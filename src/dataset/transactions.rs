@@ -1,4 +1,4 @@
-//! Finding the Lance transaction behind a version, or by its uuid.
+//! Finds a Lance transaction by its version or its uuid.
 
 use std::collections::HashMap;
 
@@ -14,10 +14,10 @@ use super::versions::list_versions;
 use crate::error::Result;
 
 /// Nothing maps a uuid to its version, so each version searched costs a read.
-const VERSIONS_SEARCHED: usize = 1000;
-const READS_AT_ONCE: usize = 16;
+const MAX_VERSIONS_SEARCHED: usize = 1000;
+const MAX_CONCURRENT_READS: usize = 16;
 
-type Facts = HashMap<String, String>;
+type Properties = HashMap<String, String>;
 
 /// The properties of a transaction that is part of `main` or of a branch. `name` is its uuid,
 /// or a version of `main`.
@@ -25,68 +25,71 @@ pub async fn find_transaction(
     store: &DatasetStore,
     main: &Dataset,
     name: &str,
-) -> Result<Option<Facts>> {
+) -> Result<Option<Properties>> {
     if let Ok(version) = name.parse() {
-        return read(main, version).await;
+        return read_properties(main, version).await;
     }
     if uuid::Uuid::try_parse(name).is_err() {
         return Ok(None);
     }
-    let mut left = VERSIONS_SEARCHED;
-    if let Some(facts) = search_branch(store, main, name, &mut left).await? {
-        return Ok(Some(facts));
+    let mut budget = MAX_VERSIONS_SEARCHED;
+    if let Some(properties) = search_branch(store, main, name, &mut budget).await? {
+        return Ok(Some(properties));
     }
     for branch in main.list_branches().await?.into_keys() {
-        if left == 0 {
+        if budget == 0 {
             break;
         }
         let Some(head) = open_revision(store, &Revision::on_branch(Some(&branch))?).await? else {
             continue;
         };
-        if let Some(mut facts) = search_branch(store, &head, name, &mut left).await? {
-            facts.insert("branch".into(), branch);
-            return Ok(Some(facts));
+        if let Some(mut properties) = search_branch(store, &head, name, &mut budget).await? {
+            properties.insert("branch".into(), branch);
+            return Ok(Some(properties));
         }
     }
     Ok(None)
 }
 
+/// Searches the branch of `head`, newest version first, and takes the versions out of `budget`.
 async fn search_branch(
     store: &DatasetStore,
     head: &Dataset,
     uuid: &str,
-    left: &mut usize,
-) -> Result<Option<Facts>> {
+    budget: &mut usize,
+) -> Result<Option<Properties>> {
     let versions = list_versions(store, head.manifest().branch.as_deref()).await?;
-    let newest = versions.iter().rev().take(*left);
-    let reads: Vec<_> = newest.map(|version| read(head, version.number)).collect();
-    *left -= reads.len();
-    let mut reads = stream::iter(reads).buffered(READS_AT_ONCE);
-    while let Some(facts) = reads.try_next().await? {
-        if facts.as_ref().and_then(|facts| facts.get("uuid")) == Some(&uuid.to_owned()) {
-            return Ok(facts);
+    let newest = versions.iter().rev().take(*budget);
+    let reads: Vec<_> = newest.map(|version| read_properties(head, version.number)).collect();
+    *budget -= reads.len();
+    let mut reads = stream::iter(reads).buffered(MAX_CONCURRENT_READS);
+    while let Some(properties) = reads.try_next().await? {
+        if properties.as_ref().and_then(|properties| properties.get("uuid"))
+            == Some(&uuid.to_owned())
+        {
+            return Ok(properties);
         }
     }
     Ok(None)
 }
 
-async fn read(head: &Dataset, version: u64) -> Result<Option<Facts>> {
+async fn read_properties(head: &Dataset, version: u64) -> Result<Option<Properties>> {
     if version > head.version_id() {
         return Ok(None);
     }
     let transaction = found(Box::pin(head.read_transaction_by_version(version)).await)?;
-    Ok(transaction.flatten().map(|found| facts(version, found)))
+    Ok(transaction.flatten().map(|found| properties_of(version, found)))
 }
 
-fn facts(version: u64, transaction: Transaction) -> Facts {
+fn properties_of(version: u64, transaction: Transaction) -> Properties {
     let own = transaction.transaction_properties.as_deref();
-    let mut facts = own.cloned().unwrap_or_default();
-    facts.extend(transaction.tag.map(|tag| ("tag".into(), tag)));
-    facts.extend([
+    let mut properties = own.cloned().unwrap_or_default();
+    properties.extend(transaction.tag.map(|tag| ("tag".into(), tag)));
+    properties.extend([
         ("uuid".into(), transaction.uuid),
         ("version".into(), version.to_string()),
         ("read_version".into(), transaction.read_version.to_string()),
         ("operation".into(), transaction.operation.to_string()),
     ]);
-    facts
+    properties
 }
