@@ -1,4 +1,4 @@
-//! The datasets that one query reads, and running work on each of them.
+//! The datasets that one query reads, called its inputs, and running work on each of them.
 
 use std::sync::Arc;
 
@@ -8,35 +8,26 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::dataset::{MaskedDataset, NewIndex};
 use crate::error::Result;
-use crate::runtime::MAX_CONCURRENCY;
 
-/// A dataset's position, the id of a row in it, and that row's distance or score.
+/// A search result: the position of its dataset among the inputs, its row id, and its distance or
+/// score.
 pub type Hit = (usize, u64, f32);
 
 pub struct DatasetSet {
     pub schema: SchemaRef,
     pub members: Arc<[MaskedDataset]>,
-    /// The indexes that the datasets are meant to have, which say how to compare and tokenize.
+    /// The indexes that the namespace defines. They set the distance metric and the tokenizer, even
+    /// for a dataset that has not built them yet.
     pub indexes: Vec<NewIndex>,
-    /// The most that a sort may hold.
+    /// The memory limit for sorting and for combining full-text matches.
     pub memory_bytes: usize,
 }
 
-impl DatasetSet {
-    /// Runs work on each dataset, several at a time and on any of the runtime's threads.
-    pub fn each<T, W, F>(&self, work: W) -> impl Stream<Item = Result<T>> + Send + use<T, W, F>
-    where
-        T: Send + 'static,
-        W: Fn(usize, MaskedDataset) -> F + Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        each(&self.members, MAX_CONCURRENCY, work)
-    }
-}
-
-pub fn each<T, W, F>(
-    members: &Arc<[MaskedDataset]>,
-    at_once: usize,
+/// Spawns `work` for each input and its position, `concurrency` at a time, and yields the results
+/// in order. Dropping the stream cancels the work.
+pub fn map_inputs<T, W, F>(
+    inputs: &Arc<[MaskedDataset]>,
+    concurrency: usize,
     work: W,
 ) -> impl Stream<Item = Result<T>> + Send + use<T, W, F>
 where
@@ -44,8 +35,8 @@ where
     W: Fn(usize, MaskedDataset) -> F + Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    let members: Vec<_> = members.iter().cloned().enumerate().collect();
-    let tasks = stream::iter(members)
-        .map(move |(at, masked)| AbortOnDropHandle::new(tokio::spawn(work(at, masked))));
-    tasks.buffered(at_once).map(|outcome| outcome?)
+    let inputs: Vec<_> = inputs.iter().cloned().enumerate().collect();
+    let tasks = stream::iter(inputs)
+        .map(move |(position, input)| AbortOnDropHandle::new(tokio::spawn(work(position, input))));
+    tasks.buffered(concurrency).map(|outcome| outcome?)
 }

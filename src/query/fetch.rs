@@ -1,4 +1,6 @@
-//! Turning sorted hits into rows.
+//! The last step of a search or a sort: reads the projected columns of the sorted hits.
+//!
+//! Rows come out in the order of their hits, whichever datasets they are in.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -24,18 +26,18 @@ use crate::sql::Filter;
 pub const DISTANCE: &str = "_distance";
 pub const SCORE: &str = "_score";
 const QUERY_INDEX: &str = "query_index";
-const ROWS_AT_ONCE: usize = 1024;
+const MAX_BATCH_ROWS: usize = 1024;
 
 pub struct Fetch {
-    members: Arc<[MaskedDataset]>,
+    inputs: Arc<[MaskedDataset]>,
     pub schema: SchemaRef,
     /// Where each column of `schema` comes from.
     origins: Vec<Origin>,
     /// The names and SQL of the columns that are read.
     stored: Vec<(String, String)>,
-    /// A filter that runs on the winners.
+    /// The postfilter, which runs on the hits after the search has ranked them.
     filter: Option<Expr>,
-    /// How many of the rows that pass it are skipped, and how many then given.
+    /// The query's offset and limit.
     window: (usize, Option<usize>),
 }
 
@@ -47,16 +49,18 @@ enum Origin {
 }
 
 impl Fetch {
+    /// `template` is a dataset with the inputs' schema. `rank` names the distance or score column
+    /// of a search, and `is_batch` adds the `query_index` column.
     pub async fn new(
-        members: Arc<[MaskedDataset]>,
-        model: &Dataset,
+        inputs: Arc<[MaskedDataset]>,
+        template: &Dataset,
         query: &Query,
         rank: Option<&str>,
         is_batch: bool,
         filter: Option<Expr>,
         window: (usize, Option<usize>),
     ) -> Result<Self> {
-        let mut wanted = expressions(&query.projection, model)?;
+        let mut wanted = expressions(&query.projection, template)?;
         let implied = rank.into_iter().chain(query.with_row_id.then_some(ROW_ID));
         for name in implied {
             if wanted.iter().all(|(given, _)| given != name) {
@@ -71,10 +75,10 @@ impl Fetch {
         wanted.retain(|(name, _)| !is_batch || name != QUERY_INDEX);
         let mut stored = wanted.clone();
         stored.retain(|(_, sql)| matches!(origin(sql), Origin::Stored));
-        let shape = if stored.is_empty() {
+        let stored_schema = if stored.is_empty() {
             Arc::new(Schema::empty())
         } else {
-            let no_rows = model.take_rows(&[], ProjectionRequest::Sql(stored.clone()));
+            let no_rows = template.take_rows(&[], ProjectionRequest::Sql(stored.clone()));
             no_rows.await.map_err(Error::blame_request)?.schema()
         };
         let first =
@@ -82,43 +86,47 @@ impl Fetch {
         let mut columns = Vec::from_iter(first);
         for (name, sql) in &wanted {
             columns.push(match origin(sql) {
-                Origin::Stored => (shape.field_with_name(name)?.clone(), Origin::Stored),
+                Origin::Stored => (stored_schema.field_with_name(name)?.clone(), Origin::Stored),
                 Origin::Rank => (Field::new(name, DataType::Float32, true), Origin::Rank),
                 other => (Field::new(name, DataType::UInt64, true), other),
             });
         }
         let (fields, origins): (Vec<_>, _) = columns.into_iter().unzip();
-        let schema = Arc::new(Schema::new_with_metadata(fields, model.schema().metadata.clone()));
-        Ok(Self { members, schema, origins, stored, filter, window })
+        let schema =
+            Arc::new(Schema::new_with_metadata(fields, template.schema().metadata.clone()));
+        Ok(Self { inputs, schema, origins, stored, filter, window })
     }
 
-    /// `number` is that of the search, in a batch of them.
+    /// Reads the rows of `hits`. `query_index` is the position of their search in a batch of
+    /// searches.
     pub fn rows(
         self: Arc<Self>,
-        number: usize,
+        query_index: usize,
         hits: BoxStream<'static, Result<RecordBatch>>,
     ) -> BoxStream<'static, Result<RecordBatch>> {
-        let (mut skip, limit) = (self.window.0, self.window.1.unwrap_or(usize::MAX));
-        let mut ranked = limit.saturating_add(skip);
+        let mut skip = self.window.0;
+        let limit = self.window.1.unwrap_or(usize::MAX);
+        let mut remaining = limit.saturating_add(skip);
         let pieces = hits.map_ok(move |hits| {
-            let length = hits.num_rows().min(ranked);
-            ranked -= length;
-            let piece = move |start| Ok(hits.slice(start, ROWS_AT_ONCE.min(length - start)));
-            stream::iter((0..length).step_by(ROWS_AT_ONCE).map(piece))
+            let length = hits.num_rows().min(remaining);
+            remaining -= length;
+            let piece = move |start| Ok(hits.slice(start, MAX_BATCH_ROWS.min(length - start)));
+            stream::iter((0..length).step_by(MAX_BATCH_ROWS).map(piece))
         });
         let this = self.clone();
-        let passed = pieces.try_flatten().and_then(move |hits| this.clone().passing(hits));
+        let passed = pieces.try_flatten().and_then(move |hits| this.clone().postfilter(hits));
         let shown = passed.map_ok(move |hits| {
             let skipped = skip.min(hits.num_rows());
             skip -= skipped;
             hits.slice(skipped, hits.num_rows() - skipped)
         });
         let shown = shown.try_filter(|hits| std::future::ready(hits.num_rows() > 0));
-        shown.and_then(move |hits| self.clone().fetch(number, hits)).boxed()
+        shown.and_then(move |hits| self.clone().fetch(query_index, hits)).boxed()
     }
 
-    /// Runs `work` on the ids of the hits in each dataset, and gives the results by dataset.
-    async fn by_shard<T, F>(
+    /// Groups the hits' row ids by input, runs `work` on each group, and returns the results by the
+    /// input's position.
+    async fn map_by_input<T, F>(
         &self,
         hits: &RecordBatch,
         work: impl Fn(MaskedDataset, Vec<u64>) -> F,
@@ -127,28 +135,28 @@ impl Fetch {
         F: Future<Output = Result<T>>,
     {
         let mut ids: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
-        for (at, id) in places(hits)? {
-            ids.entry(at).or_default().push(id);
+        for (position, id) in hit_rows(hits)? {
+            ids.entry(position).or_default().push(id);
         }
         let mut tasks = Vec::new();
-        for (at, ids) in ids {
-            let task = work(self.masked(at)?.clone(), ids);
-            tasks.push(async move { task.await.map(|result| (at, result)) });
+        for (position, ids) in ids {
+            let task = work(self.input_at(position)?.clone(), ids);
+            tasks.push(async move { task.await.map(|result| (position, result)) });
         }
         stream::iter(tasks).buffer_unordered(MAX_CONCURRENCY).try_collect().await
     }
 
-    fn masked(&self, at: u64) -> Result<&MaskedDataset> {
-        let masked = usize::try_from(at).ok().and_then(|at| self.members.get(at));
-        masked.ok_or_else(|| Error::internal("a hit in no dataset"))
+    fn input_at(&self, position: u64) -> Result<&MaskedDataset> {
+        let input = usize::try_from(position).ok().and_then(|position| self.inputs.get(position));
+        input.ok_or_else(|| Error::internal("a hit in no dataset"))
     }
 
-    async fn passing(self: Arc<Self>, hits: RecordBatch) -> Result<RecordBatch> {
+    async fn postfilter(self: Arc<Self>, hits: RecordBatch) -> Result<RecordBatch> {
         let Some(filter) = &self.filter else {
             return Ok(hits);
         };
-        let passed = self.by_shard(&hits, |masked, ids| async move {
-            let mut batches = masked.pick(masked.among(ids), Some(filter), |_| false).await?;
+        let passed = self.map_by_input(&hits, |input, ids| async move {
+            let mut batches = input.pick(input.among(ids), Some(filter), |_| false).await?;
             let mut passed = HashSet::new();
             while let Some(batch) = batches.try_next().await? {
                 passed.extend(numbers(&batch, ROW_ID)?.iter().copied());
@@ -156,41 +164,45 @@ impl Fetch {
             Ok(passed)
         });
         let passed = passed.await?;
-        let verdicts = places(&hits)?.map(|(at, id)| passed.get(&at).map(|ids| ids.contains(&id)));
-        Ok(filter_record_batch(&hits, &verdicts.collect::<BooleanArray>())?)
+        let keep = hit_rows(&hits)?
+            .map(|(position, id)| passed.get(&position).map(|ids| ids.contains(&id)));
+        Ok(filter_record_batch(&hits, &keep.collect::<BooleanArray>())?)
     }
 
-    async fn fetch(self: Arc<Self>, number: usize, hits: RecordBatch) -> Result<RecordBatch> {
+    async fn fetch(self: Arc<Self>, query_index: usize, hits: RecordBatch) -> Result<RecordBatch> {
         let stored = &self.stored;
-        let taken = self.by_shard(&hits, |masked, ids| async move {
+        let taken = self.map_by_input(&hits, |input, ids| async move {
             if stored.is_empty() {
                 return Ok(None);
             }
-            let rows = masked.dataset.take_rows(&ids, ProjectionRequest::Sql(stored.clone()));
+            let rows = input.dataset.take_rows(&ids, ProjectionRequest::Sql(stored.clone()));
             Box::pin(rows).await.map(Some).map_err(Error::blame_request)
         });
         let taken = taken.await?;
+        // For each input, the next index to interleave: its batch in `taken`, and the row in it.
         let mut next: BTreeMap<u64, (usize, usize)> =
-            taken.keys().copied().zip((0..).map(|at| (at, 0))).collect();
-        let mut picks = Vec::new();
-        for (at, _) in places(&hits)? {
-            let pick = next.entry(at).or_default();
-            picks.push(*pick);
+            taken.keys().copied().zip((0..).map(|position| (position, 0))).collect();
+        let mut indices = Vec::new();
+        for (position, _) in hit_rows(&hits)? {
+            let pick = next.entry(position).or_default();
+            indices.push(*pick);
             pick.1 += 1;
         }
         let values = |(field, origin): (&Arc<Field>, &Origin)| -> Result<ArrayRef> {
             Ok(match origin {
                 Origin::Rank => column(&hits, "rank")?.clone(),
                 Origin::QueryIndex => Arc::new(Int32Array::from_value(
-                    number.try_into().unwrap_or(i32::MAX),
-                    picks.len(),
+                    query_index.try_into().unwrap_or(i32::MAX),
+                    indices.len(),
                 )),
                 Origin::RowId => {
-                    let ids = places(&hits)?.map(|(at, id)| Ok(id ^ salt(self.masked(at)?)));
+                    let ids = hit_rows(&hits)?
+                        .map(|(position, id)| Ok(id ^ row_id_salt(self.input_at(position)?)));
                     Arc::new(UInt64Array::from(ids.collect::<Result<Vec<_>>>()?))
                 }
                 Origin::Stored => {
-                    // Together, the dictionaries of many datasets could outgrow their keys.
+                    // Decode dictionaries first: merged, those of many datasets could overflow the
+                    // key type.
                     let plain = match field.data_type() {
                         DataType::Dictionary(_, values) => values,
                         other => other,
@@ -201,7 +213,7 @@ impl Fetch {
                         .map(|rows| Ok(cast(column(rows, field.name())?, plain)?));
                     let pieces = pieces.collect::<Result<Vec<_>>>()?;
                     let pieces: Vec<_> = pieces.iter().map(AsRef::as_ref).collect();
-                    cast(&interleave(&pieces, &picks)?, field.data_type())?
+                    cast(&interleave(&pieces, &indices)?, field.data_type())?
                 }
             })
         };
@@ -210,14 +222,15 @@ impl Fetch {
     }
 }
 
-fn places(hits: &RecordBatch) -> Result<impl Iterator<Item = (u64, u64)>> {
+/// The input position and the row id of each hit.
+fn hit_rows(hits: &RecordBatch) -> Result<impl Iterator<Item = (u64, u64)>> {
     Ok(numbers(hits, "partition")?.iter().copied().zip(numbers(hits, ROW_ID)?.iter().copied()))
 }
 
 /// The name and SQL of each column that a projection asks for.
-fn expressions(projection: &Projection, model: &Dataset) -> Result<Vec<(String, String)>> {
+fn expressions(projection: &Projection, template: &Dataset) -> Result<Vec<(String, String)>> {
     let all = || {
-        model
+        template
             .schema()
             .fields
             .iter()
@@ -236,7 +249,7 @@ fn expressions(projection: &Projection, model: &Dataset) -> Result<Vec<(String, 
                     continue;
                 }
                 if !name.starts_with('_') {
-                    require_column(model.schema(), name)?;
+                    require_column(template.schema(), name)?;
                 }
                 wanted.push((name.clone(), escape_field_path_for_project(name)));
             }
@@ -245,23 +258,24 @@ fn expressions(projection: &Projection, model: &Dataset) -> Result<Vec<(String, 
     Ok(wanted)
 }
 
-/// Row ids start at 0 in every dataset, and LanceDB joins the halves of a hybrid search by them.
-fn salt(masked: &MaskedDataset) -> u64 {
+/// The value that a dataset's row ids are XORed with in replies. Ids start at 0 in every dataset,
+/// and LanceDB joins the two halves of a hybrid search by id, so they must not collide.
+fn row_id_salt(input: &MaskedDataset) -> u64 {
     let mut hasher = DefaultHasher::new();
-    masked.dataset.uri().hash(&mut hasher);
+    input.dataset.uri().hash(&mut hasher);
     hasher.finish()
 }
 
-/// A dataset's batch in the schema of the whole, with row ids that no other dataset has.
-pub fn public_ids(
+/// Converts one input's batch to the query's `schema`, and salts its row ids.
+pub fn with_unique_row_ids(
     batch: &RecordBatch,
     schema: &SchemaRef,
-    masked: &MaskedDataset,
+    input: &MaskedDataset,
 ) -> Result<RecordBatch> {
     let values = |field: &Arc<Field>| {
         let values = column(batch, field.name())?;
         let ids = values.as_primitive_opt::<UInt64Type>().filter(|_| field.name() == ROW_ID);
-        let salt = salt(masked);
+        let salt = row_id_salt(input);
         Ok(ids.map_or(values.clone(), |ids| Arc::new(ids.unary::<_, UInt64Type>(|id| id ^ salt))))
     };
     Ok(RecordBatch::try_new(

@@ -1,7 +1,8 @@
-//! The nearest rows of one dataset among many.
+//! Vector search in one input of a query over many datasets.
 //!
 //! Most partitions are too small for an index, and planning a Lance scan would cost more than
-//! searching them. So their vectors are kept in memory, by data file, and compared directly.
+//! searching them. So their vectors are cached in memory, by data file, and searched by brute
+//! force.
 
 use std::sync::{Arc, LazyLock};
 
@@ -29,22 +30,24 @@ use crate::dataset::{
 use crate::error::{Error, Result};
 use crate::sql::Filter;
 
-const CACHE_BYTES: u64 = 512 << 20;
-/// A dataset with more numbers than this is left to Lance, which streams.
-const MAX_NUMBERS: usize = 16 << 20;
-/// Comparing more numbers than this would hold up the runtime.
-const NUMBERS_INLINE: usize = 1 << 20;
+const MAX_CACHE_BYTES: u64 = 512 << 20;
+/// A dataset whose vectors have more floats than this is searched by Lance, which streams them.
+const MAX_CACHED_FLOATS: usize = 16 << 20;
+/// A fragment with more floats than this is searched on a blocking thread.
+const MAX_INLINE_FLOATS: usize = 1 << 20;
 
-/// By the dataset's URI, the name of a data file and a field id. Data files never change.
-static VECTORS: LazyLock<Cache<(String, String, i32), FixedSizeListArray>> = LazyLock::new(|| {
-    let bytes = |_: &_, vectors: &FixedSizeListArray| {
-        u32::try_from(vectors.get_array_memory_size() + 512).unwrap_or(u32::MAX)
-    };
-    Cache::builder().max_capacity(CACHE_BYTES).weigher(bytes).build()
-});
+/// Keyed by dataset URI, data file name and field id. Data files never change, so no entry goes
+/// stale.
+static VECTOR_CACHE: LazyLock<Cache<(String, String, i32), FixedSizeListArray>> =
+    LazyLock::new(|| {
+        let bytes = |_: &_, vectors: &FixedSizeListArray| {
+            u32::try_from(vectors.get_array_memory_size() + 512).unwrap_or(u32::MAX)
+        };
+        Cache::builder().max_capacity(MAX_CACHE_BYTES).weigher(bytes).build()
+    });
 
-pub struct Search {
-    /// What Lance is asked, where it searches.
+pub struct VectorSearch {
+    /// The query for an input that Lance searches.
     query: Query,
     nearest: Nearest,
     field: Field,
@@ -52,22 +55,23 @@ pub struct Search {
     k: usize,
 }
 
-impl Search {
+impl VectorSearch {
     /// One search, or one for each vector of a batch.
-    pub async fn each(
-        whole: &DatasetSet,
-        model: &Dataset,
+    pub async fn for_query(
+        datasets: &DatasetSet,
+        template: &Dataset,
         query: &Query,
         k: usize,
     ) -> Result<Vec<Self>> {
         let mut nearest = query.nearest.clone().unwrap_or_default();
-        let (name, is_batch) = query.check_nearest(model).await?;
-        let field = require_column(model.schema(), &name)?;
+        let (name, is_batch) = query.check_nearest(template).await?;
+        let field = require_column(template.schema(), &name)?;
         let metric = match nearest.distance_type {
             Some(given) => given,
-            None => usual_metric(whole, model, field).await?,
+            None => default_metric(datasets, template, field).await?,
         };
-        (nearest.column, nearest.distance_type) = (Some(name), Some(metric));
+        nearest.column = Some(name);
+        nearest.distance_type = Some(metric);
         let vectors = std::mem::take(&mut nearest.vectors);
         let size = if is_batch { 1 } else { vectors.len().max(1) };
         let search = |vectors: &[Vec<f32>]| {
@@ -86,34 +90,38 @@ impl Search {
         Ok(vectors.chunks(size).map(search).collect())
     }
 
+    /// The `k` nearest rows of the input at `position` that pass its mask and `filter`.
     pub async fn run(
         &self,
-        at: usize,
-        masked: &MaskedDataset,
+        position: usize,
+        input: &MaskedDataset,
         filter: Option<&Expr>,
     ) -> Result<Vec<Hit>> {
-        let allowed = masked.allowed(filter).await?;
+        let allowed = input.allowed(filter).await?;
         if let [vector] = self.nearest.vectors.as_slice()
-            && self.is_direct(&masked.dataset).await?
+            && self.can_search_cache(&input.dataset).await?
         {
-            return self.compare(at, &masked.dataset, vector, allowed).await;
+            return self.search_cache(position, &input.dataset, vector, allowed).await;
         }
-        let mut batches = self.query.run_among(&masked.dataset, allowed).await?.batches;
+        let mut batches = self.query.run_among(&input.dataset, allowed).await?.batches;
         let mut hits = Vec::new();
         while let Some(batch) = batches.try_next().await? {
             let distances = column(&batch, DISTANCE)?.as_primitive_opt::<Float32Type>();
             let pairs = numbers(&batch, ROW_ID)?.iter().zip(distances.into_iter().flatten());
-            hits.extend(pairs.filter_map(|(id, distance)| Some((at, *id, distance?))));
+            hits.extend(pairs.filter_map(|(id, distance)| Some((position, *id, distance?))));
         }
         Ok(hits)
     }
 
-    async fn is_direct(&self, dataset: &Dataset) -> Result<bool> {
+    /// Whether the dataset is small, uses no index for this search, and stores the column as
+    /// top-level `f32` vectors whose row ids are their addresses.
+    async fn can_search_cache(&self, dataset: &Dataset) -> Result<bool> {
         let DataType::FixedSizeList(item, width) = self.field.data_type() else {
             return Ok(false);
         };
         let rows: Option<usize> = dataset.iter_fragments().map(|it| it.physical_rows).sum();
-        let is_small = rows.is_some_and(|rows| rows * width.unsigned_abs() as usize <= MAX_NUMBERS);
+        let is_small =
+            rows.is_some_and(|rows| rows * width.unsigned_abs() as usize <= MAX_CACHED_FLOATS);
         let is_plain = *item.data_type() == DataType::Float32
             && self.field.parent_id < 0
             && !dataset.manifest().uses_stable_row_ids()
@@ -124,9 +132,9 @@ impl Search {
             && (self.nearest.bypass_index || !has_index(dataset, &self.field).await?))
     }
 
-    async fn compare(
+    async fn search_cache(
         &self,
-        at: usize,
+        position: usize,
         dataset: &Dataset,
         vector: &[f32],
         allowed: Option<RowAddrTreeMap>,
@@ -141,21 +149,21 @@ impl Search {
         let mut hits = Vec::new();
         for fragment in dataset.get_fragments() {
             let Some(vectors) = self.vectors_of(&fragment).await? else { continue };
-            let (key, measure) =
-                (Float32Array::from(vector.to_vec()), self.metric.arrow_batch_func());
-            let distances = if vectors.values().len() <= NUMBERS_INLINE {
-                measure(&key, &vectors)
+            let key = Float32Array::from(vector.to_vec());
+            let distances_to = self.metric.arrow_batch_func();
+            let distances = if vectors.values().len() <= MAX_INLINE_FLOATS {
+                distances_to(&key, &vectors)
             } else {
-                tokio::task::spawn_blocking(move || measure(&key, &vectors)).await?
+                tokio::task::spawn_blocking(move || distances_to(&key, &vectors)).await?
             };
-            let (distances, deleted) =
-                (distances.map_err(Error::invalid)?, fragment.get_deletion_vector().await?);
-            let first = (fragment.id() as u64) << 32;
+            let distances = distances.map_err(Error::invalid)?;
+            let deleted = fragment.get_deletion_vector().await?;
+            let first_address = (fragment.id() as u64) << 32;
             hits.extend((0..).zip(distances.iter()).filter_map(|(offset, distance): (u32, _)| {
-                let (id, distance) =
-                    (first | u64::from(offset), distance.filter(|it| in_range(*it))?);
+                let id = first_address | u64::from(offset);
+                let distance = distance.filter(|it| in_range(*it))?;
                 let is_live = deleted.as_ref().is_none_or(|deleted| !deleted.contains(offset));
-                (is_live && allowed.selected(id)).then_some((at, id, distance))
+                (is_live && allowed.selected(id)).then_some((position, id, distance))
             }));
             if hits.len() > self.k {
                 hits.select_nth_unstable_by(self.k, |a, b| a.2.total_cmp(&b.2).then(a.1.cmp(&b.1)));
@@ -165,10 +173,12 @@ impl Search {
         Ok(hits)
     }
 
-    /// The column in every row of a fragment's files, deleted ones too. `None` if it is all null.
+    /// The fragment's vectors, including those of deleted rows, so that an index is a row's offset.
+    /// `None` if no data file has the column.
     async fn vectors_of(&self, fragment: &FileFragment) -> Result<Option<FixedSizeListArray>> {
-        let holds_it = |file: &&lance_table::format::DataFile| file.fields.contains(&self.field.id);
-        let Some(file) = fragment.metadata().files.iter().find(holds_it) else {
+        let has_column =
+            |file: &&lance_table::format::DataFile| file.fields.contains(&self.field.id);
+        let Some(file) = fragment.metadata().files.iter().find(has_column) else {
             return Ok(None);
         };
         let load = async {
@@ -182,7 +192,7 @@ impl Search {
             vectors.as_fixed_size_list_opt().cloned().ok_or_else(|| Error::internal("no vectors"))
         };
         let key = (fragment.dataset().uri().to_owned(), file.path.clone(), self.field.id);
-        VECTORS.try_get_with(key, Box::pin(load)).await.map(Some).map_err(Arc::unwrap_or_clone)
+        VECTOR_CACHE.try_get_with(key, Box::pin(load)).await.map(Some).map_err(Arc::unwrap_or_clone)
     }
 }
 
@@ -193,21 +203,26 @@ async fn has_index(dataset: &Dataset, field: &Field) -> Result<bool> {
     Ok(dataset.load_indices().await?.iter().any(|index| index.fields.first() == Some(&field.id)))
 }
 
-/// The metric of the column's index, so that datasets which have none yet measure alike.
-async fn usual_metric(whole: &DatasetSet, model: &Dataset, field: &Field) -> Result<DistanceType> {
-    let path = model.schema().field_path(field.id)?;
-    let usual = default_distance_type_for(&get_vector_type(model.schema(), &path)?.1);
-    if let Some(index) = whole.indexes.iter().find(|index| index.column == path) {
+/// The metric of the column's index, if any. Inputs without the index must use it too, or their
+/// distances could not be merged.
+async fn default_metric(
+    datasets: &DatasetSet,
+    template: &Dataset,
+    field: &Field,
+) -> Result<DistanceType> {
+    let path = template.schema().field_path(field.id)?;
+    let fallback = default_distance_type_for(&get_vector_type(template.schema(), &path)?.1);
+    if let Some(index) = datasets.indexes.iter().find(|index| index.column == path) {
         let named = index.settings.get("distance_type").and_then(|name| name.as_str());
-        return named.map_or(Ok(usual), distance_type);
+        return named.map_or(Ok(fallback), distance_type);
     }
-    for masked in whole.members.iter() {
-        if has_index(&masked.dataset, field).await? {
-            let indexes = list_indexes(&masked.dataset).await?;
+    for input in datasets.members.iter() {
+        if has_index(&input.dataset, field).await? {
+            let indexes = list_indexes(&input.dataset).await?;
             let named =
                 indexes.iter().filter(|index| index.columns.contains(&path)).find_map(metric_of);
-            return named.as_deref().map_or(Ok(usual), distance_type);
+            return named.as_deref().map_or(Ok(fallback), distance_type);
         }
     }
-    Ok(usual)
+    Ok(fallback)
 }

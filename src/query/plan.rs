@@ -1,7 +1,8 @@
-//! One query over many datasets, as one DataFusion plan.
+//! Plans one query over many datasets as one DataFusion plan.
 //!
-//! A scan chains the datasets' rows. A search or a sort first merges their best *hits*, each a row
-//! id and its rank, and then fetches the columns of the winners alone.
+//! A scan concatenates the datasets' rows. A search or a sort first merges each dataset's best
+//! hits, which hold only a row id and a sort key, and then fetches the columns of the hits that
+//! remain.
 
 use std::sync::Arc;
 
@@ -29,29 +30,32 @@ use lance_core::ROW_ID;
 use lance_core::datatypes::escape_field_path_for_project;
 use parking_lot::Mutex;
 
-use super::datasets::{DatasetSet, Hit, each};
-use super::fetch::{DISTANCE, Fetch, SCORE, public_ids};
-use super::nearest::Search;
+use super::datasets::{DatasetSet, Hit, map_inputs};
+use super::fetch::{DISTANCE, Fetch, SCORE, with_unique_row_ids};
+use super::nearest::VectorSearch;
 use super::scan::{DEFAULT_NEIGHBOURS, Projection, Query};
-use super::text;
+use super::text::TextSearch;
 use crate::dataset::{MaskedDataset, Rows, column, empty_dataset};
 use crate::error::{Error, Result};
+use crate::runtime::MAX_CONCURRENCY;
 use crate::sql::Filter;
 
-/// Each scan reads ahead, so fewer of those run together.
-const SCANS_AT_ONCE: usize = 2;
+/// Lower than [`MAX_CONCURRENCY`], because each scan holds a read-ahead buffer.
+const MAX_CONCURRENT_SCANS: usize = 2;
 
 pub struct Plan {
-    /// One for each search of a batch.
+    /// One plan for each search of a batch, or a single one.
     roots: Vec<Arc<dyn ExecutionPlan>>,
+    /// Set if `roots` yield hits, and `None` if they yield the rows themselves.
     fetch: Option<Arc<Fetch>>,
     pub schema: SchemaRef,
     context: Arc<TaskContext>,
 }
 
 pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
-    let model = match datasets.members.first() {
-        Some(masked) => masked.dataset.clone(),
+    // Projections and searches are checked against one dataset, as all have the same schema.
+    let template = match datasets.members.first() {
+        Some(input) => input.dataset.clone(),
         None => Arc::new(empty_dataset(&datasets.schema).await?),
     };
     let filter = query.filter.as_ref().map(|filter| filter.bind(&datasets.schema)).transpose()?;
@@ -60,14 +64,14 @@ pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
     let runtime = runtime.with_disk_manager_builder(no_disk).build_arc()?;
     let context = Arc::new(TaskContext::default().with_runtime(runtime));
     let limit = query.limit.or(query.nearest.as_ref().map(|_| DEFAULT_NEIGHBOURS));
-    let most = limit.map(|limit| size(limit.saturating_add(query.offset)));
-    let window = (size(query.offset), limit.map(size));
+    let max_rows = limit.map(|limit| saturating_usize(limit.saturating_add(query.offset)));
+    let window = (saturating_usize(query.offset), limit.map(saturating_usize));
 
     let is_search = query.nearest.is_some() || query.text.is_some();
     if !is_search && query.order.is_empty() {
-        let rows = scan_all(datasets, &model, query, filter, most).await?;
+        let rows = scan_all(datasets, &template, query, filter, max_rows).await?;
         let schema = rows.schema.clone();
-        let root = Arc::new(GlobalLimitExec::new(leaf(rows)?, window.0, window.1));
+        let root = Arc::new(GlobalLimitExec::new(stream_exec(rows)?, window.0, window.1));
         return Ok(Plan { roots: vec![root], fetch: None, schema, context });
     }
     if is_search && !query.order.is_empty() {
@@ -75,100 +79,131 @@ pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
             "a search across partitions is ordered by its rank; leave order_by out".into(),
         ));
     }
-    let (before, after) =
-        if query.prefilter || !is_search { (filter, None) } else { (None, filter) };
-    let by = |descending| vec![SortOptions { descending, nulls_first: false }];
-    let (mut roots, mut rank) = (Vec::new(), None);
+    let is_prefilter = query.prefilter || !is_search;
+    let prefilter = filter.clone().filter(|_| is_prefilter);
+    let postfilter = filter.filter(|_| !is_prefilter);
+    let by_rank = |descending| vec![SortOptions { descending, nulls_first: false }];
+    let mut roots = Vec::new();
+    let mut rank = None;
     if query.nearest.is_some() {
         rank = Some(DISTANCE);
-        for search in Search::each(datasets, &model, query, most.unwrap_or(usize::MAX)).await? {
-            let (search, before) = (Arc::new(search), before.clone());
-            let hits = datasets.each(move |at, masked| {
-                let (search, before) = (search.clone(), before.clone());
-                async move { hits(&search.run(at, &masked, before.as_ref()).await?) }
+        for search in
+            VectorSearch::for_query(datasets, &template, query, max_rows.unwrap_or(usize::MAX))
+                .await?
+        {
+            let search = Arc::new(search);
+            let prefilter = prefilter.clone();
+            let hits = map_inputs(&datasets.members, MAX_CONCURRENCY, move |position, input| {
+                let search = search.clone();
+                let prefilter = prefilter.clone();
+                async move { hits_to_batch(&search.run(position, &input, prefilter.as_ref()).await?) }
             });
-            roots.push(sorted(
-                Rows { schema: hit_schema(), batches: hits.boxed() },
-                by(false),
-                most,
+            roots.push(sort_exec(
+                Rows { schema: ranked_hit_schema(), batches: hits.boxed() },
+                by_rank(false),
+                max_rows,
             )?);
         }
-    } else if let Some(asked) = &query.text {
+    } else if let Some(text_query) = &query.text {
         rank = Some(SCORE);
-        let search = text::Search::new(datasets, &model, asked, before, query.fast_search).await?;
-        let found = stream::once(async move { hits(&search.run(most).await?) });
-        roots.push(sorted(Rows { schema: hit_schema(), batches: found.boxed() }, by(true), most)?);
+        let search =
+            TextSearch::new(datasets, &template, text_query, prefilter, query.fast_search).await?;
+        let found = stream::once(async move { hits_to_batch(&search.run(max_rows).await?) });
+        roots.push(sort_exec(
+            Rows { schema: ranked_hit_schema(), batches: found.boxed() },
+            by_rank(true),
+            max_rows,
+        )?);
     } else {
         let order = query
             .order
             .iter()
             .map(|it| SortOptions { descending: !it.ascending, nulls_first: it.nulls_first });
-        roots.push(sorted(
-            sort_keys(datasets, &model, query, before, most).await?,
+        roots.push(sort_exec(
+            sort_keys(datasets, &template, query, prefilter, max_rows).await?,
             order.collect(),
-            most,
+            max_rows,
         )?);
     }
-    let fetch =
-        Fetch::new(datasets.members.clone(), &model, query, rank, roots.len() > 1, after, window);
+    let fetch = Fetch::new(
+        datasets.members.clone(),
+        &template,
+        query,
+        rank,
+        roots.len() > 1,
+        postfilter,
+        window,
+    );
     let fetch = Arc::new(fetch.await?);
     Ok(Plan { roots, schema: fetch.schema.clone(), fetch: Some(fetch), context })
 }
 
 async fn scan_all(
     datasets: &DatasetSet,
-    model: &Dataset,
+    template: &Dataset,
     query: &Query,
     filter: Option<Expr>,
-    most: Option<usize>,
+    max_rows: Option<usize>,
 ) -> Result<Rows> {
-    let query = Query { limit: most.map(|most| most as u64), offset: 0, ..query.clone() };
-    let schema = query.schema(model).await?;
-    let (query, filter, shape) = (Arc::new(query), Arc::new(filter), schema.clone());
-    let scans = each(&datasets.members, SCANS_AT_ONCE, move |_, masked| {
-        let (query, filter, shape) = (query.clone(), filter.clone(), shape.clone());
+    let query =
+        Query { limit: max_rows.map(|max_rows| max_rows as u64), offset: 0, ..query.clone() };
+    let schema = query.schema(template).await?;
+    let query = Arc::new(query);
+    let filter = Arc::new(filter);
+    let output_schema = schema.clone();
+    let scans = map_inputs(&datasets.members, MAX_CONCURRENT_SCANS, move |_, input| {
+        let query = query.clone();
+        let filter = filter.clone();
+        let output_schema = output_schema.clone();
         async move {
-            let batches = scan_one(&masked, &query, (*filter).as_ref()).await?;
-            Ok(batches.map(move |batch| public_ids(&batch?, &shape, &masked)))
+            let batches = scan_one(&input, &query, (*filter).as_ref()).await?;
+            Ok(batches.map(move |batch| with_unique_row_ids(&batch?, &output_schema, &input)))
         }
     });
     Ok(Rows { schema, batches: scans.try_flatten().boxed() })
 }
 
-/// Hits that have the columns to sort by in place of a rank.
+/// Scans every input for hits whose sort keys are the query's `order` columns.
 async fn sort_keys(
     datasets: &DatasetSet,
-    model: &Dataset,
+    template: &Dataset,
     query: &Query,
     filter: Option<Expr>,
-    most: Option<usize>,
+    max_rows: Option<usize>,
 ) -> Result<Rows> {
-    let key = |(at, order): (usize, &lance::dataset::scanner::ColumnOrdering)| {
-        (format!("key{at}"), Filter::trusted(escape_field_path_for_project(&order.column_name)))
+    let key = |(position, order): (usize, &lance::dataset::scanner::ColumnOrdering)| {
+        (
+            format!("key{position}"),
+            Filter::trusted(escape_field_path_for_project(&order.column_name)),
+        )
     };
     let keys: Vec<_> = query.order.iter().enumerate().map(key).collect();
     let names: Vec<_> = keys.iter().map(|(name, _)| name.clone()).collect();
     let query = Query {
         projection: Projection::Aliases(keys),
-        limit: most.map(|most| most as u64),
+        limit: max_rows.map(|max_rows| max_rows as u64),
         offset: 0,
         with_row_id: true,
         ..query.clone()
     };
-    let read = query.schema(model).await?;
+    let read = query.schema(template).await?;
     let fields =
         names.iter().map(|name| Ok(read.field_with_name(name)?.clone().with_nullable(true)));
-    let schema = schema_of_hits(fields.collect::<Result<_>>()?);
-    let shared = Arc::new((query, filter, names, schema.clone()));
-    let scans = each(&datasets.members, SCANS_AT_ONCE, move |at, masked| {
-        let shared = shared.clone();
+    let schema = hit_schema_with(fields.collect::<Result<_>>()?);
+    let query = Arc::new(query);
+    let hit_schema = schema.clone();
+    let scans = map_inputs(&datasets.members, MAX_CONCURRENT_SCANS, move |position, input| {
+        let query = query.clone();
+        let filter = filter.clone();
+        let names = names.clone();
+        let schema = hit_schema.clone();
         async move {
-            let batches = scan_one(&masked, &shared.0, shared.1.as_ref()).await?;
+            let batches = scan_one(&input, &query, filter.as_ref()).await?;
             Ok(batches.map(move |batch| {
-                let (batch, (.., names, schema)) = (batch?, &*shared);
+                let batch = batch?;
                 let keys = names.iter().map(|name| column(&batch, name).cloned());
                 let mut columns = keys.collect::<Result<Vec<_>>>()?;
-                columns.push(Arc::new(UInt64Array::from_value(at as u64, batch.num_rows())));
+                columns.push(Arc::new(UInt64Array::from_value(position as u64, batch.num_rows())));
                 columns.push(column(&batch, ROW_ID)?.clone());
                 Ok(RecordBatch::try_new(schema.clone(), columns)?)
             }))
@@ -177,34 +212,37 @@ async fn sort_keys(
     Ok(Rows { schema, batches: scans.try_flatten().boxed() })
 }
 
-/// Runs a query whose filter is `filter`. Under a mask, Lance is given the rows that passed both.
+/// Runs `query` on one input. `filter` is the query's own filter, bound. Under a mask it is
+/// evaluated here, after the mask, and Lance gets only the ids of the rows that passed both.
 async fn scan_one(
-    masked: &MaskedDataset,
+    input: &MaskedDataset,
     query: &Query,
     filter: Option<&Expr>,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-    if masked.mask.is_none() {
-        return Ok(query.run(&masked.dataset).await?.batches);
+    if input.mask.is_none() {
+        return Ok(query.run(&input.dataset).await?.batches);
     }
-    let allowed: Option<RowAddrTreeMap> = masked.allowed(filter).await?;
-    Ok(Query { filter: None, ..query.clone() }.run_among(&masked.dataset, allowed).await?.batches)
+    let allowed: Option<RowAddrTreeMap> = input.allowed(filter).await?;
+    Ok(Query { filter: None, ..query.clone() }.run_among(&input.dataset, allowed).await?.batches)
 }
 
 impl Plan {
     pub fn run(&self) -> Result<Rows> {
         let mut results = Vec::new();
-        for (number, root) in self.roots.iter().enumerate() {
-            let batches =
-                execute_stream(root.clone(), self.context.clone())?.map_err(over_budget).boxed();
+        for (query_index, root) in self.roots.iter().enumerate() {
+            let batches = execute_stream(root.clone(), self.context.clone())?
+                .map_err(from_execution_error)
+                .boxed();
             results.push(match &self.fetch {
-                Some(fetch) => fetch.clone().rows(number, batches),
+                Some(fetch) => fetch.clone().rows(query_index, batches),
                 None => batches,
             });
         }
         Ok(Rows { schema: self.schema.clone(), batches: stream::iter(results).flatten().boxed() })
     }
 
-    /// The plans inside each dataset are left out, since they would show other tenants' sizes.
+    /// The plan as text. The datasets' own plans are left out, as they would reveal other tenants'
+    /// sizes.
     pub fn show(&self, verbose: bool) -> String {
         let fetch =
             self.fetch.iter().map(|_| "Fetch: the columns of the rows that win\n".to_owned());
@@ -215,7 +253,7 @@ impl Plan {
     }
 }
 
-fn over_budget(error: DataFusionError) -> Error {
+fn from_execution_error(error: DataFusionError) -> Error {
     match error.find_root() {
         DataFusionError::ResourcesExhausted(_) => Error::invalid(
             "the query needs more memory than --max-query-memory allows; give it a smaller k",
@@ -224,57 +262,60 @@ fn over_budget(error: DataFusionError) -> Error {
     }
 }
 
-fn size(count: u64) -> usize {
+fn saturating_usize(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
 }
 
-/// Hits end with the dataset's position and the row's id, which also settle ties.
-fn schema_of_hits(mut keys: Vec<Field>) -> SchemaRef {
+/// The schema of hits: the sort keys, then the input's position and the row id, which break ties.
+fn hit_schema_with(mut keys: Vec<Field>) -> SchemaRef {
     keys.extend(["partition", ROW_ID].map(|name| Field::new(name, DataType::UInt64, true)));
     Arc::new(Schema::new(keys))
 }
 
-fn hit_schema() -> SchemaRef {
-    schema_of_hits(vec![Field::new("rank", DataType::Float32, true)])
+fn ranked_hit_schema() -> SchemaRef {
+    hit_schema_with(vec![Field::new("rank", DataType::Float32, true)])
 }
 
-fn hits(found: &[Hit]) -> Result<RecordBatch> {
+fn hits_to_batch(found: &[Hit]) -> Result<RecordBatch> {
     let columns: Vec<ArrayRef> = vec![
         Arc::new(Float32Array::from_iter_values(found.iter().map(|hit| hit.2))),
         Arc::new(UInt64Array::from_iter_values(found.iter().map(|hit| hit.0 as u64))),
         Arc::new(UInt64Array::from_iter_values(found.iter().map(|hit| hit.1))),
     ];
-    Ok(RecordBatch::try_new(hit_schema(), columns)?)
+    Ok(RecordBatch::try_new(ranked_hit_schema(), columns)?)
 }
 
-fn sorted(
+fn sort_exec(
     hits: Rows,
     order: Vec<SortOptions>,
-    most: Option<usize>,
+    max_rows: Option<usize>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let options = order.into_iter().chain(std::iter::repeat(SortOptions::default()));
     let keys =
-        hits.schema.fields().iter().enumerate().zip(options).map(|((at, field), options)| {
-            PhysicalSortExpr::new(Arc::new(Column::new(field.name(), at)), options)
+        hits.schema.fields().iter().enumerate().zip(options).map(|((position, field), options)| {
+            PhysicalSortExpr::new(Arc::new(Column::new(field.name(), position)), options)
         });
     let keys = LexOrdering::new(keys).ok_or_else(|| Error::internal("a sort by nothing"))?;
-    // DataFusion allocates by the size of a top-k, and takes none of 0.
-    let most = most.filter(|most| (1..=1 << 16).contains(most));
-    Ok(Arc::new(SortExec::new(keys, leaf(hits)?).with_fetch(most)))
+    // DataFusion's top-k allocates for `k` rows up front and rejects 0, so use a full sort for
+    // those.
+    let max_rows = max_rows.filter(|max_rows| (1..=1 << 16).contains(max_rows));
+    Ok(Arc::new(SortExec::new(keys, stream_exec(hits)?).with_fetch(max_rows)))
 }
 
-fn leaf(rows: Rows) -> Result<Arc<dyn ExecutionPlan>> {
+fn stream_exec(rows: Rows) -> Result<Arc<dyn ExecutionPlan>> {
     let schema = rows.schema.clone();
-    let once = Arc::new(Once { schema: rows.schema, batches: Mutex::new(Some(rows.batches)) });
-    Ok(Arc::new(StreamingTableExec::try_new(schema, vec![once], None, [], false, None)?))
+    let one_shot =
+        Arc::new(OneShotStream { schema: rows.schema, batches: Mutex::new(Some(rows.batches)) });
+    Ok(Arc::new(StreamingTableExec::try_new(schema, vec![one_shot], None, [], false, None)?))
 }
 
-struct Once {
+/// Adapts a stream to a DataFusion source. Only its first execution yields rows.
+struct OneShotStream {
     schema: SchemaRef,
     batches: Mutex<Option<BoxStream<'static, Result<RecordBatch>>>>,
 }
 
-impl PartitionStream for Once {
+impl PartitionStream for OneShotStream {
     fn schema(&self) -> &SchemaRef {
         &self.schema
     }
@@ -286,7 +327,7 @@ impl PartitionStream for Once {
     }
 }
 
-impl std::fmt::Debug for Once {
+impl std::fmt::Debug for OneShotStream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Partitions")
     }

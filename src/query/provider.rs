@@ -1,6 +1,7 @@
-//! Datasets as one table for DataFusion.
+//! Presents datasets to DataFusion as one table.
 //!
-//! No part of a query is pushed into the scan, so it sees only rows that have passed their mask.
+//! No filter is pushed into the scan, so a query's expressions see only rows that passed their
+//! mask.
 
 use std::sync::Arc;
 
@@ -26,12 +27,12 @@ pub struct Source {
     pub datasets: Arc<[MaskedDataset]>,
 }
 
-async fn rows_of(
-    masked: MaskedDataset,
+async fn scan_input(
+    input: MaskedDataset,
     wanted: SchemaRef,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     let batches =
-        masked.pick(masked.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
+        input.pick(input.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
     let batches = batches.await?.map(move |batch| {
         let batch = batch?;
         let columns = wanted.fields().iter();
@@ -74,7 +75,7 @@ impl PartitionStream for Source {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let scans = self.datasets.iter().cloned();
-        let scans: Vec<_> = scans.map(|one| rows_of(one, self.schema.clone())).collect();
+        let scans: Vec<_> = scans.map(|input| scan_input(input, self.schema.clone())).collect();
         let batches = stream::iter(scans).buffered(1).try_flatten();
         let batches = batches.map_err(|error| DataFusionError::External(Box::new(error)));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))

@@ -1,4 +1,5 @@
-//! Scans, vector search and full-text search on one dataset.
+//! [`Query`], and running it on one dataset with Lance's scanner: a scan, a vector search or a
+//! full-text search.
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use lance_index::scalar::FullTextSearchQuery;
 use lance_index::vector::ApproxMode;
 use lance_linalg::distance::DistanceType;
 
+use crate::dataset::lance_compat::{empty_if_zero_limit, nonzero_limit};
 use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT, require_column};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
@@ -65,18 +67,20 @@ impl Query {
         self.run_among(dataset, None).await
     }
 
+    /// The schema of the query's result. No row is read.
     pub async fn schema(&self, dataset: &Dataset) -> Result<SchemaRef> {
         Ok(Self { limit: Some(0), ..self.clone() }.run(dataset).await?.schema)
     }
 
-    /// Refuses a vector search that cannot work. Gives its column, and whether it is a batch.
+    /// Validates the vector search. Returns its column, and whether it is a batch of searches.
     pub async fn check_nearest(&self, dataset: &Dataset) -> Result<(String, bool)> {
         let nearest =
             self.nearest.as_ref().ok_or_else(|| Error::internal("no vector to search"))?;
         self.scanner(dataset).await?;
         let column = nearest.column_in(dataset)?;
-        let is_multi = matches!(get_vector_type(dataset.schema(), &column)?.0, DataType::List(_));
-        Ok((column, nearest.vectors.len() > 1 && !is_multi))
+        let is_multivector =
+            matches!(get_vector_type(dataset.schema(), &column)?.0, DataType::List(_));
+        Ok((column, nearest.vectors.len() > 1 && !is_multivector))
     }
 
     /// Runs as if the dataset had only the rows with these ids.
@@ -87,8 +91,7 @@ impl Query {
         }
         let stream = scanner.try_into_stream().await.map_err(Error::blame_request)?;
         let schema = lance_io::stream::RecordBatchStream::schema(&stream);
-        // To Lance a limit of 0 is no limit.
-        let batches = stream.take(if self.limit == Some(0) { 0 } else { usize::MAX });
+        let batches = empty_if_zero_limit(stream, self.limit);
         Ok(Rows { schema, batches: batches.map_err(Error::from).boxed() })
     }
 
@@ -103,11 +106,11 @@ impl Query {
     }
 
     async fn scanner(&self, dataset: &Dataset) -> Result<Scanner> {
-        // Lance allocates by these numbers, so none may exceed what the table can return.
+        // Lance allocates by the limit and the offset, so cap both at the table's row count.
         let rows = dataset.count_rows(None).await?.max(1) as u64;
         let offset = self.offset.min(rows);
         let default_limit = self.nearest.as_ref().map(|_| DEFAULT_NEIGHBOURS);
-        let limit = self.limit.or(default_limit).map(|limit| limit.clamp(1, rows));
+        let limit = self.limit.or(default_limit).map(|limit| nonzero_limit(limit.min(rows)));
 
         let mut scanner = dataset.scan();
         scanner
@@ -181,17 +184,19 @@ impl Nearest {
         self.column.clone().map_or_else(|| only_vector_column(dataset), Ok)
     }
 
-    /// Tells whether this is a batch of searches.
+    /// Configures the search on `scanner`. Returns whether it is a batch of searches.
     fn apply(&self, scanner: &mut Scanner, dataset: &Dataset, k: u64, rows: u64) -> Result<bool> {
         let column = self.column_in(dataset)?;
         require_column(dataset.schema(), &column)?;
         let (vector_type, element) =
             get_vector_type(dataset.schema(), &column).map_err(Error::blame_request)?;
         let size = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
-        scanner.nearest(&column, &self.key(&element)?, size(k)).map_err(Error::blame_request)?;
+        scanner
+            .nearest(&column, &self.query_vectors(&element)?, size(k))
+            .map_err(Error::blame_request)?;
 
-        let most_refinement = u32::try_from(rows.div_ceil(k)).unwrap_or(u32::MAX);
-        let refine_factor = self.refine_factor.map(|factor| factor.min(most_refinement));
+        let max_refine_factor = u32::try_from(rows.div_ceil(k)).unwrap_or(u32::MAX);
+        let refine_factor = self.refine_factor.map(|factor| factor.min(max_refine_factor));
         let candidates = size(k * u64::from(refine_factor.unwrap_or(1)));
         if let Some(factor) = refine_factor {
             scanner.refine(factor);
@@ -223,9 +228,10 @@ impl Nearest {
         Ok(self.vectors.len() > 1 && !matches!(vector_type, DataType::List(_)))
     }
 
-    /// One vector as it is, and several as a list: the parts of one multi-vector query if the
-    /// column holds multi-vectors, else a batch of searches.
-    fn key(&self, element: &DataType) -> Result<ArrayRef> {
+    /// The query in the form that Lance takes: one vector as a flat array, several as a list. A
+    /// list is one multivector query if the column holds multivectors, and otherwise a batch of
+    /// searches.
+    fn query_vectors(&self, element: &DataType) -> Result<ArrayRef> {
         let mut values: ArrayRef = Arc::new(Float32Array::from(self.vectors.concat()));
         if !element.is_floating() {
             values = cast_with_options(&values, element, &STRICT).map_err(|_| {

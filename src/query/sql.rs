@@ -1,6 +1,6 @@
-//! Running a [`Select`] over the sources that it is given, within a memory limit.
+//! Runs a [`Select`] over the sources that it is given, within a memory limit.
 //!
-//! The planner is shown those sources and DataFusion's functions of values, and nothing else: no
+//! The planner sees only those sources and DataFusion's scalar, aggregate and window functions: no
 //! catalog, file format, table function or variable. Nothing spills to disk.
 
 use std::collections::HashMap;
@@ -32,9 +32,9 @@ use crate::dataset::Rows;
 use crate::error::{Error, Result};
 use crate::sql::Select;
 
-/// These allocate as much as an argument says, where the memory limit does not see it. The bound
-/// that filters put on their arguments would not do, since one subquery can feed another.
-const SIZED_BY_ARGUMENT: [&str; 7] =
+/// These functions allocate as much as an argument says, outside the memory limit. Bounding their
+/// arguments as filters do is not enough, because one subquery can feed another.
+const HIDDEN_FUNCTIONS: [&str; 7] =
     ["array_repeat", "array_resize", "generate_series", "lpad", "range", "repeat", "rpad"];
 
 pub struct SqlPlan {
@@ -43,7 +43,8 @@ pub struct SqlPlan {
 }
 
 impl SqlPlan {
-    /// Planning computes for a while without yielding. The plan fails soon after `stop` is cancelled.
+    /// Plans the query, which computes for a while without yielding. Once `stop` is cancelled, a
+    /// running plan soon fails.
     pub async fn new(
         select: &Select,
         sources: HashMap<TableReference, Source>,
@@ -65,9 +66,9 @@ impl SqlPlan {
         let state = context.state();
 
         let logical = {
-            let names = Names { state: &state, sources };
+            let provider = RestrictedContext { state: &state, sources };
             let options = (&state.config_options().sql_parser).into();
-            let planner = SqlToRel::new_with_options(&names, options);
+            let planner = SqlToRel::new_with_options(&provider, options);
             planner.sql_statement_to_plan(select.statement.clone())
         };
         let logical = logical.map_err(blame_query)?;
@@ -76,7 +77,7 @@ impl SqlPlan {
             .with_allow_dml(false)
             .with_allow_statements(false);
         read_only.verify_plan(&logical).map_err(blame_query)?;
-        let plan = stoppable(&state, &logical, stop).await;
+        let plan = cancellable_plan(&state, &logical, stop).await;
         Ok(Self { plan: plan.map_err(blame_query)?, state })
     }
 
@@ -92,9 +93,9 @@ impl SqlPlan {
     }
 }
 
-/// A join can run for hours without reading or returning a row, and so without a chance to drop
-/// it. Here every operator yields now and then, and every join's filter looks at `stop`.
-async fn stoppable(
+/// Builds a physical plan that can be cancelled. A join can run for hours without yielding, so
+/// every operator is made to yield now and then, and every join's filter checks `stop`.
+async fn cancellable_plan(
     state: &SessionState,
     logical: &LogicalPlan,
     stop: CancellationToken,
@@ -105,12 +106,13 @@ async fn stoppable(
         }
         Ok(ColumnarValue::Scalar(true.into()))
     };
-    let (input, output) = (vec![DataType::Boolean], DataType::Boolean);
-    let goes_on = create_udf("goes_on", input, output, Volatility::Volatile, Arc::new(check));
+    let input = vec![DataType::Boolean];
+    let output = DataType::Boolean;
+    let not_cancelled = create_udf("goes_on", input, output, Volatility::Volatile, Arc::new(check));
     let logical = state.optimize(logical)?.transform_up_with_subqueries(|mut node| {
         if let LogicalPlan::Join(join) = &mut node {
             let filter = join.filter.take();
-            join.filter = filter.map(|filter| goes_on.call(vec![lit(true)]).and(filter));
+            join.filter = filter.map(|filter| not_cancelled.call(vec![lit(true)]).and(filter));
         }
         Ok(Transformed::yes(node))
     })?;
@@ -122,7 +124,7 @@ async fn stoppable(
     Ok(yielding?.data)
 }
 
-/// What does not come from reading a source is the query's doing.
+/// Reports every error as the query's fault, except one from reading a source.
 fn blame_query(error: DataFusionError) -> Error {
     match error.find_root() {
         DataFusionError::External(cause) if cause.is::<Error>() => error.into(),
@@ -133,13 +135,13 @@ fn blame_query(error: DataFusionError) -> Error {
     }
 }
 
-/// All that a name in a query can stand for.
-struct Names<'a> {
+/// The only tables and functions that a query can name.
+struct RestrictedContext<'a> {
     state: &'a SessionState,
     sources: HashMap<TableReference, Source>,
 }
 
-impl ContextProvider for Names<'_> {
+impl ContextProvider for RestrictedContext<'_> {
     fn get_table_source(
         &self,
         name: TableReference,
@@ -155,7 +157,7 @@ impl ContextProvider for Names<'_> {
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
         let function = self.state.scalar_functions().get(name)?;
-        (!SIZED_BY_ARGUMENT.contains(&function.name())).then(|| function.clone())
+        (!HIDDEN_FUNCTIONS.contains(&function.name())).then(|| function.clone())
     }
 
     fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {

@@ -1,8 +1,8 @@
-//! One dataset's share of a full-text search: its index, and the rows that must be read instead.
+//! One dataset's part of a full-text search: its index, and the rows that must be scanned instead.
 //!
-//! Under a mask no index is used, since its counts would tell of the neighbours' rows.
+//! No index is used under a mask, because its statistics would reveal other tenants' rows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
@@ -18,108 +18,114 @@ use lance::index::scalar::load_segments;
 use lance_core::ROW_ID;
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::scalar::InvertedIndexParams;
-use lance_index::scalar::inverted::{DocumentGranularity, InvertedIndex, MemBM25Scorer};
+use lance_index::scalar::inverted::query::{FtsSearchParams, Operator, Tokens};
+use lance_index::scalar::inverted::{
+    DocumentGranularity, InvertedIndex, MemBM25Scorer, prepare_bm25_query,
+};
 use lance_table::format::IndexMetadata;
 
-use super::terms::{Terms, Weights};
+use super::terms::{Document, Terms, WeightedTerms};
 use crate::dataset::{MaskedDataset, TEXT_SETTINGS, column, numbers};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct Corpus {
-    pub segments: Vec<Arc<InvertedIndex>>,
-    described: Vec<IndexMetadata>,
-    /// The rows outside the index that hold a word of the query.
-    pub documents: Vec<Document>,
-    /// Of all rows outside the index.
-    rows: usize,
-    words: u64,
+    segments: Vec<Arc<InvertedIndex>>,
+    metadata: Vec<IndexMetadata>,
+    /// The scanned rows that contain a word of the query.
+    documents: Vec<Document>,
+    /// How many scanned rows have any token, whether or not they match.
+    scanned_rows: usize,
+    scanned_tokens: u64,
 }
 
-pub struct Document {
-    id: u64,
-    pub length: u32,
-    /// The positions of the words that the query wants.
-    pub words: HashMap<String, Vec<u32>>,
+/// The segments of the full-text index on `path`. Empty if there is no such index.
+pub async fn index_segments(dataset: &Dataset, path: &str) -> Result<Vec<Arc<InvertedIndex>>> {
+    Ok(open_index(dataset, path).await?.0)
 }
 
-pub async fn index_of(dataset: &Dataset, path: &str) -> Result<Vec<Arc<InvertedIndex>>> {
-    Ok(open(dataset, path).await?.0)
-}
-
-async fn open(
+async fn open_index(
     dataset: &Dataset,
     path: &str,
 ) -> Result<(Vec<Arc<InvertedIndex>>, Vec<IndexMetadata>)> {
-    let described =
+    let metadata =
         load_segments(dataset, path, DocumentGranularity::Row).await?.unwrap_or_default();
     let mut segments = Vec::new();
-    for segment in &described {
+    for segment in &metadata {
         let index = dataset.open_scalar_index(path, &segment.uuid, &NoOpMetricsCollector).await?;
         let index = index.as_any().downcast_ref::<InvertedIndex>().cloned();
         segments
             .push(Arc::new(index.ok_or_else(|| Error::internal("a text index of another kind"))?));
     }
-    Ok((segments, described))
+    Ok((segments, metadata))
 }
 
 impl Corpus {
+    /// Opens the index if it can serve `terms`, and scans the rows that it does not cover.
     pub async fn read(
-        masked: &MaskedDataset,
+        input: &MaskedDataset,
         path: &str,
-        splitting: &InvertedIndexParams,
+        tokenizer_params: &InvertedIndexParams,
         terms: &Terms,
         indexed_only: bool,
     ) -> Result<Self> {
-        let (mut corpus, mut scan) = (Self::default(), masked.dataset.scan());
-        let (segments, described) = open(&masked.dataset, path).await?;
-        let serves = |index: &Arc<InvertedIndex>| {
+        let mut corpus = Self::default();
+        let mut scan = input.dataset.scan();
+        let (segments, metadata) = open_index(&input.dataset, path).await?;
+        let is_usable = |index: &Arc<InvertedIndex>| {
             let has_positions =
                 terms.params.phrase_slop.is_none() || index.params().has_positions();
-            masked.mask.is_none() && has_positions && splits_alike(index.params(), splitting)
+            input.mask.is_none()
+                && has_positions
+                && same_tokenizer(index.params(), tokenizer_params)
         };
-        if let Some(first) = described.first().filter(|_| segments.iter().all(serves)) {
-            let rest = masked.dataset.unindexed_fragments(&first.name).await?;
-            (corpus.segments, corpus.described) = (segments, described);
-            if rest.is_empty() || indexed_only {
+        if let Some(first) = metadata.first().filter(|_| segments.iter().all(is_usable)) {
+            let unindexed = input.dataset.unindexed_fragments(&first.name).await?;
+            corpus.segments = segments;
+            corpus.metadata = metadata;
+            if unindexed.is_empty() || indexed_only {
                 return Ok(corpus);
             }
-            scan.with_fragments(rest);
+            scan.with_fragments(unindexed);
         }
         let names = lance_core::datatypes::parse_field_path(path)?;
         let mut batches =
-            masked.pick(scan, None, |name| names.first().is_some_and(|top| top == name)).await?;
+            input.pick(scan, None, |name| names.first().is_some_and(|top| top == name)).await?;
         while let Some(batch) = batches.try_next().await? {
-            let (names, splitting, terms) = (names.clone(), splitting.clone(), terms.clone());
+            let names = names.clone();
+            let tokenizer_params = tokenizer_params.clone();
+            let terms = terms.clone();
             let add = move || {
                 let texts = texts_at(&batch, &names)?;
-                corpus.add(numbers(&batch, ROW_ID)?, &texts, &splitting, &terms).map(|()| corpus)
+                corpus
+                    .add_rows(numbers(&batch, ROW_ID)?, &texts, &tokenizer_params, &terms)
+                    .map(|()| corpus)
             };
             corpus = tokio::task::spawn_blocking(add).await??;
         }
         Ok(corpus)
     }
 
-    fn add(
+    fn add_rows(
         &mut self,
         ids: &[u64],
         texts: &[String],
-        splitting: &InvertedIndexParams,
+        tokenizer_params: &InvertedIndexParams,
         terms: &Terms,
     ) -> Result<()> {
-        let mut tokenizer = splitting.build().map_err(Error::blame_request)?;
+        let mut tokenizer = tokenizer_params.build().map_err(Error::blame_request)?;
         for (id, text) in ids.iter().zip(texts) {
             let mut document = Document { id: *id, length: 0, words: HashMap::new() };
             let mut tokens = tokenizer.token_stream_for_doc(text);
             while let Some(token) = tokens.next() {
                 document.length += 1;
-                if terms.wants(&token.text) {
-                    let place = token.position.try_into().unwrap_or(u32::MAX);
-                    document.words.entry(token.text.clone()).or_default().push(place);
+                if terms.matches(&token.text) {
+                    let position = token.position.try_into().unwrap_or(u32::MAX);
+                    document.words.entry(token.text.clone()).or_default().push(position);
                 }
             }
-            self.rows += usize::from(document.length > 0);
-            self.words += u64::from(document.length);
+            self.scanned_rows += usize::from(document.length > 0);
+            self.scanned_tokens += u64::from(document.length);
             if !document.words.is_empty() {
                 self.documents.push(document);
             }
@@ -127,53 +133,58 @@ impl Corpus {
         Ok(())
     }
 
-    /// Adds this dataset's rows, words, and rows with each of `words` to the totals.
-    pub async fn count(&self, words: &[String], totals: &mut MemBM25Scorer) -> Result<()> {
-        let holding = |word| self.documents.iter().filter(|it| it.words.contains_key(word)).count();
-        let mut counts = vec![(self.words, self.rows, words.iter().map(holding).collect())];
+    /// Adds to `totals` this dataset's counts of rows, of tokens, and of rows with each of `words`.
+    async fn add_statistics(&self, words: &[String], totals: &mut MemBM25Scorer) -> Result<()> {
+        let rows_with =
+            |word| self.documents.iter().filter(|it| it.words.contains_key(word)).count();
+        let mut counts =
+            vec![(self.scanned_tokens, self.scanned_rows, words.iter().map(rows_with).collect())];
         for segment in &self.segments {
             counts.push(segment.bm25_stats_for_terms(words, None).await?);
         }
-        for (all_words, rows, holding) in counts {
-            totals.total_tokens += all_words;
+        for (tokens, rows, rows_with) in counts {
+            totals.total_tokens += tokens;
             totals.num_docs += rows;
-            for (word, rows) in words.iter().zip(holding) {
+            for (word, rows) in words.iter().zip(rows_with) {
                 *totals.token_docs.entry(word.clone()).or_default() += rows;
             }
         }
         Ok(())
     }
 
+    /// The row ids and scores of the best `limit` matches among the `allowed` rows.
     pub async fn score(
         &self,
-        masked: &MaskedDataset,
-        weights: &Weights,
+        input: &MaskedDataset,
+        weights: &WeightedTerms,
         allowed: Option<RowAddrMask>,
-        most: Option<usize>,
+        limit: Option<usize>,
     ) -> Result<Vec<(u64, f32)>> {
-        if !weights.can_match() || most == Some(0) {
+        if !weights.can_match() || limit == Some(0) {
             return Ok(Vec::new());
         }
-        let own = self
+        let candidates = self
             .documents
             .iter()
             .filter(|it| allowed.as_ref().is_none_or(|mask| mask.selected(it.id)));
-        let mut hits: Vec<_> = own.filter_map(|it| Some((it.id, weights.score(it)?))).collect();
+        let mut hits: Vec<_> =
+            candidates.filter_map(|it| Some((it.id, weights.score(it)?))).collect();
         let Terms { tokens, params, operator, boost } = &weights.terms;
         if !self.segments.is_empty() {
-            let allowed = allowed.map(|mask| Box::new(Allowed(mask)) as Box<dyn FilterLoader>);
-            let live =
-                Arc::new(DatasetPreFilter::new(masked.dataset.clone(), &self.described, allowed));
-            lance_index::prefilter::PreFilter::wait_for_ready(live.as_ref()).await?;
+            let allowed = allowed.map(|mask| Box::new(AllowedRows(mask)) as Box<dyn FilterLoader>);
+            let prefilter =
+                Arc::new(DatasetPreFilter::new(input.dataset.clone(), &self.metadata, allowed));
+            lance_index::prefilter::PreFilter::wait_for_ready(prefilter.as_ref()).await?;
             let rows = weights.scorer.num_docs.max(1);
-            let params = Arc::new(params.clone().with_limit(most.map(|most| most.min(rows))));
+            let params = Arc::new(params.clone().with_limit(limit.map(|limit| limit.min(rows))));
             for segment in &self.segments {
-                let (metrics, scorer) = (Arc::new(NoOpMetricsCollector), Some(&weights.scorer));
+                let metrics = Arc::new(NoOpMetricsCollector);
+                let scorer = Some(&weights.scorer);
                 let search = segment.bm25_search(
                     tokens.clone(),
                     params.clone(),
                     *operator,
-                    live.clone(),
+                    prefilter.clone(),
                     metrics,
                     scorer,
                 );
@@ -181,26 +192,65 @@ impl Corpus {
                 hits.extend(ids.into_iter().zip(scores));
             }
         }
-        if let Some(most) = most.filter(|most| *most < hits.len()) {
-            hits.select_nth_unstable_by(most, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-            hits.truncate(most);
+        if let Some(limit) = limit.filter(|limit| *limit < hits.len()) {
+            hits.select_nth_unstable_by(limit, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+            hits.truncate(limit);
         }
         Ok(hits.into_iter().map(|(id, score)| (id, score * boost)).collect())
     }
 }
 
-struct Allowed(RowAddrMask);
+/// Expands fuzzy terms, and sums the BM25 statistics of all the corpora.
+pub async fn weigh_terms(terms: &Terms, corpora: &[Corpus]) -> Result<WeightedTerms> {
+    let expanded =
+        if terms.is_exact() { terms.clone() } else { expand_fuzzy(terms, corpora).await? };
+    let words: BTreeSet<String> = expanded.words().map(|(_, word)| word.to_owned()).collect();
+    let words = Vec::from_iter(words);
+    let mut scorer = MemBM25Scorer::new(0, 0, words.iter().map(|word| (word.clone(), 0)).collect());
+    for corpus in corpora {
+        corpus.add_statistics(&words, &mut scorer).await?;
+    }
+    let required_positions =
+        if terms.operator == Operator::And { terms.position_count() } else { 1 };
+    Ok(WeightedTerms { terms: expanded, scorer, required_positions })
+}
+
+/// Replaces each fuzzy word with the words of the corpora that are within its edit distance.
+async fn expand_fuzzy(terms: &Terms, corpora: &[Corpus]) -> Result<Terms> {
+    let mut near: BTreeSet<(u32, String)> = BTreeSet::new();
+    for corpus in corpora {
+        if !corpus.segments.is_empty() {
+            let tokens = (*terms.tokens).clone();
+            let prepared = prepare_bm25_query(&corpus.segments, tokens, &terms.params, None, None);
+            let found = Terms { tokens: prepared.await?.tokens().clone(), ..terms.clone() };
+            near.extend(found.words().map(|(position, word)| (position, word.into())));
+        }
+        for found in corpus.documents.iter().flat_map(|document| document.words.keys()) {
+            let sources = terms.words().filter(|(_, word)| terms.is_near(word, found));
+            near.extend(sources.map(|(position, _)| (position, found.clone())));
+        }
+    }
+    let (positions, words) = near.into_iter().take(terms.params.max_expansions).unzip();
+    let tokens = Tokens::with_positions(words, positions, terms.tokens.token_type().clone());
+    let params = FtsSearchParams { fuzziness: Some(0), ..terms.params.clone() };
+    Ok(Terms { tokens: Arc::new(tokens), params, ..terms.clone() })
+}
+
+/// Hands a mask that is already known to Lance's prefilter.
+struct AllowedRows(RowAddrMask);
 
 #[async_trait]
-impl FilterLoader for Allowed {
+impl FilterLoader for AllowedRows {
     async fn load(self: Box<Self>) -> lance::Result<RowAddrMask> {
         Ok(self.0)
     }
 }
 
-/// A tenant may have built its own index with another tokenizer, whose counts would not add up.
-fn splits_alike(a: &InvertedIndexParams, b: &InvertedIndexParams) -> bool {
-    let (a, b) = (serde_json::json!(a), serde_json::json!(b));
+/// A tenant may have built its own index with another tokenizer. Its statistics could not be summed
+/// with the others, so such an index is not used.
+fn same_tokenizer(a: &InvertedIndexParams, b: &InvertedIndexParams) -> bool {
+    let a = serde_json::json!(a);
+    let b = serde_json::json!(b);
     let ignored = ["with_position", "block_size", "lance_tokenizer"];
     let mut settings = TEXT_SETTINGS.iter().filter(|it| !ignored.contains(it));
     settings.all(|name| a.get(name) == b.get(name))

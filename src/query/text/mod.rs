@@ -1,7 +1,11 @@
 //! Full-text search over many datasets, scored as if they were one.
 //!
-//! BM25 depends on the whole corpus, so each term query runs in two rounds: the datasets' counts
-//! are added up, and every dataset then scores its rows by those totals.
+//! BM25 depends on the whole corpus, so each match or phrase query runs in two rounds: the
+//! datasets' statistics are summed, and then every dataset scores its rows by those totals.
+//!
+//! Lance's `with_base_scorer` covers only the second round for indexed rows, which is one call here
+//! already. It does not gather the statistics of unindexed or masked rows, and Lance's search of
+//! such rows adds their counts to the scorer a second time and does no fuzzy matching.
 
 mod corpus;
 mod terms;
@@ -17,90 +21,105 @@ use lance::dataset::scanner::RowAddrMask;
 use lance_index::scalar::inverted::query::{FtsQuery, FtsQueryNode, fill_fts_query_column};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
 
-use self::corpus::{Corpus, index_of};
+use self::corpus::{Corpus, index_segments, weigh_terms};
 use self::terms::Terms;
-use super::datasets::{DatasetSet, Hit, each};
+use super::datasets::{DatasetSet, Hit, map_inputs};
 use crate::dataset::{MaskedDataset, NewIndex, list_indexes, require_column};
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
 
-/// About what one hit takes while the parts of a query are combined.
+/// The approximate memory of one hit while the clauses of a query are combined.
 const BYTES_PER_HIT: usize = 64;
 
+/// Scores by input position and row id.
 type Scores = HashMap<(usize, u64), f32>;
 
-pub struct Search {
-    members: Arc<[MaskedDataset]>,
+pub struct TextSearch {
+    inputs: Arc<[MaskedDataset]>,
     query: FtsQuery,
-    /// For each column that the query names: its path, and how its text is split.
+    /// The field path and the tokenizer of each column that the query names.
     columns: HashMap<String, (String, InvertedIndexParams)>,
     filter: Option<Expr>,
     indexed_only: bool,
-    most_hits: usize,
+    max_hits: usize,
 }
 
-impl Search {
+impl TextSearch {
     pub async fn new(
-        whole: &DatasetSet,
-        model: &Dataset,
-        asked: &FullTextSearchQuery,
+        datasets: &DatasetSet,
+        template: &Dataset,
+        request: &FullTextSearchQuery,
         filter: Option<Expr>,
         indexed_only: bool,
     ) -> Result<Self> {
-        let mut query = asked.query.clone();
+        let mut query = request.query.clone();
         if query.is_missing_column() {
-            let columns = indexed_columns(whole).await?;
+            let columns = indexed_columns(datasets).await?;
             query = fill_fts_query_column(&query, &columns, false).map_err(Error::blame_request)?;
         }
         let mut columns = HashMap::new();
         for name in query.columns() {
-            let path = model.schema().field_path(require_column(model.schema(), &name)?.id)?;
-            let params = tokenizer_for(whole, &path).await?;
+            let path =
+                template.schema().field_path(require_column(template.schema(), &name)?.id)?;
+            let params = tokenizer_for(datasets, &path).await?;
             columns.insert(name, (path, params));
         }
-        let (members, most_hits) = (whole.members.clone(), whole.memory_bytes / BYTES_PER_HIT);
-        Ok(Self { members, query, columns, filter, indexed_only, most_hits })
+        let inputs = datasets.members.clone();
+        let max_hits = datasets.memory_bytes / BYTES_PER_HIT;
+        Ok(Self { inputs, query, columns, filter, indexed_only, max_hits })
     }
 
-    /// At least the best `most` hits, in no order.
-    pub async fn run(&self, most: Option<usize>) -> Result<Vec<Hit>> {
+    /// Returns at least the best `limit` hits, in no order.
+    pub async fn run(&self, limit: Option<usize>) -> Result<Vec<Hit>> {
         let filter = self.filter.clone();
-        let allowed = each(&self.members, MAX_CONCURRENCY, move |_, masked| {
+        let allowed = map_inputs(&self.inputs, MAX_CONCURRENCY, move |_, input| {
             let filter = filter.clone();
-            async move { Ok(masked.allowed(filter.as_ref()).await?.map(RowAddrMask::from_allowed)) }
+            async move { Ok(input.allowed(filter.as_ref()).await?.map(RowAddrMask::from_allowed)) }
         });
         let allowed: Arc<[_]> = allowed.try_collect::<Vec<_>>().await?.into();
-        let scores = self.scores(&self.query, &allowed, most).await?;
-        Ok(scores.into_iter().map(|((at, id), score)| (at, id, score)).collect())
+        let scores = self.scores(&self.query, &allowed, limit).await?;
+        Ok(scores.into_iter().map(|((position, id), score)| (position, id, score)).collect())
     }
 
+    /// Scores `query` among the `allowed` rows of each input. Boost and boolean queries need every
+    /// match of their clauses, so `limit` does not apply to them.
     fn scores<'a>(
         &'a self,
         query: &'a FtsQuery,
         allowed: &'a Arc<[Option<RowAddrMask>]>,
-        most: Option<usize>,
+        limit: Option<usize>,
     ) -> BoxFuture<'a, Result<Scores>> {
-        let all_of = |query| self.scores(query, allowed, None);
+        let score_all = |query| self.scores(query, allowed, None);
         async move {
             let mut scores = Scores::new();
             match query {
                 FtsQuery::Match(words) => {
                     return self
-                        .leaf(words.column.as_ref(), |it| Terms::any(words, it), allowed, most)
+                        .score_terms(
+                            words.column.as_ref(),
+                            |it| Terms::for_match(words, it),
+                            allowed,
+                            limit,
+                        )
                         .await;
                 }
                 FtsQuery::Phrase(words) => {
                     return self
-                        .leaf(words.column.as_ref(), |it| Terms::phrase(words, it), allowed, most)
+                        .score_terms(
+                            words.column.as_ref(),
+                            |it| Terms::for_phrase(words, it),
+                            allowed,
+                            limit,
+                        )
                         .await;
                 }
-                FtsQuery::MultiMatch(many) => {
-                    for words in &many.match_queries {
-                        let found = self.leaf(
+                FtsQuery::MultiMatch(multi_match) => {
+                    for words in &multi_match.match_queries {
+                        let found = self.score_terms(
                             words.column.as_ref(),
-                            |it| Terms::any(words, it),
+                            |it| Terms::for_match(words, it),
                             allowed,
-                            most,
+                            limit,
                         );
                         for (row, score) in found.await? {
                             scores
@@ -111,31 +130,31 @@ impl Search {
                     }
                 }
                 FtsQuery::Boost(boost) => {
-                    scores = all_of(&boost.positive).await?;
-                    for (row, penalty) in all_of(&boost.negative).await? {
+                    scores = score_all(&boost.positive).await?;
+                    for (row, penalty) in score_all(&boost.negative).await? {
                         scores
                             .entry(row)
                             .and_modify(|score| *score -= boost.negative_boost * penalty);
                     }
                 }
                 FtsQuery::Boolean(clauses) if clauses.must.len() + clauses.should.len() > 0 => {
-                    for (position, clause) in clauses.must.iter().enumerate() {
-                        let mut found = all_of(clause).await?;
+                    for (clause_index, clause) in clauses.must.iter().enumerate() {
+                        let mut found = score_all(clause).await?;
                         found.retain(|row, score| {
                             scores.get(row).inspect(|more| *score += **more).is_some()
-                                || position == 0
+                                || clause_index == 0
                         });
                         scores = found;
                     }
                     for clause in &clauses.should {
-                        for (row, score) in all_of(clause).await? {
+                        for (row, score) in score_all(clause).await? {
                             if clauses.must.is_empty() || scores.contains_key(&row) {
                                 *scores.entry(row).or_default() += score;
                             }
                         }
                     }
                     for clause in &clauses.must_not {
-                        let found = all_of(clause).await?;
+                        let found = score_all(clause).await?;
                         scores.retain(|row, _| !found.contains_key(row));
                     }
                 }
@@ -153,41 +172,55 @@ impl Search {
         .boxed()
     }
 
-    async fn leaf(
+    /// Scores one match or phrase query, in the two rounds.
+    async fn score_terms(
         &self,
         column: Option<&String>,
         terms: impl FnOnce(&InvertedIndexParams) -> Result<Terms>,
         allowed: &Arc<[Option<RowAddrMask>]>,
-        most: Option<usize>,
+        limit: Option<usize>,
     ) -> Result<Scores> {
         let column = column.and_then(|name| self.columns.get(name));
         let (path, params) = column.ok_or_else(|| Error::invalid("the query names no column"))?;
-        let shared = Arc::new((path.clone(), params.clone(), terms(params)?));
-        let (input, indexed_only) = (shared.clone(), self.indexed_only);
-        let corpora = each(&self.members, MAX_CONCURRENCY, move |_, masked| {
-            let input = input.clone();
-            async move { Corpus::read(&masked, &input.0, &input.1, &input.2, indexed_only).await }
+        let terms = terms(params)?;
+        let request = Arc::new((path.clone(), params.clone(), terms.clone()));
+        let indexed_only = self.indexed_only;
+        let corpora = map_inputs(&self.inputs, MAX_CONCURRENCY, move |_, input| {
+            let request = request.clone();
+            async move {
+                let (path, params, terms) = &*request;
+                Corpus::read(&input, path, params, terms, indexed_only).await
+            }
         });
         let corpora: Vec<Corpus> = corpora.try_collect().await?;
-        let weights = Arc::new(shared.2.weigh(&corpora).await?);
+        let weights = Arc::new(weigh_terms(&terms, &corpora).await?);
 
-        let (corpora, allowed) = (Arc::new(corpora), allowed.clone());
-        let mut found = std::pin::pin!(each(&self.members, MAX_CONCURRENCY, move |at, masked| {
-            let (corpora, allowed, weights) = (corpora.clone(), allowed.clone(), weights.clone());
-            async move {
-                let corpus = corpora.get(at).ok_or_else(|| Error::internal("a lost corpus"))?;
-                let hits =
-                    corpus.score(&masked, &weights, allowed.get(at).cloned().flatten(), most);
-                Ok(hits.await?.into_iter().map(move |(id, score)| ((at, id), score)))
-            }
-        }));
+        let corpora = Arc::new(corpora);
+        let allowed = allowed.clone();
+        let mut found =
+            std::pin::pin!(map_inputs(&self.inputs, MAX_CONCURRENCY, move |position, input| {
+                let corpora = corpora.clone();
+                let allowed = allowed.clone();
+                let weights = weights.clone();
+                async move {
+                    let corpus =
+                        corpora.get(position).ok_or_else(|| Error::internal("a lost corpus"))?;
+                    let hits = corpus.score(
+                        &input,
+                        &weights,
+                        allowed.get(position).cloned().flatten(),
+                        limit,
+                    );
+                    Ok(hits.await?.into_iter().map(move |(id, score)| ((position, id), score)))
+                }
+            }));
         let mut scores = Scores::new();
         while let Some(hits) = found.try_next().await? {
             scores.extend(hits);
             crate::limits::within(
                 "matches to combine",
                 scores.len(),
-                self.most_hits,
+                self.max_hits,
                 "--max-query-memory",
             )?;
         }
@@ -195,13 +228,13 @@ impl Search {
     }
 }
 
-/// The columns that a query which names none searches.
-async fn indexed_columns(whole: &DatasetSet) -> Result<Vec<String>> {
-    let defined = whole.indexes.iter().filter(|index| index.text_params().is_some());
+/// The columns with a full-text index, which a query searches if it names none.
+async fn indexed_columns(datasets: &DatasetSet) -> Result<Vec<String>> {
+    let defined = datasets.indexes.iter().filter(|index| index.text_params().is_some());
     let mut columns: Vec<_> = defined.map(|index| index.column.clone()).collect();
-    for masked in whole.members.iter() {
+    for input in datasets.members.iter() {
         if columns.is_empty() {
-            let indexes = list_indexes(&masked.dataset).await?.into_iter();
+            let indexes = list_indexes(&input.dataset).await?.into_iter();
             let of_text = indexes.filter(|index| index.index_type.as_deref() == Some("Inverted"));
             columns.extend(of_text.flat_map(|index| index.columns));
         }
@@ -214,15 +247,16 @@ async fn indexed_columns(whole: &DatasetSet) -> Result<Vec<String>> {
     Ok(columns)
 }
 
-async fn tokenizer_for(whole: &DatasetSet, path: &str) -> Result<InvertedIndexParams> {
-    let mut defined = whole.indexes.iter().filter(|index| index.column == path);
+/// The tokenizer of the namespace's index on `path`, or else of the first input that has an index.
+async fn tokenizer_for(datasets: &DatasetSet, path: &str) -> Result<InvertedIndexParams> {
+    let mut defined = datasets.indexes.iter().filter(|index| index.column == path);
     if let Some(params) = defined.find_map(NewIndex::text_params) {
         return Ok(params);
     }
-    for masked in whole.members.iter() {
-        if let Some(segment) = index_of(&masked.dataset, path).await?.first() {
+    for input in datasets.members.iter() {
+        if let Some(segment) = index_segments(&input.dataset, path).await?.first() {
             return Ok(segment.params().clone());
         }
     }
-    Ok(terms::verbatim())
+    Ok(terms::verbatim_tokenizer())
 }

@@ -1,6 +1,6 @@
-//! The words of one match or phrase query, and what each weighs in the whole corpus.
+//! The words of one match or phrase query, and the BM25 scoring of rows that no index covers.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::common::utils::datafusion_strsim::levenshtein;
@@ -8,9 +8,8 @@ use lance_index::scalar::InvertedIndexParams;
 use lance_index::scalar::inverted::query::{
     FtsSearchParams, MatchQuery, Operator, PhraseQuery, Tokens, collect_query_tokens,
 };
-use lance_index::scalar::inverted::{MemBM25Scorer, Scorer, prepare_bm25_query};
+use lance_index::scalar::inverted::{MemBM25Scorer, Scorer};
 
-use super::corpus::{Corpus, Document};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -21,56 +20,71 @@ pub struct Terms {
     pub boost: f32,
 }
 
-pub struct Weights {
-    /// With each fuzzy word replaced by those that it matches.
+/// A scanned row that contains a word of the query.
+pub struct Document {
+    pub id: u64,
+    /// The number of tokens in the row.
+    pub length: u32,
+    /// The positions in the row of each word that matches the query.
+    pub words: HashMap<String, Vec<u32>>,
+}
+
+/// A query's terms with their statistics over all the datasets.
+pub struct WeightedTerms {
+    /// The terms, with each fuzzy word replaced by its expansions.
     pub terms: Terms,
     pub scorer: MemBM25Scorer,
     /// How many positions of the query a row must match.
-    positions: usize,
+    pub required_positions: usize,
 }
 
-/// How Lance splits text where no index says otherwise, and the words of a fuzzy query.
-pub fn verbatim() -> InvertedIndexParams {
+/// A tokenizer that splits text and changes no word. Lance uses it for a column without an index,
+/// and for the words of a fuzzy query.
+pub fn verbatim_tokenizer() -> InvertedIndexParams {
     let params = InvertedIndexParams::default().max_token_length(None);
     params.lower_case(false).stem(false).remove_stop_words(false).ascii_folding(false)
 }
 
 impl Terms {
-    pub fn any(query: &MatchQuery, splitting: &InvertedIndexParams) -> Result<Self> {
+    pub fn for_match(query: &MatchQuery, tokenizer_params: &InvertedIndexParams) -> Result<Self> {
         let params = FtsSearchParams {
             fuzziness: query.fuzziness,
             max_expansions: query.max_expansions,
             prefix_length: query.prefix_length,
             ..FtsSearchParams::new()
         };
-        let splitting = if query.fuzziness > Some(0) { &verbatim() } else { splitting };
+        let tokenizer_params =
+            if query.fuzziness > Some(0) { &verbatim_tokenizer() } else { tokenizer_params };
         Ok(Self {
-            tokens: split(&query.terms, splitting)?,
+            tokens: tokenize(&query.terms, tokenizer_params)?,
             params,
             operator: query.operator,
             boost: query.boost,
         })
     }
 
-    pub fn phrase(query: &PhraseQuery, splitting: &InvertedIndexParams) -> Result<Self> {
+    pub fn for_phrase(query: &PhraseQuery, tokenizer_params: &InvertedIndexParams) -> Result<Self> {
         let params = FtsSearchParams { phrase_slop: Some(query.slop), ..FtsSearchParams::new() };
         Ok(Self {
-            tokens: split(&query.terms, splitting)?,
+            tokens: tokenize(&query.terms, tokenizer_params)?,
             params,
             operator: Operator::And,
             boost: 1.0,
         })
     }
 
-    fn words(&self) -> impl Iterator<Item = (u32, &str)> {
-        (0..self.tokens.len()).map(|at| (self.tokens.position(at), self.tokens.get_token(at)))
+    /// Each word with its position in the query.
+    pub fn words(&self) -> impl Iterator<Item = (u32, &str)> {
+        (0..self.tokens.len())
+            .map(|index| (self.tokens.position(index), self.tokens.get_token(index)))
     }
 
-    fn is_exact(&self) -> bool {
+    pub fn is_exact(&self) -> bool {
         self.params.fuzziness == Some(0)
     }
 
-    fn is_near(&self, word: &str, found: &str) -> bool {
+    /// Whether `found` is within the edit distance of the query's `word`, and shares its prefix.
+    pub fn is_near(&self, word: &str, found: &str) -> bool {
         let edits =
             self.params.fuzziness.unwrap_or_else(|| MatchQuery::auto_fuzziness(word)) as usize;
         let prefix = self.params.prefix_length as usize;
@@ -79,84 +93,51 @@ impl Terms {
             && levenshtein(word, found) <= edits
     }
 
-    /// Whether a word of a row can count for the query.
-    pub fn wants(&self, found: &str) -> bool {
+    /// Whether a row's word matches any word of the query.
+    pub fn matches(&self, found: &str) -> bool {
         if self.is_exact() {
             return self.tokens.contains(found);
         }
         self.words().any(|(_, word)| self.is_near(word, found))
     }
 
-    pub async fn weigh(&self, corpora: &[Corpus]) -> Result<Weights> {
-        let positions = self.words().map(|(position, _)| position).collect::<HashSet<_>>().len();
-        let terms = if self.is_exact() { self.clone() } else { self.expanded(corpora).await? };
-        let words: BTreeSet<String> = terms.words().map(|(_, word)| word.to_owned()).collect();
-        let words = Vec::from_iter(words);
-        let mut scorer =
-            MemBM25Scorer::new(0, 0, words.iter().map(|word| (word.clone(), 0)).collect());
-        for corpus in corpora {
-            corpus.count(&words, &mut scorer).await?;
-        }
-        let positions = if self.operator == Operator::And { positions } else { 1 };
-        Ok(Weights { terms, scorer, positions })
-    }
-
-    async fn expanded(&self, corpora: &[Corpus]) -> Result<Self> {
-        let mut near: BTreeSet<(u32, String)> = BTreeSet::new();
-        for corpus in corpora {
-            if !corpus.segments.is_empty() {
-                let prepared = prepare_bm25_query(
-                    &corpus.segments,
-                    (*self.tokens).clone(),
-                    &self.params,
-                    None,
-                    None,
-                );
-                let found = Self { tokens: prepared.await?.tokens().clone(), ..self.clone() };
-                near.extend(found.words().map(|(position, word)| (position, word.into())));
-            }
-            for found in corpus.documents.iter().flat_map(|document| document.words.keys()) {
-                let sources = self.words().filter(|(_, word)| self.is_near(word, found));
-                near.extend(sources.map(|(position, _)| (position, found.clone())));
-            }
-        }
-        let (positions, words) = near.into_iter().take(self.params.max_expansions).unzip();
-        let tokens = Tokens::with_positions(words, positions, self.tokens.token_type().clone());
-        let params = FtsSearchParams { fuzziness: Some(0), ..self.params.clone() };
-        Ok(Self { tokens: Arc::new(tokens), params, ..self.clone() })
+    /// How many distinct positions the words have. The expansions of a fuzzy word share one.
+    pub fn position_count(&self) -> usize {
+        self.words().map(|(position, _)| position).collect::<HashSet<_>>().len()
     }
 }
 
-impl Weights {
-    /// Whether any row can match: not if a required fuzzy word is near to none.
+impl WeightedTerms {
+    /// False if no row can match, as when a required fuzzy word has no expansion.
     pub fn can_match(&self) -> bool {
-        let positions: HashSet<_> = self.terms.words().map(|(position, _)| position).collect();
-        positions.len() >= self.positions.max(1)
+        self.terms.position_count() >= self.required_positions.max(1)
     }
 
     /// The score of a row that no index covers, if it matches.
     pub fn score(&self, document: &Document) -> Option<f32> {
-        let (mut score, mut matched) = (0.0, HashMap::new());
+        let mut score = 0.0;
+        let mut matched = HashMap::new();
         for (position, word) in self.terms.words() {
-            if let Some(places) = document.words.get(word) {
-                let count = places.len().try_into().unwrap_or(u32::MAX);
+            if let Some(occurrences) = document.words.get(word) {
+                let count = occurrences.len().try_into().unwrap_or(u32::MAX);
                 score +=
                     self.scorer.query_weight(word) * self.scorer.doc_weight(count, document.length);
-                matched.insert(position, places);
+                matched.insert(position, occurrences);
             }
         }
         let in_order = self.terms.params.phrase_slop.is_none_or(|slop| is_phrase(&matched, slop));
-        (matched.len() >= self.positions.max(1) && in_order).then_some(score)
+        (matched.len() >= self.required_positions.max(1) && in_order).then_some(score)
     }
 }
 
 /// Whether each word follows the one before as it does in the query, or up to `slop` words later.
-fn is_phrase(places: &HashMap<u32, &Vec<u32>>, slop: u32) -> bool {
-    let mut words: Vec<_> = places.iter().collect();
+fn is_phrase(occurrences: &HashMap<u32, &Vec<u32>>, slop: u32) -> bool {
+    let mut words: Vec<_> = occurrences.iter().collect();
     words.sort_unstable_by_key(|(position, _)| **position);
     let mut starts: Option<Vec<i64>> = None;
-    for (position, places) in words {
-        let own = places.iter().map(|place| i64::from(*place) - i64::from(*position));
+    for (position, occurrences) in words {
+        let own =
+            occurrences.iter().map(|occurrence| i64::from(*occurrence) - i64::from(*position));
         let follows = |start: &i64| {
             let is_close = |earlier: &i64| (0..=i64::from(slop)).contains(&(start - earlier));
             starts.as_ref().is_none_or(|earlier| earlier.iter().any(is_close))
@@ -166,7 +147,7 @@ fn is_phrase(places: &HashMap<u32, &Vec<u32>>, slop: u32) -> bool {
     starts.is_some_and(|starts| !starts.is_empty())
 }
 
-fn split(text: &str, splitting: &InvertedIndexParams) -> Result<Arc<Tokens>> {
-    let mut tokenizer = splitting.build().map_err(Error::blame_request)?;
+fn tokenize(text: &str, tokenizer_params: &InvertedIndexParams) -> Result<Arc<Tokens>> {
+    let mut tokenizer = tokenizer_params.build().map_err(Error::blame_request)?;
     Ok(Arc::new(collect_query_tokens(text, &mut tokenizer)))
 }
