@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use super::show::say;
+use super::terminal::say;
 use crate::error::{Error, Result};
 use crate::secret::Secret;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use reqwest::Method;
 
 use super::client::Connection;
-use super::show::table;
+use super::terminal::table;
 use crate::auth::{Grant, KeyInfo, NewKey, Role};
 use crate::error::{Error, Result};
 use crate::http::{CreatedKey, KeyList};

@@ -1,6 +1,8 @@
 //! The command line: flags, environment and config file in, one command run.
 
 mod client;
+mod config;
+mod import_export;
 mod keys;
 mod logging;
 mod partitions;
@@ -8,15 +10,13 @@ mod query;
 mod record_file;
 mod root;
 mod serve;
-mod settings;
-mod show;
-mod transfer;
+mod terminal;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use self::show::say;
+use self::terminal::say;
 use crate::error::{Error, Result};
 use crate::runtime::THREAD_STACK_BYTES;
 
@@ -39,9 +39,9 @@ enum Command {
     /// Erase what a selector matches from storage, after showing it and asking
     Forget(partitions::Forget),
     /// Add the records of a file to a context
-    Import(transfer::Import),
+    Import(import_export::Import),
     /// Print a context's records as JSON Lines
-    Export(transfer::Export),
+    Export(import_export::Export),
     /// Manage API keys
     Keys(keys::Keys),
     /// Look for damage in a root; needs no server
@@ -68,8 +68,8 @@ pub fn run() -> ExitCode {
 
 fn parse() -> Result<Command> {
     let command =
-        ["check", "migrate"].into_iter().fold(Command::command(), settings::with_root_variables);
-    let matches = settings::layered(command, "serve")?.get_matches();
+        ["check", "migrate"].into_iter().fold(Command::command(), config::with_root_variables);
+    let matches = config::layered(command, "serve")?.get_matches();
     Command::from_arg_matches(&matches).map_err(Error::invalid)
 }
 

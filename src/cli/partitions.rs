@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::client::{Client, Connection};
-use super::show::{confirm, harmless, progress, table};
+use super::terminal::{confirm, harmless, progress, table};
 use crate::error::{Error, Result};
 use crate::id::DELIMITER;
 

@@ -7,7 +7,7 @@ use reqwest::header::ACCEPT;
 use serde_json::{Value, json};
 
 use super::client::Connection;
-use super::show::{cell, say, table};
+use super::terminal::{cell, say, table};
 use crate::error::{Error, Result};
 use crate::http::JSON_LINES;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Parser;
 use serde_json::json;
 
-use super::show::{harmless, progress, say, table};
+use super::terminal::{harmless, progress, say, table};
 use crate::catalog::{Catalog, CredentialLife};
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};

@@ -11,7 +11,7 @@ use url::Url;
 
 use super::logging::Logging;
 use super::root::Root;
-use super::show::say;
+use super::terminal::say;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
 use crate::catalog::{Catalog, CredentialLife};
 use crate::context::{self, Contexts, EmbeddingOptions};

@@ -2,11 +2,11 @@
 //!
 //! This is a thin layer on virtual tables. It keeps no data of its own.
 
+mod delete;
 mod embed;
 mod filters;
-mod forget;
+mod group_commit;
 mod json;
-mod lanes;
 mod lifecycle;
 mod reads;
 mod writes;
@@ -20,8 +20,8 @@ use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::partition::Layout;
 
+pub use delete::{Forget, remove_expired};
 pub use embed::EmbeddingOptions;
-pub use forget::{Forget, remove_expired};
 pub use reads::{Get, Hit, List, Listed, Ranked, Retrieve, Search};
 
 /// An object whose keys are the schema's column names.
@@ -36,7 +36,7 @@ const METADATA: &str = "metadata";
 
 pub struct Contexts {
     embedder: Option<embed::Embedder>,
-    lanes: Arc<lanes::Lanes>,
+    lanes: Arc<group_commit::Lanes>,
     limits: Limits,
 }
 

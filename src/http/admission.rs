@@ -12,7 +12,7 @@ use futures::{StreamExt, stream};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::call::Caller;
+use super::extract::Caller;
 use crate::auth::Scope;
 use crate::error::{Error, Result};
 use crate::limits::Limits;

@@ -12,7 +12,7 @@ use lance_namespace::models::JsonArrowSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::call::Fields;
+use super::extract::Fields;
 use crate::error::{Error, Result};
 use crate::page::{key_in, token_for};
 

@@ -18,7 +18,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tokio_util::sync::CancellationToken;
 
-use super::edge::Edge;
+use super::dispatch::Edge;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 

@@ -4,21 +4,21 @@
 
 mod admission;
 mod audit;
-mod call;
 mod dialect;
+mod dispatch;
 mod download;
 mod drain;
-mod edge;
-mod handout;
+mod extract;
 mod listen;
 mod mcp;
 mod openapi;
-mod operations;
-mod pages;
+mod operation_name;
+mod query_request;
 mod reply;
 mod routes;
-mod search;
+mod static_files;
 mod upload;
+mod vend;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -64,13 +64,13 @@ pub struct App {
 }
 
 /// The API and the S3 gateway as one service.
-pub fn service(app: App) -> edge::Edge {
+pub fn service(app: App) -> dispatch::Edge {
     let app = Arc::new(app);
     let (api, _) = routes::all().split_for_parts();
     let api: Router = api
-        .route_layer(tower::util::MapRequestLayer::new(operations::name))
+        .route_layer(tower::util::MapRequestLayer::new(operation_name::name))
         .route("/mcp", axum::routing::any(mcp::serve))
-        .merge(pages::routes())
+        .merge(static_files::routes())
         .fallback(async |request: Request| {
             Error::NoRoute(format!("{} {:?}", request.method(), request.uri().path()))
         })
@@ -83,7 +83,7 @@ pub fn service(app: App) -> edge::Edge {
         .layer(CatchPanicLayer::custom(panicked))
         .with_state(app.clone());
     let gateway = app.vendor.gateway(app.clone(), app.read_only);
-    edge::Edge::new(app, api, gateway)
+    dispatch::Edge::new(app, api, gateway)
 }
 
 fn panicked(_: Box<dyn Any + Send>) -> Response {

@@ -5,13 +5,13 @@
 
 mod definition;
 mod evolution;
-mod formula;
+mod expression;
 mod hash;
 mod key;
 mod layout;
-mod moving;
 mod partition_by;
 mod prune;
+mod repartition;
 mod route;
 mod segment;
 mod selection;
@@ -24,7 +24,7 @@ pub mod value;
 
 pub use definition::{Definition, SpecText};
 pub use layout::Layout;
-pub use moving::Origin;
+pub use repartition::Origin;
 pub use route::{admit, groups, route};
 pub use selection::{FilterText, RowFilter, Selection};
 pub use selector::Selector;

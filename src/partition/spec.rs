@@ -7,7 +7,7 @@ use lance_core::datatypes::Schema;
 use lance_namespace::models::{JsonArrowDataType, PartitionField, PartitionSpec};
 use lance_namespace::schema::{arrow_schema_to_json, convert_json_arrow_type};
 
-use super::formula::Formula;
+use super::expression::Formula;
 use super::key::{Key, Source};
 use super::transform::Transform;
 use crate::error::{Error, Result};

@@ -7,7 +7,7 @@ use arrow::compute::{DatePart, cast, date_part};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int32Type};
 use lance_namespace::models::PartitionTransform;
 
-use super::formula::Formula;
+use super::expression::Formula;
 use super::hash;
 use crate::error::{Error, Result};
 

@@ -17,7 +17,7 @@ use crate::catalog::{self, TableHandle};
 use crate::data::Batch;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
-use crate::http::call::{Ask, Caller};
+use crate::http::extract::{Ask, Caller};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::id::{Id, SelectorText};

@@ -22,7 +22,7 @@ use crate::catalog::Properties;
 use crate::data::AlteredSchema;
 use crate::dataset::{Alteration, FieldUpdate, Revision, SchemaChange};
 use crate::error::{Error, Result};
-use crate::http::call::{Call, MapCall};
+use crate::http::extract::{Call, MapCall};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::limits::Limits;

@@ -9,7 +9,7 @@ use super::Routes;
 use crate::auth::Role;
 use crate::context::{Forget, Get, Hit, List, Listed, Ranked, Record, Retrieve, Search};
 use crate::error::Result;
-use crate::http::call::Call;
+use crate::http::extract::Call;
 use crate::http::reply::to_the_end;
 
 pub fn routes() -> Routes {

@@ -12,7 +12,7 @@ use crate::auth::Role;
 use crate::data;
 use crate::dataset::{Revision, WriteMode};
 use crate::error::{Error, Result};
-use crate::http::call::{ArrowCall, Call, Fields, choice, read_as};
+use crate::http::extract::{ArrowCall, Call, Fields, choice, read_as};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::sql::Filter;

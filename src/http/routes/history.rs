@@ -16,7 +16,7 @@ use crate::auth::Role;
 use crate::data;
 use crate::dataset::Revision;
 use crate::error::Result;
-use crate::http::call::Call;
+use crate::http::extract::Call;
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::page::Paging;

@@ -15,7 +15,7 @@ use crate::auth::Role;
 use crate::data;
 use crate::dataset::{NewIndex, Revision, index_type, metric_of};
 use crate::error::{Error, Result};
-use crate::http::call::{Call, Fields, decode_segment, read_as};
+use crate::http::extract::{Call, Fields, decode_segment, read_as};
 use crate::http::openapi::doc;
 use crate::page::Paging;
 

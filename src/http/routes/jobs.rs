@@ -18,7 +18,7 @@ use super::Routes;
 use super::columns::pickled;
 use crate::dataset;
 use crate::error::{Error, Result};
-use crate::http::call::{Call, choice};
+use crate::http::extract::{Call, choice};
 use crate::http::openapi::doc;
 use crate::http::reply::{signed, to_the_end};
 use crate::maintenance::{Action, BackfillTask, IfPresent, NewView, RefreshTask, Status};

@@ -11,7 +11,7 @@ use super::Routes;
 use crate::auth::{KeyInfo, NewKey, NewToken};
 use crate::catalog;
 use crate::error::{Error, Result};
-use crate::http::call::{Ask, Caller};
+use crate::http::extract::{Ask, Caller};
 
 pub fn routes() -> Routes {
     Routes::new()

@@ -1,7 +1,6 @@
 //! Every route, grouped by what it works on. A route and its documentation are declared together.
 
 mod batches;
-mod changes;
 mod columns;
 pub mod context;
 mod data;
@@ -10,6 +9,7 @@ mod history;
 mod indexes;
 mod jobs;
 pub mod keys;
+mod mutations;
 mod namespaces;
 mod partitions;
 mod queries;
@@ -37,7 +37,7 @@ pub fn all() -> Routes {
         .merge(tables::routes())
         .merge(data::routes())
         .merge(queries::routes())
-        .merge(changes::routes())
+        .merge(mutations::routes())
         .merge(indexes::routes())
         .merge(versions::routes())
         .merge(history::routes())

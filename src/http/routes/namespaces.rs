@@ -11,7 +11,7 @@ use utoipa_axum::routes;
 use super::{CREATE_MODES, Routes};
 use crate::catalog::{self, DropBehavior};
 use crate::error::{Error, Result};
-use crate::http::call::{Ask, Call, Caller, choice};
+use crate::http::extract::{Ask, Call, Caller, choice};
 use crate::http::openapi::doc;
 use crate::http::reply::to_the_end;
 use crate::page::{Page, Paging};

@@ -14,7 +14,7 @@ use crate::auth::Role;
 use crate::catalog::{self, PartitionInfo};
 use crate::dataset::Optimized;
 use crate::error::{Error, Result};
-use crate::http::call::{Call, Caller};
+use crate::http::extract::{Call, Caller};
 use crate::http::reply::to_the_end;
 use crate::maintenance;
 use crate::page::Paging;

@@ -15,11 +15,11 @@ use crate::auth::Role;
 use crate::data;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
-use crate::http::call::{Call, Fields};
 use crate::http::download::{ARROW_FILE, JSON_LINES, arrow_file, json_lines};
+use crate::http::extract::{Call, Fields};
 use crate::http::openapi::doc;
+use crate::http::query_request::read_query;
 use crate::http::reply::signed;
-use crate::http::search::read_query;
 
 /// Lance's compaction rewrites fragments with fewer rows than this.
 const FULL_FRAGMENT_ROWS: usize = 1 << 20;

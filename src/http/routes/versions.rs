@@ -19,7 +19,7 @@ use crate::catalog::TableHandle;
 use crate::data;
 use crate::dataset::{Revision, StagedVersion, Version};
 use crate::error::{Error, Result};
-use crate::http::call::{Call, Caller, choice};
+use crate::http::extract::{Call, Caller, choice};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::page::Paging;

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::client::{Client, Connection};
 use super::record_file::{self, Found};
-use super::show::progress;
+use super::terminal::progress;
 use crate::context::Record;
 use crate::error::{Error, Result};
 

@@ -19,12 +19,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::call::{Call, Caller, Fields, read_as};
+use super::extract::{Call, Caller, Fields, read_as};
 use super::routes::context;
 use crate::error::{Error, Result};
 use crate::id::{Id, segments_of};
 
-const TOOLS: &str = include_str!("mcp_tools.json");
+const TOOLS: &str = include_str!("../mcp_tools.json");
 const FILTERS: &str = "Tests that must all hold, by field or metadata key: a value, or an object with \
     in, gt, gte, lt, lte or contains. Example: {\"session_id\": \"s1\", \"tags\": {\"contains\": \"billing\"}}.";
 

@@ -14,7 +14,7 @@ use crate::auth::Role;
 use crate::data;
 use crate::dataset::{Merge, Revision, Update, When};
 use crate::error::{Error, Result};
-use crate::http::call::{ArrowCall, Call};
+use crate::http::extract::{ArrowCall, Call};
 use crate::http::openapi::doc;
 use crate::http::reply::signed;
 use crate::limits::Limits;

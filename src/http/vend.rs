@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::http::uri::Authority;
 
 use super::audit::Outcome;
-use super::call::Caller;
+use super::extract::Caller;
 use crate::auth::Role;
 use crate::catalog::TableHandle;
 use crate::error::Result;

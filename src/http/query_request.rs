@@ -12,8 +12,8 @@ use lance_namespace::models::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::call::{Caller, Fields, choice, read_as};
 use super::dialect::Dialect;
+use super::extract::{Caller, Fields, choice, read_as};
 use crate::dataset::{Revision, distance_type};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
