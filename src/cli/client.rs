@@ -1,4 +1,5 @@
-//! How commands talk to a running server: its address, the caller's key, and its refusals as errors.
+//! The HTTP client of the commands that call a running server. Error replies become errors that
+//! carry the server's message.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use super::terminal::say;
+use super::terminal::print_line;
 use crate::error::{Error, Result};
 use crate::secret::Secret;
 
@@ -17,7 +18,7 @@ const UNAUTHENTICATED: i32 = 16;
 
 #[derive(clap::Args)]
 pub struct Connection {
-    /// The server
+    /// The server's URL
     #[arg(long, global = true, env = "PENNON_URL", default_value = "http://127.0.0.1:2333")]
     url: Url,
     /// An API key or a token; by default PENNON_ADMIN_KEY
@@ -33,7 +34,7 @@ impl Connection {
         if !matches!(self.url.scheme(), "http" | "https") {
             return Err(Error::invalid("--url must start with http:// or https://"));
         }
-        // Only connecting is timed: moving or erasing rows takes as long as it takes.
+        // Only connecting has a timeout, since moving or erasing rows can take any length of time.
         let http = reqwest::Client::builder()
             .connect_timeout(Duration::from_secs(10))
             .tcp_keepalive(Duration::from_secs(30))
@@ -54,7 +55,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// A request with the caller's key for `/v1/` and `path`, whose segments may hold any text.
+    /// Builds an authenticated request for `/v1/<path>`, percent-encoding each segment.
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let segments = path.iter().map(|segment| {
             utf8_percent_encode(segment, NON_ALPHANUMERIC).to_string().replace("%5F", "_")
@@ -69,9 +70,9 @@ impl Client {
         }
     }
 
-    /// The reply, if it is a success. Otherwise the server's message is the error.
+    /// Sends a request. An error reply becomes an error with the server's message.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|cause| self.no_answer(cause))?;
+        let response = request.send().await.map_err(|cause| self.connection_error(cause))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -91,7 +92,7 @@ impl Client {
 
     /// Sends the request and parses the JSON of its reply.
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        self.send(request).await?.json().await.map_err(|cause| self.no_answer(cause))
+        self.send(request).await?.json().await.map_err(|cause| self.connection_error(cause))
     }
 
     pub async fn post<T: DeserializeOwned>(
@@ -102,17 +103,17 @@ impl Client {
         self.json(self.request(Method::POST, path).json(body)).await
     }
 
-    /// Prints a result as JSON or for people, as the flags say.
-    pub fn report<T: Serialize>(&self, result: &T, for_people: impl Fn(&T) -> String) {
-        say(&if self.wants_json {
+    /// Prints a result as JSON with `--json`, and otherwise as `to_text` renders it.
+    pub fn report<T: Serialize>(&self, result: &T, to_text: impl Fn(&T) -> String) {
+        print_line(&if self.wants_json {
             serde_json::json!(result).to_string()
         } else {
-            for_people(result)
+            to_text(result)
         });
     }
 
     /// The error for a connection that failed, or a reply that broke off.
-    pub fn no_answer(&self, cause: reqwest::Error) -> Error {
+    pub fn connection_error(&self, cause: reqwest::Error) -> Error {
         Error::invalid(format!(
             "no answer from Pennon at {}: {}; start it, or give --url",
             self.url,

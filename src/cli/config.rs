@@ -1,7 +1,8 @@
-//! Makes every flag of a command also a variable `PENNON_<FLAG>` and a key of the TOML file.
+//! Lets every flag of a command also be set by a variable `PENNON_<FLAG>` or a key of the TOML
+//! file.
 //!
-//! The file's values become the flags' defaults, so a flag beats a variable, which beats the file,
-//! and all three are checked by the same parser.
+//! The file's values become the flags' defaults. So a flag overrides a variable, which overrides
+//! the file, and one parser checks all three.
 
 use std::path::{Path, PathBuf};
 
@@ -13,10 +14,10 @@ use crate::error::{Error, Result};
 
 const CONFIG: &str = "config";
 
-pub fn layered(command: Command, subcommand: &str) -> Result<Command> {
+pub fn with_env_and_file(command: Command, subcommand: &str) -> Result<Command> {
     let command = command.mut_subcommand(subcommand, |flags| flags.mut_args(with_variable));
-    let first_look = command.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
-    let file = first_look.subcommand().filter(|(name, _)| *name == subcommand);
+    let matches = command.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
+    let file = matches.subcommand().filter(|(name, _)| *name == subcommand);
     let Some(file) = file.and_then(|(_, flags)| flags.get_one::<PathBuf>(CONFIG)) else {
         return Ok(command);
     };
@@ -26,7 +27,7 @@ pub fn layered(command: Command, subcommand: &str) -> Result<Command> {
     Ok(command.mut_subcommand(subcommand, |_| flags))
 }
 
-/// Lets the variables that tell a server its root tell another command too.
+/// Makes a subcommand read the variables that locate the root, such as `PENNON_ROOT`.
 pub fn with_root_variables(command: Command, subcommand: &str) -> Command {
     let names_root =
         |flag: &Arg| ["root", "storage_option", "allow_location"].contains(&flag.get_id().as_str());

@@ -1,4 +1,7 @@
-//! `pennon import` and `pennon export`: a context's records as JSON Lines.
+//! `pennon import` and `pennon export`: move records between a context namespace and JSON Lines.
+//!
+//! An import validates the whole file before it stores anything, and can be repeated without
+//! storing a record twice.
 
 use std::io::{BufWriter, ErrorKind, Write};
 use std::path::PathBuf;
@@ -8,13 +11,13 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::client::{Client, Connection};
-use super::record_file::{self, Found};
+use super::record_file::{self, FileRecord};
 use super::terminal::progress;
-use crate::context::Record;
+use crate::context::{Record, parse_invalid_record};
 use crate::error::{Error, Result};
 
-const BATCH_RECORDS: usize = 1_000;
-const BATCH_BYTES: usize = 512 << 10;
+const MAX_BATCH_RECORDS: usize = 1_000;
+const MAX_BATCH_BYTES: usize = 512 << 10;
 
 #[derive(clap::Args)]
 pub struct Import {
@@ -32,12 +35,12 @@ pub struct Import {
 impl Import {
     pub async fn run(self) -> Result<()> {
         let client = self.server.connect()?;
-        let file = std::fs::metadata(&self.file).map_err(|cause| self.fault(&cause))?;
+        let file = std::fs::metadata(&self.file).map_err(|cause| self.file_error(&cause))?;
         if !file.is_file() {
-            return Err(self.fault(&"the input is read twice, so save it as a file first"));
+            return Err(self.file_error(&"the input is read twice, so save it as a file first"));
         }
-        self.pass(&client, file.len(), true).await?;
-        let records = self.pass(&client, file.len(), false).await.map_err(|cause| {
+        self.send_file(&client, file.len(), true).await?;
+        let records = self.send_file(&client, file.len(), false).await.map_err(|cause| {
             Error::invalid(format!(
                 "{cause}\nSome records may be stored. A new run stores none twice."
             ))
@@ -46,46 +49,49 @@ impl Import {
         Ok(())
     }
 
-    /// Sends every record, and tells how many there are.
-    async fn pass(&self, client: &Client, length: u64, dry_run: bool) -> Result<usize> {
+    /// Sends every record of the file in batches, and returns their number.
+    async fn send_file(&self, client: &Client, length: u64, dry_run: bool) -> Result<usize> {
         let bar = progress(if dry_run { "checking" } else { "importing" }, Some(length));
-        let (mut batch, mut bytes, mut count) = (Vec::new(), 0, 0);
-        for found in record_file::open(&self.file).map_err(|fault| self.fault(&fault))? {
-            let mut found = found.map_err(|fault| self.fault(&fault))?;
-            if found.record.get("id").is_none_or(Value::is_null) && !self.upsert {
-                let id = lasting_id(&found.record, count);
-                found.record.insert("id".into(), id.into());
+        let mut batch = Vec::new();
+        let mut bytes = 0;
+        let mut count = 0;
+        for entry in record_file::open(&self.file).map_err(|problem| self.file_error(&problem))? {
+            let mut entry = entry.map_err(|problem| self.file_error(&problem))?;
+            if entry.record.get("id").is_none_or(Value::is_null) && !self.upsert {
+                let id = deterministic_id(&entry.record, count);
+                entry.record.insert("id".into(), id.into());
             }
-            if batch.len() == BATCH_RECORDS || (bytes > 0 && bytes + found.bytes > BATCH_BYTES) {
+            if batch.len() == MAX_BATCH_RECORDS
+                || (bytes > 0 && bytes + entry.bytes > MAX_BATCH_BYTES)
+            {
                 self.send(client, &std::mem::take(&mut batch), dry_run).await?;
                 bar.inc(std::mem::take(&mut bytes) as u64);
             }
-            (bytes, count) = (bytes + found.bytes, count + 1);
-            batch.push(found);
+            bytes += entry.bytes;
+            count += 1;
+            batch.push(entry);
         }
         self.send(client, &batch, dry_run).await.map(|()| count)
     }
 
-    async fn send(&self, client: &Client, batch: &[Found], dry_run: bool) -> Result<()> {
-        let records: Vec<_> = batch.iter().map(|found| &found.record).collect();
+    async fn send(&self, client: &Client, batch: &[FileRecord], dry_run: bool) -> Result<()> {
+        let records: Vec<_> = batch.iter().map(|entry| &entry.record).collect();
         let body = json!({ "records": records, "dry_run": dry_run });
         let route = ["context", &self.id, if self.upsert { "upsert" } else { "add" }];
         let Err(error) = client.post::<Value>(&route, &body).await else { return Ok(()) };
         let message = error.to_string();
-        let located = message.strip_prefix("records[").and_then(|rest| {
-            let (position, fault) = rest.split_once(']')?;
-            let line = batch.get(position.parse::<usize>().ok()?)?.line;
-            Some(format!("line {line}: {}", fault.trim_start_matches(['.', ':', ' '])))
-        });
-        if let Some(fault) = located {
-            return Err(self.fault(&fault));
+        if let Some((index, problem)) = parse_invalid_record(&message)
+            && let Some(entry) = batch.get(index)
+        {
+            return Err(self.file_error(&format!("line {}: {problem}", entry.line)));
         }
-        // The server has not said which record it refuses, if any. Halving the batch finds it.
+        // The error names no record. In a dry run, bisect the batch to find the one at fault.
         match batch {
             _ if !dry_run || batch.is_empty() => Err(error),
             [only] => {
+                // If an empty batch fails too, the record is not to blame.
                 Box::pin(self.send(client, &[], true)).await?;
-                Err(self.fault(&format!("line {}: {error}", only.line)))
+                Err(self.file_error(&format!("line {}: {error}", only.line)))
             }
             _ => {
                 let (first, second) = batch.split_at(batch.len() / 2);
@@ -95,13 +101,13 @@ impl Import {
         }
     }
 
-    fn fault(&self, fault: &dyn std::fmt::Display) -> Error {
-        Error::invalid(format!("{}: {fault}", self.file.display()))
+    fn file_error(&self, problem: &dyn std::fmt::Display) -> Error {
+        Error::invalid(format!("{}: {problem}", self.file.display()))
     }
 }
 
-/// The same id on every run, so that an import which broke off can be repeated.
-fn lasting_id(record: &Record, position: usize) -> String {
+/// An id derived from a record's content and position, so that a repeated import skips it.
+fn deterministic_id(record: &Record, position: usize) -> String {
     let mut content = Value::Object(record.clone());
     content.sort_all_objects();
     let digest = Sha256::digest(format!("{position} {content}"));
@@ -130,10 +136,11 @@ impl Export {
     pub async fn run(self) -> Result<()> {
         let client = self.server.connect()?;
         let rows = client.post(&["table", &self.id, "count_rows"], &json!({})).await?;
-        let (bar, mut token) = (progress("exporting", Some(rows)), None);
+        let bar = progress("exporting", Some(rows));
+        let mut token = None;
         loop {
             let body = json!({
-                "limit": BATCH_RECORDS,
+                "limit": MAX_BATCH_RECORDS,
                 "page_token": token,
                 "include_expired": true,
                 "include_retired": true,

@@ -21,7 +21,7 @@ pub struct Keys {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Make a key and print it, this once
+    /// Create a key and print it; it cannot be shown again
     Create(Create),
     /// List keys and their grants
     List,
@@ -34,7 +34,7 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Create {
-    /// A label for people
+    /// A name to recognize the key by
     name: String,
     /// The namespace that the key covers, its names joined by `$`; `$` alone is the root
     #[arg(long)]
@@ -45,7 +45,7 @@ struct Create {
     /// What the key may do there
     #[arg(long, value_enum)]
     role: Role,
-    /// How long the key lasts, such as 90d; by default as long as yours
+    /// How long the key lasts, such as 90d; by default it expires when your own key does
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     ttl: Option<Duration>,
 }
@@ -89,8 +89,9 @@ impl Keys {
         let client = self.server.connect()?;
         match &self.action {
             Action::Create(create) => {
-                let made: CreatedKey = client.post(&["auth", "keys"], &create.request()?).await?;
-                client.report(&made, |made| made.key.clone());
+                let created: CreatedKey =
+                    client.post(&["auth", "keys"], &create.request()?).await?;
+                client.report(&created, |created| created.key.clone());
             }
             Action::List => {
                 let list: KeyList =

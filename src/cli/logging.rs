@@ -1,4 +1,4 @@
-//! The server's log on standard error, and its traces.
+//! Sets up the server's log, on standard error, and its OpenTelemetry traces.
 
 use std::io::IsTerminal;
 
@@ -17,7 +17,8 @@ use crate::error::{Error, Result};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Logging")]
 pub struct Logging {
-    /// Level of Pennon's log; `debug` has a line for each request. `TARGET=LEVEL,…` reaches libraries
+    /// Level of Pennon's log; `debug` has a line for each request. `TARGET=LEVEL,…` sets libraries'
+    /// levels
     #[arg(long, value_name = "FILTER", default_value = "info")]
     log: Targets,
     /// Format of the log
@@ -55,7 +56,7 @@ impl Logging {
             .with_default(own.min(LevelFilter::ERROR))
             .with_target("pennon", own)
             .with_targets(self.log.clone())
-            // It logs whole requests, signatures included.
+            // s3s logs whole requests, signatures included.
             .with_target("s3s", LevelFilter::OFF);
         let output = fmt::layer().with_writer(std::io::stderr);
         let output = match self.log_format {
@@ -64,7 +65,7 @@ impl Logging {
         };
         let provider = self.otlp_endpoint.as_ref().map(|url| self.provider(url)).transpose()?;
         let traces = provider.as_ref().map(|provider| {
-            // Spans alone, and only Pennon's: events and Lance's spans can name tenants.
+            // Export only Pennon's own spans, because events and Lance's spans can name tenants.
             let is_own = filter_fn(|it| it.is_span() && it.target().starts_with("pennon"));
             tracing_opentelemetry::layer()
                 .with_tracer(provider.tracer("pennon"))

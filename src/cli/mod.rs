@@ -1,4 +1,4 @@
-//! The command line: flags, environment and config file in, one command run.
+//! The command line: parses flags, environment variables and the config file, and runs one command.
 
 mod client;
 mod config;
@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use self::terminal::say;
+use self::terminal::print_line;
 use crate::error::{Error, Result};
 use crate::runtime::THREAD_STACK_BYTES;
 
@@ -29,14 +29,14 @@ enum Command {
     /// Create namespaces
     Namespace(partitions::Namespace),
     /// List partitions and their sizes
-    Partitions(partitions::Selected),
+    Partitions(partitions::SelectorArgs),
     /// Show or search rows
     Query(query::Query),
-    /// Give a partitioned namespace a new layout for new rows
+    /// Change how a partitioned namespace partitions new rows
     Evolve(partitions::Evolve),
-    /// Move the rows of older layouts into the newest
-    Repartition(partitions::Selected),
-    /// Erase what a selector matches from storage, after showing it and asking
+    /// Move the rows of older partition specs into the newest
+    Repartition(partitions::SelectorArgs),
+    /// Erase the rows that a selector matches from storage, after asking for confirmation
     Forget(partitions::Forget),
     /// Add the records of a file to a context
     Import(import_export::Import),
@@ -44,7 +44,7 @@ enum Command {
     Export(import_export::Export),
     /// Manage API keys
     Keys(keys::Keys),
-    /// Look for damage in a root; needs no server
+    /// Check a root's catalog against its datasets; needs no server
     Check(root::Check),
     /// Bring a root to the current stored format; needs no server
     Migrate(root::Migrate),
@@ -69,7 +69,7 @@ pub fn run() -> ExitCode {
 fn parse() -> Result<Command> {
     let command =
         ["check", "migrate"].into_iter().fold(Command::command(), config::with_root_variables);
-    let matches = config::layered(command, "serve")?.get_matches();
+    let matches = config::with_env_and_file(command, "serve")?.get_matches();
     Command::from_arg_matches(&matches).map_err(Error::invalid)
 }
 
@@ -82,10 +82,10 @@ fn execute(command: Command) -> Result<()> {
     let outcome = match command {
         Command::Serve(serve) => runtime.block_on(serve.run()),
         Command::Namespace(namespace) => runtime.block_on(namespace.run()),
-        Command::Partitions(selected) => runtime.block_on(selected.list()),
+        Command::Partitions(args) => runtime.block_on(args.list()),
         Command::Query(query) => runtime.block_on(query.run()),
         Command::Evolve(evolve) => runtime.block_on(evolve.run()),
-        Command::Repartition(selected) => runtime.block_on(selected.repartition()),
+        Command::Repartition(args) => runtime.block_on(args.repartition()),
         Command::Forget(forget) => runtime.block_on(forget.run()),
         Command::Import(import) => runtime.block_on(import.run()),
         Command::Export(export) => runtime.block_on(export.run()),
@@ -95,14 +95,15 @@ fn execute(command: Command) -> Result<()> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "pennon", &mut script);
-            say(&String::from_utf8_lossy(&script));
+            print_line(&String::from_utf8_lossy(&script));
             Ok(())
         }
-        Command::Openapi => {
-            crate::http::document().to_pretty_json().map_err(Error::internal).map(|text| say(&text))
-        }
+        Command::Openapi => crate::http::document()
+            .to_pretty_json()
+            .map_err(Error::internal)
+            .map(|text| print_line(&text)),
     };
-    // Whatever still runs was never acknowledged, and is safe to cut off.
+    // No task that still runs has acknowledged a write, so none needs to be awaited.
     runtime.shutdown_background();
     outcome
 }

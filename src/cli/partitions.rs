@@ -1,4 +1,5 @@
-//! The commands that make, show, evolve and erase the partitions of a running server.
+//! Commands that create namespaces, and list, evolve, repartition and erase partitions, through a
+//! running server.
 
 use std::path::PathBuf;
 
@@ -6,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::client::{Client, Connection};
-use super::terminal::{confirm, harmless, progress, table};
+use super::terminal::{confirm, escape_controls, progress, table};
 use crate::error::{Error, Result};
 use crate::id::DELIMITER;
 
@@ -26,9 +27,9 @@ enum NamespaceAction {
 
 #[derive(clap::Args)]
 struct Create {
-    /// Its names, joined by `$`
+    /// The namespace's id: its names, joined by `$`
     id: String,
-    /// Such as 'tenant, bucket(user_id, 64)'
+    /// The partition fields, such as 'tenant, bucket(user_id, 64)'
     #[arg(long, value_name = "FIELDS")]
     partition_by: Option<String>,
     /// A file with the schema as Lance Namespace JSON
@@ -40,10 +41,10 @@ struct Create {
     /// The length of the template's vectors
     #[arg(long, value_name = "NUMBER", requires = "template")]
     embedding_dim: Option<u32>,
-    /// A dataset to take over: a URI, an absolute path, or a path from the root
+    /// An existing dataset to adopt: a URI, an absolute path, or a path relative to the root
     #[arg(long, value_name = "LOCATION", requires = "partition_by")]
     adopt: Option<String>,
-    /// Commit writes to several partitions as one; all writes then go through the server
+    /// Make writes to several partitions atomic; all writes must then go through the server
     #[arg(long, requires = "partition_by")]
     atomic: bool,
 }
@@ -75,7 +76,7 @@ impl Namespace {
 }
 
 #[derive(clap::Args)]
-pub struct Selected {
+pub struct SelectorArgs {
     /// A partitioned namespace and any selector, such as 'contexts$tenant=acme'
     id: String,
     #[command(flatten)]
@@ -88,12 +89,12 @@ struct Partition {
     spec_id: u32,
     values: Value,
     location: String,
-    /// Absent if only some of the rows are the caller's.
+    /// Absent if the caller's grant covers only some of the partition's rows.
     version: Option<u64>,
     num_rows: u64,
 }
 
-impl Selected {
+impl SelectorArgs {
     pub async fn list(self) -> Result<()> {
         let client = self.server.connect()?;
         client.report(&self.partitions(&client).await?, |found| partition_table(found));
@@ -101,7 +102,8 @@ impl Selected {
     }
 
     pub async fn repartition(self) -> Result<()> {
-        let (client, spinner) = (self.server.connect()?, progress("moving rows", None));
+        let client = self.server.connect()?;
+        let spinner = progress("moving rows", None);
         let reply: Value = client.post(&["partition", &self.id, "repartition"], &json!({})).await?;
         drop(spinner);
         client.report(&reply, |reply| format!("partitions moved: {}", reply["partitions_moved"]));
@@ -114,7 +116,9 @@ impl Selected {
             partitions: Vec<Partition>,
             page_token: Option<String>,
         }
-        let (mut found, mut token, spinner) = (Vec::new(), None, progress("listing", None));
+        let mut found = Vec::new();
+        let mut token = None;
+        let spinner = progress("listing", None);
         loop {
             let body = json!({ "load_detailed_metadata": true, "limit": 200, "page_token": token });
             let page: Page = client.post(&["partition", &self.id, "list"], &body).await?;
@@ -140,7 +144,7 @@ fn partition_table(partitions: &[Partition]) -> String {
 pub struct Evolve {
     /// A partitioned namespace
     id: String,
-    /// The layout for new rows, such as 'tenant, bucket(user_id, 64)'
+    /// The partition fields for new rows, such as 'tenant, bucket(user_id, 64)'
     #[arg(long, value_name = "FIELDS")]
     partition_by: String,
     #[command(flatten)]
@@ -149,7 +153,8 @@ pub struct Evolve {
 
 impl Evolve {
     pub async fn run(self) -> Result<()> {
-        let (client, body) = (self.server.connect()?, json!({ "partition_by": self.partition_by }));
+        let client = self.server.connect()?;
+        let body = json!({ "partition_by": self.partition_by });
         let reply: Value = client.post(&["partition", &self.id, "evolve"], &body).await?;
         client.report(&reply, |reply| {
             format!(
@@ -163,23 +168,24 @@ impl Evolve {
 
 #[derive(clap::Args)]
 pub struct Forget {
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
     #[command(flatten)]
-    selected: Selected,
+    selector: SelectorArgs,
 }
 
 impl Forget {
     pub async fn run(self) -> Result<()> {
-        let (id, client) = (&self.selected.id, self.selected.server.connect()?);
-        let doomed = self.selected.partitions(&client).await?;
-        if doomed.is_empty() {
+        let id = &self.selector.id;
+        let client = self.selector.server.connect()?;
+        let partitions = self.selector.partitions(&client).await?;
+        if partitions.is_empty() {
             return Err(Error::invalid(format!("{id:?} matches no partition; nothing was erased")));
         }
-        let rows: u64 = doomed.iter().map(|partition| partition.num_rows).sum();
+        let rows: u64 = partitions.iter().map(|partition| partition.num_rows).sum();
         if !self.yes {
-            eprintln!("{}", partition_table(&doomed));
+            eprintln!("{}", partition_table(&partitions));
             if !confirm(&format!("Erase these {rows} rows and their history, for good?")) {
                 return Err(Error::invalid("nothing was erased; answer y, or give --yes"));
             }
@@ -187,7 +193,7 @@ impl Forget {
         let spinner = progress("erasing", None);
         client.post::<Value>(&["table", id, "drop"], &json!({})).await?;
         drop(spinner);
-        client.report(&doomed, |_| format!("erased {}; rows: {rows}", harmless(id)));
+        client.report(&partitions, |_| format!("erased {}; rows: {rows}", escape_controls(id)));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! `pennon query`: rows of a table or of a selector, from a running server.
+//! `pennon query`: shows or searches the rows of a table or selector, through a running server.
 
 use std::io::Write;
 
@@ -7,18 +7,18 @@ use reqwest::header::ACCEPT;
 use serde_json::{Value, json};
 
 use super::client::Connection;
-use super::terminal::{cell, say, table};
+use super::terminal::{cell, print_line, table};
 use crate::error::{Error, Result};
 use crate::http::JSON_LINES;
 
-/// A table is laid out in memory. `--json` streams.
+/// Text output holds all rows in memory to align them. `--json` streams, and has no such limit.
 const MAX_TABLE_ROWS: u32 = 10_000;
 
 #[derive(clap::Args)]
 pub struct Query {
     /// A table, or a partitioned namespace and any selector, such as 'contexts$tenant=acme'
     id: String,
-    /// SQL, such as "role = 'user'"
+    /// A SQL predicate, such as "role = 'user'"
     #[arg(long, value_name = "SQL")]
     filter: Option<String>,
     /// The columns to show, with commas between them
@@ -33,7 +33,7 @@ pub struct Query {
     /// Search by a vector, its numbers with commas between them
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',', allow_hyphen_values = true)]
     vector: Vec<f32>,
-    /// The most rows to show
+    /// The maximum number of rows to show
     #[arg(long, value_name = "NUMBER", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
     #[command(flatten)]
@@ -59,26 +59,26 @@ impl Query {
         let request = client.request(Method::POST, &["table", &self.id, "query"]);
         let mut reply = client.send(request.header(ACCEPT, JSON_LINES).json(&body)).await?;
         if client.wants_json {
-            while let Some(chunk) = reply.chunk().await.map_err(|it| client.no_answer(it))?
+            while let Some(chunk) = reply.chunk().await.map_err(|it| client.connection_error(it))?
                 && std::io::stdout().write_all(&chunk).is_ok()
             {}
             return Ok(());
         }
-        let lines = reply.text().await.map_err(|cause| client.no_answer(cause))?;
+        let lines = reply.text().await.map_err(|cause| client.connection_error(cause))?;
         let rows = lines.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>();
-        say(&row_table(&rows.map_err(Error::internal)?, &self.columns));
+        print_line(&row_table(&rows.map_err(Error::internal)?, &self.columns));
         Ok(())
     }
 }
 
-/// The columns that were asked for come first. Any other shows only if it has a value.
-fn row_table(rows: &[Value], asked: &[String]) -> String {
+/// Renders rows as a table: the requested columns first, then any others that are not all null.
+fn row_table(rows: &[Value], requested: &[String]) -> String {
     let Some(first) = rows.first().and_then(Value::as_object) else {
         return "no rows".into();
     };
     let others = first
         .keys()
-        .filter(|name| !asked.contains(name) && rows.iter().any(|row| !row[name].is_null()));
-    let names: Vec<_> = asked.iter().chain(others).map(String::as_str).collect();
+        .filter(|name| !requested.contains(name) && rows.iter().any(|row| !row[name].is_null()));
+    let names: Vec<_> = requested.iter().chain(others).map(String::as_str).collect();
     table(&names, rows.iter().map(|row| names.iter().map(|name| cell(&row[name])).collect()))
 }

@@ -1,4 +1,5 @@
-//! The flags that name a root, and the commands that work on one with no server.
+//! The flags that locate a storage root, and the commands that work on one without a server:
+//! `pennon check` and `pennon migrate`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use clap::Parser;
 use serde_json::json;
 
-use super::terminal::{harmless, progress, say, table};
+use super::terminal::{escape_controls, print_line, progress, table};
 use crate::catalog::{Catalog, CredentialLife};
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
@@ -45,7 +46,8 @@ impl Root {
     async fn catalog(&self, read_only: bool) -> Result<Arc<Catalog>> {
         let storage = self.storage().await?;
         let Defaults { limits } = Parser::try_parse_from(["pennon"]).map_err(Error::internal)?;
-        // Longer than a server keeps versions, so that nothing is pruned which one may still read.
+        // Longer than a server's `--catalog-retention`, so that no version is pruned which a server
+        // may still read.
         let retention = Duration::from_hours(24);
         let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
         let tables = DatasetCache::new(Location::uri);
@@ -74,7 +76,8 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> Result<()> {
-        let (catalog, spinner) = (self.root.catalog(true).await?, progress("checking", None));
+        let catalog = self.root.catalog(true).await?;
+        let spinner = progress("checking", None);
         let mut findings = maintenance::check_catalog(&catalog, &|| {
             spinner.inc(1);
             spinner.set_message(format!("{} datasets", spinner.position()));
@@ -94,11 +97,11 @@ impl Check {
         for name in &self.delete {
             maintenance::delete_orphan(&catalog, name).await?;
             findings.retain(|it| !is_orphan(it, name));
-            eprintln!("deleted {}", harmless(name));
+            eprintln!("deleted {}", escape_controls(name));
         }
 
         let row = |it: &Finding| vec![it.problem.to_string(), it.name.clone(), it.advice.clone()];
-        say(&match findings.len() {
+        print_line(&match findings.len() {
             _ if self.json => json!(findings).to_string(),
             0 => "no problems".into(),
             _ => table(&["PROBLEM", "WHERE", "WHAT TO DO"], findings.iter().map(row)),
@@ -124,12 +127,12 @@ pub struct Migrate {
 
 impl Migrate {
     pub async fn run(self) -> Result<()> {
-        let (catalog, spinner) =
-            (self.root.catalog(self.dry_run).await?, progress("migrating", None));
+        let catalog = self.root.catalog(self.dry_run).await?;
+        let spinner = progress("migrating", None);
         let steps = maintenance::migrate(&catalog, self.dry_run).await?;
         drop(spinner);
         let header = ["MIGRATION", if self.dry_run { "TO DO" } else { "DONE" }];
-        say(&match steps.len() {
+        print_line(&match steps.len() {
             _ if self.json => json!(steps).to_string(),
             0 => "the root is up to date".into(),
             _ => table(&header, steps.into_iter().map(|it| vec![it.migration.into(), it.change])),

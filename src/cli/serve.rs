@@ -1,4 +1,4 @@
-//! `pennon serve`: puts the layers together and serves until it is told to stop.
+//! `pennon serve`: builds every layer from the flags, and serves until SIGINT or SIGTERM.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use url::Url;
 
 use super::logging::Logging;
 use super::root::Root;
-use super::terminal::say;
+use super::terminal::print_line;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
 use crate::catalog::{Catalog, CredentialLife};
-use crate::context::{self, Contexts, EmbeddingOptions};
+use crate::context::{self, ContextService, EmbeddingOptions};
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
-use crate::http::{self, Admission, App, Audit, TlsOptions};
+use crate::http::{self, Admission, App, AuditLog, TlsOptions};
 use crate::limits::Limits;
 use crate::maintenance::{self, JobOptions, Jobs, MaintenanceOptions};
 use crate::manifest::ManifestOptions;
@@ -31,7 +31,7 @@ pub struct Serve {
     /// Address to listen on
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:2333")]
     listen: String,
-    /// How clients reach this server, when that is not http:// and the Host they ask for
+    /// The URL at which clients reach this server; by default taken from their Host header
     #[arg(long, value_name = "URL")]
     public_url: Option<Url>,
     /// TOML file whose keys are these flags
@@ -49,7 +49,7 @@ pub struct Serve {
     /// Key that signs tokens and gateway credentials; by default derived from the administrator's
     #[arg(long, value_name = "KEY")]
     signing_key: Option<Secret>,
-    /// How old a view of the catalog may be when it answers a read
+    /// How stale this replica's cached catalog may be when it answers a read
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
     max_staleness: Duration,
     /// How long a replaced version of the catalog is kept; the same on every replica
@@ -100,7 +100,7 @@ impl Serve {
         let tls = self.tls.acceptor()?;
         let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
         let app = self.assemble(url.clone()).await?;
-        let audit = app.audit.clone();
+        let audit_log = app.audit_log.clone();
         if !self.read_only {
             tokio::spawn(maintenance::run_gc(app.catalog.clone()));
             tokio::spawn(maintenance::run_scheduler(
@@ -111,7 +111,7 @@ impl Serve {
             tokio::spawn(app.jobs.clone().run_forever());
         }
         let service = http::service(app);
-        say(&format!("listening on {url}"));
+        print_line(&format!("listening on {url}"));
 
         let serving = http::serve(listener, tls, service, self.limits, stop.clone());
         let out_of_time = async {
@@ -123,12 +123,12 @@ impl Serve {
             () = serving => {}
             () = out_of_time => tracing::warn!("requests were cut off at --shutdown-timeout"),
         }
-        audit.flush().await;
+        audit_log.flush().await;
         traces.flush().await;
         Ok(())
     }
 
-    /// The checks that clap would make too, but for quoting the secret in its message.
+    /// Validates flags. The keys are checked here because an error from clap would print them.
     fn check(&self) -> Result<()> {
         for (name, key) in
             [("PENNON_ADMIN_KEY", &self.admin_key), ("PENNON_SIGNING_KEY", &self.signing_key)]
@@ -196,7 +196,7 @@ impl Serve {
             .await
             .map_err(|cause| Error::invalid(format!("cannot open the root {root}: {cause}")))?;
         if let Some(key) = auth.make_first_key().await? {
-            say(&format!("administrator key: {}", key.expose()));
+            print_line(&format!("administrator key: {}", key.expose()));
         }
         tracing::info!(root, url = local_url, "serving");
         let auth = Arc::new(auth);
@@ -204,14 +204,14 @@ impl Serve {
             jobs: Arc::new(Jobs::new(catalog.clone(), auth.clone(), &options, self.jobs)?),
             catalog,
             auth,
-            contexts: Contexts::new(&self.embedding, self.limits)?,
+            contexts: ContextService::new(&self.embedding, self.limits)?,
             vendor,
             limits: self.limits,
             maintenance: self.maintenance,
             read_only: self.read_only,
             public_url: self.public_url.as_ref().map(Url::to_string),
             local_url,
-            audit: Audit::open(&self.audit_log)?,
+            audit_log: AuditLog::open(&self.audit_log)?,
             admission: Admission::new(&self.limits),
         })
     }
@@ -221,7 +221,8 @@ impl Serve {
 fn stop_signal() -> Result<CancellationToken> {
     let stop = CancellationToken::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-        let (mut signals, stop) = (signal(kind).map_err(Error::internal)?, stop.clone());
+        let mut signals = signal(kind).map_err(Error::internal)?;
+        let stop = stop.clone();
         tokio::spawn(async move {
             signals.recv().await;
             stop.cancel();

@@ -1,4 +1,4 @@
-//! What commands put on the terminal: lines, tables, progress and questions.
+//! Terminal output and prompts: lines, tables, progress bars and confirmations.
 
 use std::io::Write;
 use std::time::Duration;
@@ -7,24 +7,24 @@ use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
-const WIDEST_CELL: usize = 60;
+const MAX_CELL_CHARS: usize = 60;
 
-/// Prints a line. A reader that has gone away, as `head` does, is no reason to fail.
-pub fn say(line: &str) {
+/// Prints a line to standard output. Unlike `println!`, it does not panic on a closed pipe.
+pub fn print_line(line: &str) {
     let _ = writeln!(std::io::stdout(), "{line}");
 }
 
-/// Text from users or from storage, with nothing left that a terminal would obey.
-pub fn harmless(text: &str) -> String {
-    let shown = |ch: char| if ch.is_control() { ch.escape_debug().to_string() } else { ch.into() };
-    text.chars().map(shown).collect()
+/// Escapes control characters, so that stored text cannot send commands to the terminal.
+pub fn escape_controls(text: &str) -> String {
+    let escape = |ch: char| if ch.is_control() { ch.escape_debug().to_string() } else { ch.into() };
+    text.chars().map(escape).collect()
 }
 
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header.iter().map(|name| harmless(name)));
+    table.load_preset(presets::NOTHING).set_header(header.iter().map(|name| escape_controls(name)));
     for row in rows {
-        table.add_row(row.iter().map(|text| harmless(text)));
+        table.add_row(row.iter().map(|text| escape_controls(text)));
     }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
@@ -39,10 +39,10 @@ pub fn cell(value: &Value) -> String {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    if text.chars().count() <= WIDEST_CELL {
+    if text.chars().count() <= MAX_CELL_CHARS {
         return text;
     }
-    text.chars().take(WIDEST_CELL - 1).chain(['…']).collect()
+    text.chars().take(MAX_CELL_CHARS - 1).chain(['…']).collect()
 }
 
 /// A bar of `length` steps, or a spinner. It shows only if standard error is a terminal.
@@ -58,7 +58,7 @@ pub fn progress(what: &'static str, length: Option<u64>) -> ProgressBar {
     bar.with_prefix(what).with_finish(indicatif::ProgressFinish::AndClear)
 }
 
-/// Whether the answer is yes. No answer is no.
+/// Asks a yes-or-no question. Anything but yes, including the end of input, counts as no.
 pub fn confirm(question: &str) -> bool {
     eprint!("{question} [y/N] ");
     let mut answer = String::new();

@@ -1,4 +1,6 @@
-//! Forgetting records, and removing those that have expired.
+//! Deletes records: those that the `forget` route names, and those that have expired.
+//!
+//! Deleting a record never makes the record that it superseded visible again.
 
 use std::sync::Arc;
 
@@ -9,9 +11,10 @@ use futures::{FutureExt, TryStreamExt};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::lifecycle::{self, SUPERSEDED_BY, SUPERSEDES};
-use super::writes::distinct;
-use super::{ID, Record, Store, filters};
+use super::record::{ID, Record, SUPERSEDED_BY, SUPERSEDES};
+use super::table::RecordTable;
+use super::writes::deduplicate;
+use super::{filters, lifecycle};
 use crate::catalog::Target;
 use crate::dataset::{Merge, Rows, When};
 use crate::error::{Error, Result};
@@ -24,74 +27,81 @@ const MAX_IDS: usize = 10_000;
 #[schema(as = context::Forget)]
 pub struct Forget {
     pub ids: Option<Vec<String>>,
-    /// At least one test. Hidden records that pass are forgotten too.
+    /// Deletes every record that matches, even an expired, retired or superseded one. Written like
+    /// the filters of a read, with at least one condition.
     #[schema(value_type = Option<Object>)]
     pub filters: Option<Record>,
-    /// Also erases the history of the selected partitions, so that no file holds the records.
+    /// Also erases earlier versions of the selected partitions, so that no file holds the records.
+    /// Slow.
+    #[schema(default = false)]
     pub purge: Option<bool>,
 }
 
 impl Forget {
-    /// Gives the number of records forgotten.
+    /// Returns the number of records deleted.
     pub async fn run(self, target: Target) -> Result<u64> {
-        let store = Store::of(target)?;
-        let test = match (self.ids, self.filters) {
+        let table = RecordTable::new(target)?;
+        let predicate = match (self.ids, self.filters) {
             (Some(ids), None) if ids.is_empty() => return Ok(0),
             (Some(ids), None) if ids.len() <= MAX_IDS => {
                 Some(ident(ID).in_list(ids.iter().map(lit).collect(), false))
             }
-            (None, Some(given)) => filters::parse(&given, &store.layout.arrow_schema)?,
+            (None, Some(given)) => filters::parse(&given, &table.layout.arrow_schema)?,
             _ => None,
         };
-        let test = test.ok_or_else(|| {
+        let predicate = predicate.ok_or_else(|| {
             Error::invalid(format!(
                 "give either ids, up to {MAX_IDS}, or filters with at least one test"
             ))
         })?;
         if self.purge == Some(true) {
             return maintenance::purge(
-                &store.target,
-                &Filter::of(test.clone()),
-                store.delete(test),
+                &table.target,
+                &Filter::of(predicate.clone()),
+                table.delete(predicate),
             )
             .await;
         }
-        store.delete(test).await
+        table.delete(predicate).await
     }
 }
 
-/// Upkeep's work on one partition of any namespace.
+/// Deletes the expired records of one partition. Maintenance calls it for every namespace, and it
+/// does nothing in one that holds no records.
 pub fn remove_expired(target: Target) -> BoxFuture<'static, Result<()>> {
     let remove = async move {
-        let Ok(store) = Store::of(target) else { return Ok(()) };
-        store.delete(lifecycle::is_expired()).await.map(drop)
+        let Ok(table) = RecordTable::new(target) else { return Ok(()) };
+        table.delete(lifecycle::is_expired()).await.map(drop)
     };
     remove.boxed()
 }
 
-impl Store {
-    async fn delete(&self, test: Expr) -> Result<u64> {
-        Box::pin(self.mark_predecessors(&test)).await?;
-        data::delete_staged(&self.target.refreshed().await?, &Filter::of(test))
+impl RecordTable {
+    async fn delete(&self, predicate: Expr) -> Result<u64> {
+        Box::pin(self.mark_predecessors(&predicate)).await?;
+        data::delete_staged(&self.target.refreshed().await?, &Filter::of(predicate))
             .await
             .map(|(_, count)| count)
     }
 
-    /// Has each record that one of these supersedes say so itself, or it would show again when its
-    /// successor goes, or when a new layout gives the two different owners.
-    pub(super) async fn mark_predecessors(&self, test: &Expr) -> Result<()> {
+    /// Sets `superseded_by_id` in each record that is superseded by a record matching `predicate`.
+    /// Without that mark, the old record would reappear once its successor is deleted, or once a
+    /// new spec gives the two different owners.
+    pub(super) async fn mark_predecessors(&self, predicate: &Expr) -> Result<()> {
         let schema = &self.layout.arrow_schema;
-        let successors = Filter::of(test.clone().and(ident(SUPERSEDES).is_not_null()));
-        let (bound, owner) = (successors.bind(schema)?, self.owner_columns());
+        let successors = Filter::of(predicate.clone().and(ident(SUPERSEDES).is_not_null()));
+        let bound = successors.bind(schema)?;
+        let owner = self.owner_columns();
         let renames = [(SUPERSEDES, ID), (ID, SUPERSEDED_BY)]
             .into_iter()
             .chain(owner.iter().map(|it| (&**it, &**it)));
-        let (renames, mut marks): (Vec<_>, _) = (renames.collect(), Vec::new());
-        for masked in
+        let renames: Vec<_> = renames.collect();
+        let mut marks = Vec::new();
+        for partition in
             data::open_for_reading(&self.target, None, Some(&successors)).await?.rows.members.iter()
         {
             let is_read = |name: &str| renames.iter().any(|(from, _)| *from == name);
-            let mut found = masked.pick(masked.dataset.scan(), Some(&bound), is_read).await?;
+            let mut found = partition.pick(partition.dataset.scan(), Some(&bound), is_read).await?;
             while let Some(batch) = found.try_next().await? {
                 let columns = renames
                     .iter()
@@ -103,7 +113,7 @@ impl Store {
             return Ok(());
         };
         let on = self.with_owner(ID);
-        let rows = Rows::of(shape, distinct(&marks, &on, true)?);
+        let rows = Rows::of(shape, deduplicate(&marks, &on, true)?);
         let merge = Merge { nulls_match: true, ..Merge::new(on, When::Always, false) };
         // A predecessor has the same owner, and may lie in a partition of an older spec.
         data::merge_staged(&self.target.across_specs(), &merge, rows).await.map(drop)

@@ -1,4 +1,5 @@
-//! Embeddings from a service that speaks OpenAI's API.
+//! A client for an OpenAI-compatible embeddings API. It returns one finite vector for each text, or
+//! fails.
 
 use std::time::Duration;
 
@@ -11,8 +12,8 @@ use crate::error::{Error, Result};
 use crate::outbound;
 use crate::secret::Secret;
 
-const TEXTS_PER_CALL: usize = 64;
-const CALLS_AT_ONCE: usize = 4;
+const MAX_TEXTS_PER_CALL: usize = 64;
+const MAX_CONCURRENT_CALLS: usize = 4;
 
 #[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "Embeddings")]
@@ -21,10 +22,10 @@ pub struct EmbeddingOptions {
     /// Base of an OpenAI-compatible API, such as https://api.openai.com/v1, that embeds agents' text
     #[arg(long, value_name = "URL")]
     embedding_url: Option<Url>,
-    /// The model to ask it for
+    /// Name of the embedding model
     #[arg(long, value_name = "NAME")]
     embedding_model: Option<String>,
-    /// Its key; prefer the variable, which `ps` does not show
+    /// Key for the embedding API; prefer the environment variable, which `ps` does not show
     #[arg(long, value_name = "KEY")]
     embedding_api_key: Option<Secret>,
 }
@@ -71,9 +72,10 @@ impl Embedder {
     }
 
     pub async fn embed(&self, texts: &[&str], dimension: usize) -> Result<Vec<Vec<f32>>> {
-        let calls: Vec<_> = texts.chunks(TEXTS_PER_CALL).map(|texts| self.call(texts)).collect();
+        let calls: Vec<_> =
+            texts.chunks(MAX_TEXTS_PER_CALL).map(|texts| self.call(texts)).collect();
         let vectors: Vec<Vec<f32>> =
-            stream::iter(calls).buffered(CALLS_AT_ONCE).try_concat().await?;
+            stream::iter(calls).buffered(MAX_CONCURRENT_CALLS).try_concat().await?;
         match vectors.iter().find(|vector| vector.len() != dimension) {
             None => Ok(vectors),
             Some(vector) => Err(Error::InvalidState(format!(

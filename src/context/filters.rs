@@ -1,6 +1,6 @@
-//! `filters`: tests of columns and of keys in `metadata`, all of which must hold.
+//! Parses a request's `filters`: conditions on columns and on keys of `metadata`, joined by AND.
 //!
-//! They become an expression tree, so no value is ever read as SQL.
+//! They are built directly into a DataFusion expression, so no value is ever parsed as SQL.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -16,81 +16,99 @@ use datafusion::logical_expr::{
 use datafusion::scalar::ScalarValue;
 use serde_json::Value;
 
-use super::{METADATA, Record, json};
+use super::json;
+use super::record::{METADATA, Record};
 use crate::error::{Error, Result};
 
-/// The tests become a chain, whose depth must stay bounded.
-const MAX_TESTS: usize = 64;
-const LONGEST_LIST: usize = 10_000;
+/// Each condition adds a level to the expression tree, whose depth must stay bounded.
+const MAX_CONDITIONS: usize = 64;
+const MAX_IN_LIST: usize = 10_000;
 
-enum Test {
+enum Condition {
     Compare(Operator, Value),
     In(Vec<Value>),
     Contains(Value),
 }
 
 pub(super) fn parse(filters: &Record, schema: &Schema) -> Result<Option<Expr>> {
-    let (mut on_columns, mut on_metadata) = (Vec::new(), Vec::new());
+    let mut on_columns = Vec::new();
+    let mut on_metadata = Vec::new();
     for (name, given) in filters {
         match (schema.field_with_name(name), given) {
             (_, Value::Object(inner)) if name == METADATA => {
                 for (key, given) in inner {
-                    on_metadata
-                        .extend(tests(key, given)?.into_iter().map(|test| (key.clone(), test)));
+                    on_metadata.extend(
+                        conditions(key, given)?
+                            .into_iter()
+                            .map(|condition| (key.clone(), condition)),
+                    );
                 }
             }
             _ if name == METADATA => {
                 return Err(Error::invalid("in filters, metadata takes an object of tests"));
             }
             (Ok(field), _) => {
-                for test in tests(name, given)? {
-                    on_columns.push(test.of_column(field)?);
+                for condition in conditions(name, given)? {
+                    on_columns.push(condition.to_expr(field)?);
                 }
             }
             _ => {
-                let (key, tests) = (name.strip_prefix("metadata."), tests(name, given)?);
-                // With a misspelt column, this would pass every record.
-                if key.is_none() && tests.iter().any(|test| test.holds(&Value::Null)) {
+                let key = name.strip_prefix("metadata.");
+                let conditions = conditions(name, given)?;
+                // An unknown name is read as a metadata key. If it is really a misspelt column, a
+                // test for null would match every record.
+                if key.is_none()
+                    && conditions.iter().any(|condition| condition.matches(&Value::Null))
+                {
                     return Err(Error::invalid(format!(
                         "in filters, {name:?} is no column; to test a key of metadata for null, write \"metadata.{name}\""
                     )));
                 }
                 let key = key.unwrap_or(name);
-                on_metadata.extend(tests.into_iter().map(|test| (key.to_owned(), test)));
+                on_metadata
+                    .extend(conditions.into_iter().map(|condition| (key.to_owned(), condition)));
             }
         }
     }
-    if on_columns.len() + on_metadata.len() > MAX_TESTS {
+    if on_columns.len() + on_metadata.len() > MAX_CONDITIONS {
         return Err(Error::invalid(format!(
-            "filters takes up to {MAX_TESTS} tests; use `in` for many values"
+            "filters takes up to {MAX_CONDITIONS} tests; use `in` for many values"
         )));
     }
     if !on_metadata.is_empty() {
         let passes = move |text: Option<&str>| {
             let metadata: Value =
                 text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-            Some(on_metadata.iter().all(|(key, test)| test.holds(at(&metadata, key))))
+            Some(
+                on_metadata
+                    .iter()
+                    .all(|(key, condition)| condition.matches(lookup(&metadata, key))),
+            )
         };
-        let test = move |columns: &[ArrayRef]| {
+        let evaluate = move |columns: &[ArrayRef]| {
             let texts = columns
                 .iter()
                 .map(|column| cast(column, &DataType::LargeUtf8))
                 .collect::<Result<Vec<_>, _>>()?;
             Ok(texts.iter().flat_map(AsArray::as_string::<i64>).map(&passes).collect())
         };
-        on_columns.push(predicate("metadata_matches", &[schema.field_with_name(METADATA)?], test));
+        on_columns.push(udf_predicate(
+            "metadata_matches",
+            &[schema.field_with_name(METADATA)?],
+            evaluate,
+        ));
     }
     Ok(on_columns.into_iter().reduce(Expr::and))
 }
 
-/// An expression that gives columns to a function.
-pub(super) fn predicate(
+/// Wraps `evaluate` as a DataFusion UDF, and returns a call of it on the columns `fields`.
+pub(super) fn udf_predicate(
     name: &str,
     fields: &[&Field],
-    test: impl Fn(&[ArrayRef]) -> Result<BooleanArray> + Send + Sync + 'static,
+    evaluate: impl Fn(&[ArrayRef]) -> Result<BooleanArray> + Send + Sync + 'static,
 ) -> Expr {
     let run = move |values: &[ColumnarValue]| {
-        let verdicts = test(&ColumnarValue::values_to_arrays(values)?);
+        let verdicts = evaluate(&ColumnarValue::values_to_arrays(values)?);
         Ok(ColumnarValue::Array(Arc::new(
             verdicts.map_err(|cause| DataFusionError::External(cause.into()))?,
         )))
@@ -101,49 +119,49 @@ pub(super) fn predicate(
     function.call(fields.iter().map(|field| ident(field.name())).collect())
 }
 
-fn tests(name: &str, given: &Value) -> Result<Vec<Test>> {
+fn conditions(name: &str, given: &Value) -> Result<Vec<Condition>> {
     let refuse = || {
         Error::invalid(format!(
             "the filter on {name:?} must be a value, or an object with eq, gt, gte, lt, lte, contains, \
-             or in with a list of up to {LONGEST_LIST}"
+             or in with a list of up to {MAX_IN_LIST}"
         ))
     };
-    let test = |(operator, value): (&String, &Value)| {
+    let condition = |(operator, value): (&String, &Value)| {
         let operator = match (operator.trim_start_matches('$'), value) {
-            ("in", Value::Array(values)) if values.len() <= LONGEST_LIST => {
-                return Ok(Test::In(values.clone()));
+            ("in", Value::Array(values)) if values.len() <= MAX_IN_LIST => {
+                return Ok(Condition::In(values.clone()));
             }
             ("eq", _) => Operator::Eq,
             (_, Value::Null) => return Err(refuse()),
-            ("contains", _) => return Ok(Test::Contains(value.clone())),
+            ("contains", _) => return Ok(Condition::Contains(value.clone())),
             ("gt", _) => Operator::Gt,
             ("gte", _) => Operator::GtEq,
             ("lt", _) => Operator::Lt,
             ("lte", _) => Operator::LtEq,
             _ => return Err(refuse()),
         };
-        Ok(Test::Compare(operator, value.clone()))
+        Ok(Condition::Compare(operator, value.clone()))
     };
     match given {
         Value::Object(operators) if operators.is_empty() => Err(refuse()),
-        Value::Object(operators) => operators.iter().map(test).collect(),
-        value => Ok(vec![Test::Compare(Operator::Eq, value.clone())]),
+        Value::Object(operators) => operators.iter().map(condition).collect(),
+        value => Ok(vec![Condition::Compare(Operator::Eq, value.clone())]),
     }
 }
 
 /// A key of the metadata, or a dotted path into it.
-fn at<'a>(metadata: &'a Value, key: &str) -> &'a Value {
+fn lookup<'a>(metadata: &'a Value, key: &str) -> &'a Value {
     metadata.get(key).unwrap_or_else(|| key.split('.').fold(metadata, |parent, name| &parent[name]))
 }
 
 pub(super) fn literal(field: &Field, value: &Value) -> Result<Expr> {
     let values = json::column(field, &[value])
-        .map_err(|fault| Error::invalid(format!("in filters, {fault}")))?;
+        .map_err(|problem| Error::invalid(format!("in filters, {problem}")))?;
     Ok(lit(ScalarValue::try_from_array(&values, 0)?))
 }
 
-impl Test {
-    fn of_column(&self, field: &Field) -> Result<Expr> {
+impl Condition {
+    fn to_expr(&self, field: &Field) -> Result<Expr> {
         let column = ident(field.name());
         if field.data_type().is_nested() && !matches!(self, Self::Compare(_, Value::Null)) {
             return Err(Error::invalid(format!(
@@ -160,18 +178,22 @@ impl Test {
                 let listed =
                     values.iter().filter(|it| !it.is_null()).map(|value| literal(field, value));
                 let listed = listed.collect::<Result<Vec<_>>>()?;
-                let test = if listed.is_empty() {
+                let condition = if listed.is_empty() {
                     lit(false)
                 } else {
                     column.clone().in_list(listed, false)
                 };
-                if values.contains(&Value::Null) { test.or(column.is_null()) } else { test }
+                if values.contains(&Value::Null) {
+                    condition.or(column.is_null())
+                } else {
+                    condition
+                }
             }
             Self::Contains(value) => contains(column, literal(field, value)?),
         })
     }
 
-    fn holds(&self, found: &Value) -> bool {
+    fn matches(&self, found: &Value) -> bool {
         let order = |a: &Value, b: &Value| match (a, b) {
             (Value::Number(a), Value::Number(b)) => match a.as_i128().zip(b.as_i128()) {
                 Some((a, b)) => Some(a.cmp(&b)),

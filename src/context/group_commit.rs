@@ -1,4 +1,7 @@
-//! Group commit: writes to the same rows that arrive during one commit all go into the next.
+//! Group commit for records: writes that arrive while a commit is in progress share the next one.
+//!
+//! Writes share a queue only if they select the same rows, so any of their targets can commit for
+//! all.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,85 +10,88 @@ use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::Store;
-use super::writes::Write;
+use super::table::RecordTable;
+use super::writes::WriteKind;
 use crate::dataset::size_of_batch;
 use crate::error::{Error, Result};
 use crate::partition::FilterText;
 
-const BYTES_PER_COMMIT: usize = 32 << 20;
+const MAX_COMMIT_BYTES: usize = 32 << 20;
 
-/// The address of the namespace's layout, which waiting writes keep alive; the rows selected; and
-/// the kind of write. Callers in one lane may all touch the same rows.
-type Lane = (usize, FilterText, Write);
+/// Identifies a queue by the address of the namespace's `Layout`, the selected rows and the kind of
+/// write. The queue's task holds the layout, so its address cannot be reused meanwhile.
+type QueueKey = (usize, FilterText, WriteKind);
 
-struct Waiting {
-    store: Store,
+struct QueuedWrite {
+    table: RecordTable,
     rows: RecordBatch,
     reply: oneshot::Sender<Result<Vec<String>>>,
 }
 
-/// A lane is here while a task serves it. What waits is bounded by `--max-requests`.
+/// The queues. One exists exactly while a task drains it. `--max-requests` bounds their total
+/// length.
 #[derive(Default)]
-pub(super) struct Lanes(Mutex<HashMap<Lane, Vec<Waiting>>>);
+pub(super) struct GroupCommit(Mutex<HashMap<QueueKey, Vec<QueuedWrite>>>);
 
-impl Lanes {
+impl GroupCommit {
+    /// Queues a write, waits for its commit, and returns the ids of its records.
     pub async fn submit(
         self: &Arc<Self>,
-        store: Store,
-        write: Write,
+        table: RecordTable,
+        write: WriteKind,
         rows: RecordBatch,
     ) -> Result<Vec<String>> {
         let selected =
-            store.target.selection().map(|it| it.rows().to_text(&store.layout)).transpose()?;
-        let lane = (Arc::as_ptr(&store.layout).addr(), selected.unwrap_or_default(), write);
+            table.target.selection().map(|it| it.rows().to_text(&table.layout)).transpose()?;
+        let key = (Arc::as_ptr(&table.layout).addr(), selected.unwrap_or_default(), write);
         let (reply, answer) = oneshot::channel();
-        let layout = store.layout.clone();
-        let start = |lane: &Lane| {
-            let (lanes, lane) = (self.clone(), lane.clone());
+        let layout = table.layout.clone();
+        let start = |key: &QueueKey| {
+            let queues = self.clone();
+            let key = key.clone();
             tokio::spawn(async move {
-                lanes.serve(lane).await;
+                queues.drain_queue(key).await;
                 drop(layout);
             });
             Vec::new()
         };
-        self.0.lock().entry(lane).or_insert_with_key(start).push(Waiting { store, rows, reply });
+        self.0.lock().entry(key).or_insert_with_key(start).push(QueuedWrite { table, rows, reply });
         answer.await.unwrap_or_else(|_| Err(Error::internal("a write was dropped")))
     }
 
-    async fn serve(&self, lane: Lane) {
-        while let Some(group) = self.next_group(&lane) {
-            // In a task of its own, so that a panic fails one group and not the lane.
-            drop(tokio::spawn(Box::pin(commit(group, lane.2))).await);
+    async fn drain_queue(&self, key: QueueKey) {
+        while let Some(group) = self.next_group(&key) {
+            // Spawned, so that a panic fails one group and the queue keeps draining.
+            drop(tokio::spawn(Box::pin(commit(group, key.2))).await);
         }
     }
 
-    fn next_group(&self, lane: &Lane) -> Option<Vec<Waiting>> {
-        let mut lanes = self.0.lock();
-        let waiting = lanes.get_mut(lane)?;
+    fn next_group(&self, key: &QueueKey) -> Option<Vec<QueuedWrite>> {
+        let mut queues = self.0.lock();
+        let waiting = queues.get_mut(key)?;
         waiting.retain(|write| !write.reply.is_closed());
         if waiting.is_empty() {
-            lanes.remove(lane);
+            queues.remove(key);
             return None;
         }
         let mut bytes = 0;
-        let fits = |write: &&Waiting| {
+        let fits = |write: &&QueuedWrite| {
             bytes += size_of_batch(&write.rows);
-            bytes <= BYTES_PER_COMMIT
+            bytes <= MAX_COMMIT_BYTES
         };
         let count = waiting.iter().take_while(fits).count().max(1);
         Some(waiting.drain(..count).collect())
     }
 }
 
-async fn commit(group: Vec<Waiting>, write: Write) {
+async fn commit(group: Vec<QueuedWrite>, write: WriteKind) {
     let Some(first) = group.first() else { return };
-    let attempt = async |store: &Store, write, batches: &[RecordBatch]| {
-        let store = Store { target: store.target.refreshed().await?, ..store.clone() };
-        Box::pin(store.commit(write, batches)).await
+    let attempt = async |table: &RecordTable, write, batches: &[RecordBatch]| {
+        let table = RecordTable { target: table.target.refreshed().await?, ..table.clone() };
+        Box::pin(table.commit(write, batches)).await
     };
     let batches: Vec<_> = group.iter().map(|write| write.rows.clone()).collect();
-    match attempt(&first.store, write, &batches).await {
+    match attempt(&first.table, write, &batches).await {
         Ok(ids) => {
             for (write, ids) in group.into_iter().zip(ids) {
                 let _ = write.reply.send(Ok(ids));
@@ -96,11 +102,12 @@ async fn commit(group: Vec<Waiting>, write: Write) {
                 let _ = write.reply.send(Err(error.clone()));
             }
         }
-        // One bad request fails alone. Some partitions may have taken their records already.
+        // Retry each write alone, so that a bad one fails only itself. The failed commit may have
+        // reached some partitions, so appends now skip ids that are stored.
         Err(_) => {
-            let write = if write == Write::Append { Write::AddOnce } else { write };
-            for Waiting { store, rows, reply } in group {
-                drop(reply.send(attempt(&store, write, &[rows]).await.map(|ids| ids.concat())));
+            let write = if write == WriteKind::Append { WriteKind::InsertIfAbsent } else { write };
+            for QueuedWrite { table, rows, reply } in group {
+                drop(reply.send(attempt(&table, write, &[rows]).await.map(|ids| ids.concat())));
             }
         }
     }

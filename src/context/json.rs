@@ -1,4 +1,4 @@
-//! JSON values as Arrow columns, and back.
+//! Converts between JSON values and Arrow columns.
 
 use std::sync::Arc;
 
@@ -14,15 +14,16 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use super::{METADATA, Record};
+use super::record::{METADATA, Record};
 use crate::dataset::STRICT;
 use crate::error::{Error, Result};
 
-/// What is wrong with a value, for the caller to say which value that is.
-type Fault = String;
+/// Why a value cannot be converted. The caller adds which record the value is in.
+type Problem = String;
 
-/// A fault names the field, but not the position: convert one value alone to find that.
-pub(super) fn column(field: &Field, values: &[&Value]) -> Result<ArrayRef, Fault> {
+/// Converts values to a column. An error names the field but not the row; to find the row, convert
+/// the values one at a time.
+pub(super) fn column(field: &Field, values: &[&Value]) -> Result<ArrayRef, Problem> {
     if values.iter().all(|value| value.is_null()) {
         return Ok(new_null_array(field.data_type(), values.len()));
     }
@@ -31,28 +32,28 @@ pub(super) fn column(field: &Field, values: &[&Value]) -> Result<ArrayRef, Fault
         return cast(&texts.collect::<StringArray>(), field.data_type())
             .map_err(|it| it.to_string());
     }
-    convert(field.data_type(), values).map_err(|fault| format!("{}: {fault}", field.name()))
+    convert(field.data_type(), values).map_err(|problem| format!("{}: {problem}", field.name()))
 }
 
-fn each<'a, T, C: FromIterator<Option<T>>>(
+fn read_each<'a, T, C: FromIterator<Option<T>>>(
     values: &[&'a Value],
-    wanted: &str,
+    expected: &str,
     read: impl Fn(&'a Value) -> Option<T>,
-) -> Result<C, Fault> {
+) -> Result<C, Problem> {
     let one = |value: &&'a Value| match value {
         Value::Null => Ok(None),
-        value => read(value).map(Some).ok_or_else(|| format!("it must be {wanted}")),
+        value => read(value).map(Some).ok_or_else(|| format!("it must be {expected}")),
     };
     values.iter().map(one).collect()
 }
 
-fn convert(data_type: &DataType, values: &[&Value]) -> Result<ArrayRef, Fault> {
+fn convert(data_type: &DataType, values: &[&Value]) -> Result<ArrayRef, Problem> {
     let nulls = || Some(values.iter().map(|value| !value.is_null()).collect::<NullBuffer>());
-    let fault = |cause: arrow::error::ArrowError| cause.to_string();
-    let (plain, wanted): (ArrayRef, _) = match data_type {
+    let problem = |cause: arrow::error::ArrowError| cause.to_string();
+    let (plain, expected): (ArrayRef, _) = match data_type {
         DataType::Struct(fields) => return structs(fields, values, nulls()),
         DataType::List(item) => {
-            let lists: Vec<_> = each(values, "a list", Value::as_array)?;
+            let lists: Vec<_> = read_each(values, "a list", Value::as_array)?;
             let offsets =
                 OffsetBuffer::from_lengths(lists.iter().map(|list| list.map_or(0, Vec::len)));
             let items = convert(
@@ -60,14 +61,14 @@ fn convert(data_type: &DataType, values: &[&Value]) -> Result<ArrayRef, Fault> {
                 &lists.into_iter().flatten().flatten().collect::<Vec<_>>(),
             )?;
             return Ok(Arc::new(
-                ListArray::try_new(item.clone(), offsets, items, nulls()).map_err(fault)?,
+                ListArray::try_new(item.clone(), offsets, items, nulls()).map_err(problem)?,
             ));
         }
         DataType::FixedSizeList(item, size) => {
             let length = size.unsigned_abs() as usize;
             let is_whole =
                 |list: &&Vec<Value>| list.len() == length && list.iter().all(Value::is_number);
-            let lists: Vec<_> = each(values, &format!("a list of {size} numbers"), |it| {
+            let lists: Vec<_> = read_each(values, &format!("a list of {size} numbers"), |it| {
                 it.as_array().filter(is_whole)
             })?;
             let zero = Value::from(0);
@@ -76,50 +77,57 @@ fn convert(data_type: &DataType, values: &[&Value]) -> Result<ArrayRef, Fault> {
             });
             let items = convert(item.data_type(), &items.collect::<Vec<_>>())?;
             return Ok(Arc::new(
-                FixedSizeListArray::try_new(item.clone(), *size, items, nulls()).map_err(fault)?,
+                FixedSizeListArray::try_new(item.clone(), *size, items, nulls())
+                    .map_err(problem)?,
             ));
         }
         DataType::Boolean => {
-            return Ok(Arc::new(each::<_, BooleanArray>(values, "true or false", Value::as_bool)?));
+            return Ok(Arc::new(read_each::<_, BooleanArray>(
+                values,
+                "true or false",
+                Value::as_bool,
+            )?));
         }
         DataType::Binary | DataType::LargeBinary => {
             let bytes: LargeBinaryArray =
-                each(values, "base64", |it| STANDARD.decode(it.as_str()?).ok())?;
+                read_each(values, "base64", |it| STANDARD.decode(it.as_str()?).ok())?;
             (Arc::new(bytes), "base64")
         }
         _ if data_type.is_floating() => {
             let largest = if *data_type == DataType::Float64 { f64::MAX } else { f32::MAX.into() };
-            let numbers: Float64Array = each(values, "a number in range", |it| {
+            let numbers: Float64Array = read_each(values, "a number in range", |it| {
                 it.as_f64().filter(|it| it.abs() <= largest)
             })?;
             (Arc::new(numbers), "a number")
         }
         _ if data_type.is_numeric() => {
             let digits: StringArray =
-                each(values, "a number", |it| it.as_number().map(ToString::to_string))?;
+                read_each(values, "a number", |it| it.as_number().map(ToString::to_string))?;
             (Arc::new(digits), "a whole number in range")
         }
         _ if data_type.is_temporal() => {
-            let wanted = "a time such as 2026-01-31T08:00:00Z";
+            let expected = "a time such as 2026-01-31T08:00:00Z";
             (
-                Arc::new(each::<_, StringArray>(values, wanted, |it| Some(it.as_str()?.trim()))?),
-                wanted,
+                Arc::new(read_each::<_, StringArray>(values, expected, |it| {
+                    Some(it.as_str()?.trim())
+                })?),
+                expected,
             )
         }
         _ => (
-            Arc::new(each::<_, StringArray>(values, "text", Value::as_str)?),
+            Arc::new(read_each::<_, StringArray>(values, "text", Value::as_str)?),
             "one of fewer different texts",
         ),
     };
-    cast_with_options(&plain, data_type, &STRICT).map_err(|_| format!("it must be {wanted}"))
+    cast_with_options(&plain, data_type, &STRICT).map_err(|_| format!("it must be {expected}"))
 }
 
 fn structs(
     fields: &Fields,
     values: &[&Value],
     nulls: Option<NullBuffer>,
-) -> Result<ArrayRef, Fault> {
-    let objects: Vec<_> = each(values, "an object", Value::as_object)?;
+) -> Result<ArrayRef, Problem> {
+    let objects: Vec<_> = read_each(values, "an object", Value::as_object)?;
     let mut keys = objects.iter().flatten().flat_map(|object| object.keys());
     if let Some(key) = keys.find(|key| fields.find(key).is_none()) {
         let names: Vec<_> = fields.iter().map(|field| field.name()).collect();
@@ -175,7 +183,7 @@ fn cell(field: &Field, column: &ArrayRef, row: usize) -> Result<Value> {
     })
 }
 
-/// With its shortest digits, so that 0.1 does not come back as 0.10000000149011612.
+/// Converts by way of the shortest decimal form, so that 0.1 does not become 0.10000000149011612.
 fn number(value: f32) -> Value {
     value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
 }

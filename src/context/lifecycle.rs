@@ -1,6 +1,7 @@
-//! Which records are hidden: the expired, the retired, the superseded and the tombstones.
+//! Decides which records a read hides: expired, retired and superseded ones, and tombstones.
 //!
-//! A record is superseded if it says so, or if another of the same owner names it in `supersedes_id`.
+//! A record is superseded if its `superseded_by_id` is set, or if another record of the same owner
+//! names it in `supersedes_id`.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
@@ -13,63 +14,56 @@ use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
 use moka::future::Cache;
 
-use super::filters::predicate;
-use super::{ID, Store};
+use super::filters::udf_predicate;
+use super::record::{CONTENT_TYPE, EXPIRES_AT, ID, RETIRED_AT, STATUS, SUPERSEDED_BY, SUPERSEDES};
+use super::table::RecordTable;
 use crate::dataset::MaskedDataset;
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::sql::Filter;
 
-pub(super) const SUPERSEDES: &str = "supersedes_id";
-pub(super) const SUPERSEDED_BY: &str = "superseded_by_id";
-pub(super) const CONTENT_TYPE: &str = "content_type";
-pub(super) const STATUS: &str = "lifecycle_status";
-const EXPIRES_AT: &str = "expires_at";
-const RETIRED_AT: &str = "retired_at";
-pub(super) const COLUMNS: [&str; 6] =
-    [SUPERSEDES, SUPERSEDED_BY, CONTENT_TYPE, STATUS, EXPIRES_AT, RETIRED_AT];
-
 const TOMBSTONE: &str = "application/vnd.lance-context.tombstone";
-/// A contradicted record is disputed and still shown.
-const SHOWN_STATUSES: [&str; 2] = ["active", "contradicted"];
-const CACHE_BYTES: u64 = 64 << 20;
+/// Any other `lifecycle_status` means retired. A contradicted record is only disputed, and stays
+/// visible.
+const VISIBLE_STATUSES: [&str; 2] = ["active", "contradicted"];
+const MAX_CACHE_BYTES: u64 = 64 << 20;
 
-/// By a dataset's URI, the time of its version, and the owner's columns.
-type Version = (String, u128, Vec<String>);
+/// A dataset's URI, the timestamp of its version, and the owner columns.
+type CacheKey = (String, u128, Vec<String>);
 
-static SURVEYS: LazyLock<Cache<Version, Arc<Survey>>> = LazyLock::new(|| {
-    let bytes = |_: &_, survey: &Arc<Survey>| {
-        let texts = survey
+static SUMMARY_CACHE: LazyLock<Cache<CacheKey, Arc<LifecycleSummary>>> = LazyLock::new(|| {
+    let bytes = |_: &_, summary: &Arc<LifecycleSummary>| {
+        let texts = summary
             .superseded
             .iter()
             .flatten()
             .map(|text| 32 + text.as_ref().map_or(0, String::len));
         u32::try_from(texts.sum::<usize>() + 512).unwrap_or(u32::MAX)
     };
-    Cache::builder().max_capacity(CACHE_BYTES).weigher(bytes).build()
+    Cache::builder().max_capacity(MAX_CACHE_BYTES).weigher(bytes).build()
 });
 
-/// The cells of one row in some columns, as text.
-pub(super) type Key = Vec<Option<String>>;
+/// One row's values in some columns, as text.
+pub(super) type RowKey = Vec<Option<String>>;
 
-/// Which of the hidden records a read asks for.
+/// The kinds of hidden record that a read asks to include.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Shown {
+pub(super) struct Include {
     pub expired: bool,
-    /// Also the superseded and the tombstones.
+    /// Includes superseded records and tombstones too.
     pub retired: bool,
 }
 
-/// What a dataset holds that may be hidden. Most hold nothing, and are then read without a filter.
+/// Which kinds of hidden record a dataset may hold. Most hold none, and are read without a filter.
 #[derive(Default)]
-struct Survey {
+struct LifecycleSummary {
     has_expiry: bool,
     has_retired: bool,
     /// The id and owner of each record that another supersedes.
-    superseded: Vec<Key>,
+    superseded: Vec<RowKey>,
 }
 
-pub(super) fn keys(columns: &[ArrayRef]) -> Result<Vec<Key>> {
+pub(super) fn keys(columns: &[ArrayRef]) -> Result<Vec<RowKey>> {
     let cell = |column: &ArrayRef, row| {
         column.is_valid(row).then(|| array_value_to_string(column, row)).transpose()
     };
@@ -77,7 +71,7 @@ pub(super) fn keys(columns: &[ArrayRef]) -> Result<Vec<Key>> {
     (0..columns.first().map_or(0, |column| column.len())).map(key).collect()
 }
 
-pub(super) fn keys_in(batch: &arrow::array::RecordBatch, names: &[String]) -> Result<Vec<Key>> {
+pub(super) fn keys_in(batch: &arrow::array::RecordBatch, names: &[String]) -> Result<Vec<RowKey>> {
     let column = |name: &String| {
         batch.column_by_name(name).cloned().ok_or_else(|| Error::internal("a lost column"))
     };
@@ -94,37 +88,38 @@ fn is_replaced() -> Expr {
 }
 
 fn is_retired() -> Expr {
-    let has_other_status = ident(STATUS).in_list(SHOWN_STATUSES.map(lit).into(), true);
+    let has_other_status = ident(STATUS).in_list(VISIBLE_STATUSES.map(lit).into(), true);
     is_replaced().or(has_other_status).or(ident(RETIRED_AT).is_not_null())
 }
 
-impl Store {
-    /// The test for the records that a read shows, if any are hidden.
-    pub(super) async fn visible(
+impl RecordTable {
+    /// The predicate for the records that a read returns, or `None` if none can be hidden.
+    pub(super) async fn visibility_filter(
         &self,
-        members: &[MaskedDataset],
-        shown: Shown,
+        partitions: &[MaskedDataset],
+        include: Include,
     ) -> Result<Option<Expr>> {
-        let surveys = self.surveys(members).await?;
+        let summaries = self.summaries(partitions).await?;
         let mut hidden = Vec::new();
-        if !shown.expired && surveys.iter().any(|it| it.has_expiry) {
+        if !include.expired && summaries.iter().any(|it| it.has_expiry) {
             hidden.push(is_expired());
         }
-        if !shown.retired {
-            hidden.extend(surveys.iter().any(|it| it.has_retired).then(is_retired));
-            hidden.extend(self.is_superseded(&surveys)?);
+        if !include.retired {
+            hidden.extend(summaries.iter().any(|it| it.has_retired).then(is_retired));
+            hidden.extend(self.is_superseded(&summaries)?);
         }
         Ok(hidden.into_iter().reduce(Expr::or).map(|hidden| !hidden))
     }
 
-    /// The test for the records that an upsert may replace.
-    pub(super) async fn is_current(&self, members: &[MaskedDataset]) -> Result<Expr> {
-        let superseded = self.is_superseded(&self.surveys(members).await?)?;
+    /// The predicate for the records that an upsert may replace: neither superseded nor tombstones.
+    pub(super) async fn is_current(&self, partitions: &[MaskedDataset]) -> Result<Expr> {
+        let superseded = self.is_superseded(&self.summaries(partitions).await?)?;
         Ok(!superseded.into_iter().fold(is_replaced(), Expr::or))
     }
 
-    fn is_superseded(&self, surveys: &[Arc<Survey>]) -> Result<Option<Expr>> {
-        let all: HashSet<Key> = surveys.iter().flat_map(|it| &it.superseded).cloned().collect();
+    fn is_superseded(&self, summaries: &[Arc<LifecycleSummary>]) -> Result<Option<Expr>> {
+        let all: HashSet<RowKey> =
+            summaries.iter().flat_map(|it| &it.superseded).cloned().collect();
         if all.is_empty() {
             return Ok(None);
         }
@@ -133,43 +128,46 @@ impl Store {
         let test = move |columns: &[ArrayRef]| {
             Ok(keys(columns)?.iter().map(|key| Some(all.contains(key))).collect::<BooleanArray>())
         };
-        Ok(Some(predicate("is_superseded", &fields.collect::<Result<Vec<_>, _>>()?, test)))
+        Ok(Some(udf_predicate("is_superseded", &fields.collect::<Result<Vec<_>, _>>()?, test)))
     }
 
-    async fn surveys(&self, members: &[MaskedDataset]) -> Result<Vec<Arc<Survey>>> {
-        let surveys: Vec<_> = members.iter().map(|masked| self.cached_survey(masked)).collect();
-        stream::iter(surveys).buffer_unordered(MAX_CONCURRENCY).try_collect().await
+    async fn summaries(&self, partitions: &[MaskedDataset]) -> Result<Vec<Arc<LifecycleSummary>>> {
+        let summaries: Vec<_> =
+            partitions.iter().map(|partition| self.cached_summary(partition)).collect();
+        stream::iter(summaries).buffer_unordered(MAX_CONCURRENCY).try_collect().await
     }
 
-    async fn cached_survey(&self, masked: &MaskedDataset) -> Result<Arc<Survey>> {
-        let survey = Box::pin(self.survey(masked));
-        if masked.mask.is_some() {
-            return survey.await;
+    async fn cached_summary(&self, partition: &MaskedDataset) -> Result<Arc<LifecycleSummary>> {
+        let summary = Box::pin(self.summarize(partition));
+        if partition.mask.is_some() {
+            return summary.await;
         }
-        let version = (
-            masked.dataset.uri().into(),
-            masked.dataset.manifest().timestamp_nanos,
+        let key = (
+            partition.dataset.uri().into(),
+            partition.dataset.manifest().timestamp_nanos,
             self.owner_columns(),
         );
-        SURVEYS.try_get_with(version, survey).await.map_err(Arc::unwrap_or_clone)
+        SUMMARY_CACHE.try_get_with(key, summary).await.map_err(Arc::unwrap_or_clone)
     }
 
-    async fn survey(&self, masked: &MaskedDataset) -> Result<Arc<Survey>> {
+    async fn summarize(&self, partition: &MaskedDataset) -> Result<Arc<LifecycleSummary>> {
         let names = self.with_owner(SUPERSEDES);
-        let notable =
+        let has_lifecycle =
             is_retired().or(ident(EXPIRES_AT).is_not_null()).or(ident(SUPERSEDES).is_not_null());
-        let notable = Filter::of(notable).bind(&self.layout.arrow_schema)?;
+        let has_lifecycle = Filter::of(has_lifecycle).bind(&self.layout.arrow_schema)?;
         let wanted = |name: &str| name == EXPIRES_AT || names.iter().any(|it| it == name);
-        let (mut batches, mut survey) =
-            (masked.pick(masked.dataset.scan(), Some(&notable), wanted).await?, Survey::default());
+        let mut batches =
+            partition.pick(partition.dataset.scan(), Some(&has_lifecycle), wanted).await?;
+        let mut summary = LifecycleSummary::default();
         while let Some(batch) = batches.try_next().await? {
-            // Telling the retired from the other notable rows would take more columns than it saves.
-            survey.has_retired = true;
-            survey.has_expiry |=
+            // This may be a false positive, which only costs a filter. Knowing for certain would
+            // mean reading more columns.
+            summary.has_retired = true;
+            summary.has_expiry |=
                 batch.column_by_name(EXPIRES_AT).is_some_and(|it| it.null_count() < it.len());
             let named = keys_in(&batch, &names)?.into_iter();
-            survey.superseded.extend(named.filter(|key| key.first().is_some_and(Option::is_some)));
+            summary.superseded.extend(named.filter(|key| key.first().is_some_and(Option::is_some)));
         }
-        Ok(Arc::new(survey))
+        Ok(Arc::new(summary))
     }
 }

@@ -1,52 +1,52 @@
-//! Each key's share of the server: a rate of requests, and a number of queries at a time.
+//! Admission control: limits the request rate of each key, and how many queries run at once for
+//! each key and in total.
 //!
-//! A query's memory is bounded, so the places for queries are also the budget for their memory.
+//! Each query has a memory limit, so the limit on queries also bounds their total memory.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
-use axum::response::Response;
-use futures::{StreamExt, stream};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::extract::Caller;
 use crate::auth::Scope;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::runtime::spawn_query;
 
-const KEYS: u64 = 100_000;
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_TRACKED_KEYS: u64 = 100_000;
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// By the id of the key, which its tokens share.
+/// Limits are tracked by key id, so a token counts against the key that issued it.
 pub struct Admission {
     quota: Option<Quota>,
-    rates: moka::sync::Cache<String, Arc<DefaultDirectRateLimiter>>,
+    rate_limiters: moka::sync::Cache<String, Arc<DefaultDirectRateLimiter>>,
     queries: Arc<Semaphore>,
-    own_queries: moka::sync::Cache<String, Arc<Semaphore>>,
+    key_queries: moka::sync::Cache<String, Arc<Semaphore>>,
+    max_key_queries: usize,
 }
 
-type Place = [OwnedSemaphorePermit; 2];
+/// A slot in the key's limit and one in the server's. Dropping it frees both.
+pub(super) type QueryPermit = [OwnedSemaphorePermit; 2];
 
 impl Admission {
     pub fn new(limits: &Limits) -> Self {
         Self {
             quota: NonZeroU32::new(limits.max_key_rate).map(Quota::per_second),
-            rates: moka::sync::Cache::new(KEYS),
+            rate_limiters: moka::sync::Cache::new(MAX_TRACKED_KEYS),
             queries: Arc::new(Semaphore::new(limits.max_queries.get().into())),
-            own_queries: moka::sync::Cache::new(KEYS),
+            key_queries: moka::sync::Cache::new(MAX_TRACKED_KEYS),
+            max_key_queries: limits.max_key_queries.get().into(),
         }
     }
 
-    pub(super) fn admit(&self, scope: &Scope) -> Result<()> {
+    pub(super) fn check_rate(&self, scope: &Scope) -> Result<()> {
         let Some(quota) = self.quota else {
             return Ok(());
         };
-        let rate =
-            self.rates.get_with_by_ref(&scope.key().id, || Arc::new(RateLimiter::direct(quota)));
+        let rate = self
+            .rate_limiters
+            .get_with_by_ref(&scope.key().id, || Arc::new(RateLimiter::direct(quota)));
         rate.check().map_err(|_| {
             Error::Throttled(
                 "this key sends more requests a second than --max-key-rate allows; slow down"
@@ -54,64 +54,23 @@ impl Admission {
             )
         })
     }
-}
 
-impl Caller {
-    async fn place(&self) -> Result<Place> {
-        let (admission, most) = (&self.app.admission, self.app.limits.max_key_queries.get().into());
-        let own = admission
-            .own_queries
-            .get_with_by_ref(&self.scope.key().id, || Arc::new(Semaphore::new(most)));
-        let wait = async |places: Arc<Semaphore>, flag| {
-            let place = tokio::time::timeout(LONGEST_WAIT, places.acquire_owned()).await;
-            place.ok().and_then(Result::ok).ok_or_else(|| {
+    /// Waits until both the key and the server have room for one more query.
+    pub(super) async fn admit_query(&self, scope: &Scope) -> Result<QueryPermit> {
+        let key_queries = self
+            .key_queries
+            .get_with_by_ref(&scope.key().id, || Arc::new(Semaphore::new(self.max_key_queries)));
+        let acquire = async |semaphore: Arc<Semaphore>, flag| {
+            let permit = tokio::time::timeout(QUEUE_TIMEOUT, semaphore.acquire_owned()).await;
+            permit.ok().and_then(Result::ok).ok_or_else(|| {
                 Error::Throttled(format!(
                     "too many queries are running: the limit is set by {flag}; try again shortly"
                 ))
             })
         };
         Ok([
-            wait(own, "--max-key-queries").await?,
-            wait(admission.queries.clone(), "--max-queries").await?,
+            acquire(key_queries, "--max-key-queries").await?,
+            acquire(self.queries.clone(), "--max-queries").await?,
         ])
-    }
-
-    /// Runs a read of rows in its turn.
-    pub async fn query<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let _place = self.place().await?;
-        spawn_query(work)?.await?
-    }
-
-    /// Like [`Caller::query`], for a reply whose body goes on reading. A client that stops taking
-    /// it loses its place, and the rest of the reply.
-    pub async fn download(
-        &self,
-        work: impl Future<Output = Result<Response>> + Send + 'static,
-    ) -> Result<Response> {
-        let place = self.place().await?;
-        let (head, body) = spawn_query(work)?.await??.into_parts();
-        if body.size_hint().exact().is_some() {
-            return Ok(Response::from_parts(head, body));
-        }
-        let ((sender, receiver), patience) = (mpsc::channel(1), self.app.limits.client_timeout);
-        let pump = spawn_query(async move {
-            let (_place, mut chunks) = (place, body.into_data_stream());
-            while let Some(chunk) = chunks.next().await {
-                sender.send_timeout(chunk, patience).await.ok()?;
-            }
-            Some(())
-        })?;
-        let chunks = stream::unfold(Some((receiver, pump)), async |state| {
-            let (mut receiver, pump) = state?;
-            match receiver.recv().await {
-                Some(chunk) => Some((chunk, Some((receiver, pump)))),
-                None if matches!(pump.await, Ok(Some(()))) => None,
-                None => Some((Err(axum::Error::new("the reply was cut off")), None)),
-            }
-        });
-        Ok(Response::from_parts(head, Body::from_stream(chunks)))
     }
 }

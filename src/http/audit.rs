@@ -1,6 +1,7 @@
-//! The audit trail: a line of JSON for each vend, write, denial and change of keys.
+//! The audit log: one line of JSON for each vend, write, denial and change to a key.
 //!
-//! A thread of its own writes the lines. None is dropped: while it is far behind, requests are refused.
+//! A dedicated thread writes the lines. No line is dropped: while the buffer is full, the server
+//! refuses requests instead.
 
 use std::fs::File;
 use std::io::Write;
@@ -17,32 +18,39 @@ use crate::auth::{Proof, Scope};
 use crate::error::{Error, Result};
 use crate::id::{Id, SelectorText};
 
-const MAX_WAITING_BYTES: usize = 16 << 20;
-/// Lines gather for this long, so that a busy server makes few writes.
-const GATHER: Duration = Duration::from_millis(20);
+const MAX_BUFFERED_BYTES: usize = 16 << 20;
+/// How long lines collect before they are written, so that a busy server makes few writes.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Operations that start with one of these, or end with `Exists`, are reads.
+const READ_PREFIXES: [&str; 14] = [
+    "Analyze", "Count", "Describe", "Explain", "Get", "Health", "List", "Metrics", "OpenApi",
+    "Query", "Ready", "Retrieve", "Search", "WhoAmI",
+];
+
+/// A handle to the log. It holds `None` if auditing is off.
 #[derive(Clone)]
-pub struct Audit(Option<Arc<Lines>>);
+pub struct AuditLog(Option<Arc<Buffer>>);
 
 #[derive(Default)]
-struct Lines {
-    waiting: Mutex<Vec<u8>>,
-    arrived: Condvar,
+struct Buffer {
+    bytes: Mutex<Vec<u8>>,
+    not_empty: Condvar,
 }
 
-/// What is known of a request so far. It never holds a secret, a filter or a row.
+/// What the audit log records about a request. It never holds a secret, a filter or a row.
 #[derive(Default)]
-pub struct Facts {
+pub struct RequestInfo {
     pub request_id: String,
     pub operation: &'static str,
     pub is_write: bool,
     pub scope: Option<Scope>,
     pub id: Option<Id>,
-    /// The key that was made or revoked, the location that was vended, or the gateway's object.
+    /// The id of the key that was created or revoked, or the path of a gateway request.
     pub object: Option<String>,
-    /// The key that gateway credentials name.
-    pub holder: Option<String>,
-    /// For a failure that the HTTP status does not show.
+    /// For a gateway request, the id of the key that its credentials were vended to.
+    pub gateway_key_id: Option<String>,
+    /// Overrides the HTTP status. MCP replies 200 even when a tool fails.
     pub status: Option<u16>,
 }
 
@@ -59,7 +67,7 @@ struct Event<'a> {
     id: Option<&'a [String]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     selector: Option<&'a SelectorText>,
-    /// What the caller's grants fill in where the id and the selector are silent.
+    /// The selectors of the caller's grants on this id, which narrow the request further.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     granted: Vec<&'a SelectorText>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,13 +79,14 @@ struct Event<'a> {
 #[derive(Serialize, Clone, Copy)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome<'a> {
-    /// `None` if the client hung up first, in which case a write may still have happened.
+    /// The HTTP status. `None` if the client disconnected first; a write may still have happened.
     Status(Option<u16>),
+    /// Whether vended credentials allow `read` or `write`.
     Access(&'a str),
 }
 
-impl Audit {
-    /// `-` is standard error, and `off` is nowhere.
+impl AuditLog {
+    /// Opens the log for appending. The path `-` is standard error, and `off` disables the log.
     pub fn open(path: &Path) -> Result<Self> {
         let mut out: Box<dyn Write + Send> = match path.to_str() {
             Some("off") => return Ok(Self(None)),
@@ -93,14 +102,14 @@ impl Audit {
                 )?)
             }
         };
-        let lines = Arc::<Lines>::default();
-        let own = lines.clone();
+        let buffer = Arc::<Buffer>::default();
+        let shared = buffer.clone();
         let writer = move || loop {
-            own.arrived.wait_while(&mut own.waiting.lock(), |waiting| waiting.is_empty());
-            std::thread::sleep(GATHER);
-            let text = own.waiting.lock().clone();
+            shared.not_empty.wait_while(&mut shared.bytes.lock(), |bytes| bytes.is_empty());
+            std::thread::sleep(FLUSH_INTERVAL);
+            let text = shared.bytes.lock().clone();
             match out.write_all(&text) {
-                Ok(()) => drop(own.waiting.lock().drain(..text.len())),
+                Ok(()) => drop(shared.bytes.lock().drain(..text.len())),
                 Err(cause) => {
                     tracing::error!(%cause, "the audit log cannot be written");
                     std::thread::sleep(Duration::from_secs(1));
@@ -108,38 +117,45 @@ impl Audit {
             }
         };
         std::thread::Builder::new().name("audit".into()).spawn(writer).map_err(Error::internal)?;
-        Ok(Self(Some(lines)))
+        Ok(Self(Some(buffer)))
     }
 
-    fn waiting_bytes(&self) -> usize {
-        self.0.as_ref().map_or(0, |lines| lines.waiting.lock().len())
+    fn buffered_bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |buffer| buffer.bytes.lock().len())
     }
 
-    pub(super) fn require_room(&self) -> Result<()> {
+    pub(super) fn check_capacity(&self) -> Result<()> {
         let refusal = || Error::Upstream("the audit log cannot keep up; try again shortly".into());
-        (self.waiting_bytes() < MAX_WAITING_BYTES).then_some(()).ok_or_else(refusal)
+        (self.buffered_bytes() < MAX_BUFFERED_BYTES).then_some(()).ok_or_else(refusal)
     }
 
-    /// Waits a moment for the lines that are not yet written.
+    /// Waits up to two seconds for buffered lines to be written.
     pub async fn flush(&self) {
         for _ in 0..100 {
-            if self.waiting_bytes() > 0 {
-                tokio::time::sleep(GATHER).await;
+            if self.buffered_bytes() > 0 {
+                tokio::time::sleep(FLUSH_INTERVAL).await;
             }
         }
     }
 
-    pub(super) fn record(&self, kind: &str, facts: &Facts, object: Option<&str>, outcome: Outcome) {
-        let Some(lines) = &self.0 else { return };
-        let (scope, id) = (facts.scope.as_ref(), facts.id.as_ref());
+    pub(super) fn record(
+        &self,
+        kind: &str,
+        info: &RequestInfo,
+        object: Option<&str>,
+        outcome: Outcome,
+    ) {
+        let Some(buffer) = &self.0 else { return };
+        let scope = info.scope.as_ref();
+        let id = info.id.as_ref();
         let grants =
             scope.zip(id).into_iter().flat_map(|(scope, id)| scope.grants_over(id.segments()));
         let event = Event {
             time: Utc::now(),
             audit: kind,
-            request_id: &facts.request_id,
-            operation: facts.operation,
-            key_id: scope.map(|scope| &*scope.key().id).or(facts.holder.as_deref()),
+            request_id: &info.request_id,
+            operation: info.operation,
+            key_id: scope.map(|scope| &*scope.key().id).or(info.gateway_key_id.as_deref()),
             via: scope.map(Scope::proof),
             id: id.map(Id::segments),
             selector: id.map(Id::selector).filter(|selector| !selector.0.is_empty()),
@@ -149,38 +165,48 @@ impl Audit {
         };
         let Ok(mut line) = serde_json::to_vec(&event) else { return };
         line.push(b'\n');
-        lines.waiting.lock().append(&mut line);
-        lines.arrived.notify_one();
+        buffer.bytes.lock().append(&mut line);
+        buffer.not_empty.notify_one();
     }
 }
 
-/// A request's facts, which its handler adds to.
+/// One request's [`RequestInfo`], shared by the middleware and the handler that fill it in.
 #[derive(Clone, Default)]
-pub struct Trail(Arc<Mutex<Facts>>);
+pub struct RequestAudit(Arc<Mutex<RequestInfo>>);
 
-impl Trail {
-    pub fn note<T>(&self, change: impl FnOnce(&mut Facts) -> T) -> T {
+impl RequestAudit {
+    pub fn update<T>(&self, change: impl FnOnce(&mut RequestInfo) -> T) -> T {
         change(&mut self.0.lock())
     }
+
+    /// Sets the operation, whose name decides whether the request is audited as a write.
+    pub fn set_operation(&self, operation: &'static str) {
+        let is_read = operation.ends_with("Exists")
+            || READ_PREFIXES.iter().any(|prefix| operation.starts_with(prefix));
+        self.update(|info| {
+            info.operation = operation;
+            info.is_write = !is_read;
+        });
+    }
 }
 
-/// Records a request when it is dropped, so also if the client hangs up.
-pub(super) struct Pending<'a> {
-    pub audit: &'a Audit,
-    pub trail: Trail,
+/// Writes a request's audit line on drop, so that it is written even if the client disconnects.
+pub(super) struct AuditGuard<'a> {
+    pub log: &'a AuditLog,
+    pub audit: RequestAudit,
     pub status: Option<u16>,
 }
 
-impl Drop for Pending<'_> {
+impl Drop for AuditGuard<'_> {
     fn drop(&mut self) {
-        let facts = self.trail.0.lock();
-        let status = facts.status.or(self.status);
-        let kind = match (status, facts.operation) {
+        let info = self.audit.0.lock();
+        let status = info.status.or(self.status);
+        let kind = match (status, info.operation) {
             (Some(401 | 403), _) => "denial",
             (_, "CreateKey" | "RevokeKey" | "CreateToken") => "key",
-            _ if facts.is_write => "write",
+            _ if info.is_write => "write",
             _ => return,
         };
-        self.audit.record(kind, &facts, facts.object.as_deref(), Outcome::Status(status));
+        self.log.record(kind, &info, info.object.as_deref(), Outcome::Status(status));
     }
 }

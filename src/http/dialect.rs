@@ -1,6 +1,7 @@
-//! LanceDB's remote protocol (`db://`), translated at the edge onto the spec's operations.
+//! Translates LanceDB's remote protocol (`db://`) to and from the REST Namespace spec.
 //!
-//! Its table routes are the spec's with a slash at the end, and a few of its bodies differ.
+//! The protocol's table routes are the spec's with a trailing slash, and a few of its bodies
+//! differ.
 
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
@@ -12,13 +13,14 @@ use lance_namespace::models::JsonArrowSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::Fields;
+use super::fields::Fields;
 use crate::error::{Error, Result};
 use crate::page::{key_in, token_for};
 
-const TABLES: &str = "/v1/table/";
-const LARGEST_REWRITTEN_REPLY: usize = 16 << 20;
+const TABLE_PREFIX: &str = "/v1/table/";
+const MAX_REWRITTEN_REPLY_BYTES: usize = 16 << 20;
 
+/// The protocol that a request came in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub enum Dialect {
     #[default]
@@ -28,10 +30,10 @@ pub enum Dialect {
 
 pub(super) fn is_remote(request: &Request) -> bool {
     let path = request.uri().path();
-    path.starts_with(TABLES) && path.ends_with('/')
+    path.starts_with(TABLE_PREFIX) && path.ends_with('/')
 }
 
-/// Has `api` serve a request of the remote protocol.
+/// Translates a remote-protocol request, passes it to `api`, and translates the reply.
 pub(super) async fn serve(
     mut request: Request,
     api: impl AsyncFnOnce(Request) -> Response,
@@ -43,18 +45,18 @@ pub(super) async fn serve(
     }
     request.extensions_mut().insert(Dialect::Remote);
     let mut response = api(request).await;
-    announce(&mut response);
-    // The client knows a duplicate by status 400, and takes most 404s for a missing table.
+    set_protocol_version(&mut response);
+    // LanceDB expects 400 for a table that already exists, and reads most 404s as a missing table.
     if let Some(Error::TableExists(_) | Error::ColumnNotFound(_) | Error::NoRoute(_)) =
         response.extensions().get()
     {
         *response.status_mut() = StatusCode::BAD_REQUEST;
     }
     if path.ends_with("/update/") {
-        return rewrite(response, |reply| json!({"version": reply.get("version"), "rows_updated": reply.get("updated_rows")})).await;
+        return rewrite_json(response, |reply| json!({"version": reply.get("version"), "rows_updated": reply.get("updated_rows")})).await;
     }
-    if path == TABLES {
-        return rewrite(response, |mut list| {
+    if path == TABLE_PREFIX {
+        return rewrite_json(response, |mut list| {
             if let Some(token) = list.get_mut("page_token") {
                 *token = json!(token.as_str().and_then(key_in));
             }
@@ -63,7 +65,7 @@ pub(super) async fn serve(
         .await;
     }
     if path.ends_with("/tags/list/") {
-        return rewrite(response, |mut list| {
+        return rewrite_json(response, |mut list| {
             list.get_mut("tags").map(Value::take).unwrap_or_default()
         })
         .await;
@@ -71,16 +73,18 @@ pub(super) async fn serve(
     response
 }
 
-/// Tells the client which revision of its protocol to speak. Below this one it would send a
-/// structured full-text query as its bare terms, and above it uploads in parts.
-pub fn announce(response: &mut Response) {
+/// Tells LanceDB which version of its protocol to use. With an older one it would flatten a
+/// structured full-text query to its terms. With a newer one it would use multipart uploads, which
+/// are not served.
+pub fn set_protocol_version(response: &mut Response) {
     response.headers_mut().insert("phalanx-version", HeaderValue::from_static("0.3.0"));
 }
 
-/// The client lists the root's tables where the spec lists all, and pages by a table's name.
+/// The spec's URI for a remote-protocol request. Listing is special: `/v1/table/` means the root
+/// namespace's tables rather than all tables, and its page token is a plain table name.
 fn spec_uri(uri: &Uri) -> Result<Uri> {
     let query = uri.query().unwrap_or_default();
-    if uri.path() != TABLES {
+    if uri.path() != TABLE_PREFIX {
         return format!("{}?{query}", uri.path().trim_end_matches('/'))
             .parse()
             .map_err(Error::invalid);
@@ -95,12 +99,12 @@ fn spec_uri(uri: &Uri) -> Result<Uri> {
     format!("/v1/namespace/$/table/list?{}", rewritten.finish()).parse().map_err(Error::invalid)
 }
 
-async fn rewrite(response: Response, change: impl FnOnce(Value) -> Value) -> Response {
+async fn rewrite_json(response: Response, change: impl FnOnce(Value) -> Value) -> Response {
     if !response.status().is_success() {
         return response;
     }
     let (mut head, body) = response.into_parts();
-    let reply = to_bytes(body, LARGEST_REWRITTEN_REPLY)
+    let reply = to_bytes(body, MAX_REWRITTEN_REPLY_BYTES)
         .await
         .ok()
         .and_then(|bytes| serde_json::from_slice(&bytes).ok());
@@ -112,9 +116,9 @@ async fn rewrite(response: Response, change: impl FnOnce(Value) -> Value) -> Res
 }
 
 impl Dialect {
-    /// Puts the fields of a query into the spec's shapes. A structured full-text query comes in
-    /// Lance's own, and is taken out.
-    pub fn query(self, fields: &mut Fields) -> Result<Option<FtsQuery>> {
+    /// Rewrites a query's fields into the spec's shapes. LanceDB sends a structured full-text query
+    /// in Lance's own JSON form, so that is removed from `fields` and returned parsed.
+    pub fn normalize_query(self, fields: &mut Fields) -> Result<Option<FtsQuery>> {
         if self == Self::Spec {
             return Ok(None);
         }
@@ -146,9 +150,9 @@ impl Dialect {
         Ok(tree)
     }
 
-    /// Gives the fields of an operation the spec's names, and LanceDB's defaults.
-    pub(super) fn rename(self, path: &str, fields: &mut Fields) {
-        let (theirs, ours) = match (self, path.rsplit('/').next()) {
+    /// Renames LanceDB's fields to the spec's, and fills in LanceDB's defaults.
+    pub(super) fn normalize_fields(self, path: &str, fields: &mut Fields) {
+        let (remote_name, spec_name) = match (self, path.rsplit('/').next()) {
             (Self::Remote, Some("create_index")) => {
                 fields.entry("replace").or_insert(true.into());
                 ("metric_type", "distance_type")
@@ -156,13 +160,13 @@ impl Dialect {
             (Self::Remote, Some("rename")) => ("new_namespace", "new_namespace_id"),
             _ => return,
         };
-        if let Some(value) = fields.remove(theirs) {
-            fields.insert(ours.into(), value);
+        if let Some(value) = fields.remove(remote_name) {
+            fields.insert(spec_name.into(), value);
         }
     }
 
-    /// The remote protocol names types as Lance does inside a file: `string` for `utf8`.
-    pub fn schema(self, schema: &arrow::datatypes::Schema) -> Result<JsonArrowSchema> {
+    /// A schema as JSON. The remote protocol uses Lance's type names, such as `string` for `utf8`.
+    pub fn schema_json(self, schema: &arrow::datatypes::Schema) -> Result<JsonArrowSchema> {
         match self {
             Self::Spec => Ok(lance_namespace::schema::arrow_schema_to_json(schema)?),
             Self::Remote => {

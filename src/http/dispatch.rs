@@ -1,4 +1,5 @@
-//! What every request passes: an id, admission, the choice of API or gateway, and its records.
+//! The entry point of every request: assigns its id, enforces `--max-requests`, passes it to the
+//! API or the S3 gateway, and records it in the metrics, the log and the audit log.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,48 +13,54 @@ use tower::ServiceExt;
 use tracing::Instrument;
 use tracing::field::Empty;
 
-use super::audit::{Pending, Trail};
-use super::drain::draining;
-use super::{App, dialect};
+use super::app::App;
+use super::audit::{AuditGuard, RequestAudit};
+use super::dialect;
+use super::drain::drain_on_drop;
 use crate::error::Error;
 use crate::metrics::METRICS;
 use crate::vending::Gateway;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-const PROBES: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
+/// These are answered even when the server is overloaded.
+const MONITORING_PATHS: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 
 #[derive(Clone)]
-pub struct Edge(Arc<Services>);
+pub struct Dispatcher(Arc<Services>);
 
 struct Services {
     app: Arc<App>,
     api: Router,
     gateway: Option<Gateway>,
-    admitted: Semaphore,
+    request_permits: Semaphore,
 }
 
-impl Edge {
+impl Dispatcher {
     pub(super) fn new(app: Arc<App>, api: Router, gateway: Option<Gateway>) -> Self {
-        let admitted = Semaphore::new(app.limits.max_requests.min(Semaphore::MAX_PERMITS));
-        Self(Arc::new(Services { app, api, gateway, admitted }))
+        let request_permits = Semaphore::new(app.limits.max_requests.min(Semaphore::MAX_PERMITS));
+        Self(Arc::new(Services { app, api, gateway, request_permits }))
     }
 
     pub(super) async fn handle(self, mut request: Request) -> Response {
         let started = Instant::now();
         let id = request_id(&request);
-        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let method = request.method().clone();
+        let uri = request.uri().clone();
         let request_id = id.to_str().unwrap_or_default();
-        let trail = Trail::default();
-        trail.note(|facts| (facts.request_id, facts.operation) = (request_id.into(), "Other"));
-        request.extensions_mut().insert(trail.clone());
-        let mut pending = Pending { audit: &self.0.app.audit, trail, status: None };
+        let audit = RequestAudit::default();
+        audit.update(|info| {
+            info.request_id = request_id.into();
+            info.operation = "Other";
+        });
+        request.extensions_mut().insert(audit.clone());
+        let mut guard = AuditGuard { log: &self.0.app.audit_log, audit, status: None };
 
         let span = tracing::debug_span!("request", request_id, operation = Empty, status = Empty);
-        let mut response = self.dispatch(request, &pending.trail).instrument(span.clone()).await;
+        let mut response = self.dispatch(request, &guard.audit).instrument(span.clone()).await;
 
-        let (status, operation) =
-            (response.status().as_u16(), pending.trail.note(|facts| facts.operation));
-        pending.status = Some(status);
+        let status = response.status().as_u16();
+        let operation = guard.audit.update(|info| info.operation);
+        guard.status = Some(status);
         span.record("operation", operation).record("status", status);
         let class = match status {
             ..400 => "ok",
@@ -79,42 +86,46 @@ impl Edge {
     }
 
     async fn api(&self, request: Request) -> Response {
-        let patience = self.0.app.limits.client_timeout;
+        let timeout = self.0.app.limits.client_timeout;
         self.0
             .api
             .clone()
-            .oneshot(request.map(|body| draining(body, patience)))
+            .oneshot(request.map(|body| drain_on_drop(body, timeout)))
             .await
             .into_response()
     }
 
-    async fn dispatch(&self, request: Request, trail: &Trail) -> Response {
+    async fn dispatch(&self, request: Request, audit: &RequestAudit) -> Response {
         let full =
             "the server is at its limit of requests, set by --max-requests; try again shortly";
-        let permit = self.0.admitted.try_acquire().map_err(|_| Error::Throttled(full.into()));
+        let permit =
+            self.0.request_permits.try_acquire().map_err(|_| Error::Throttled(full.into()));
         let refusal =
-            permit.as_ref().err().cloned().or_else(|| self.0.app.audit.require_room().err());
-        if let Some(refusal) = refusal.filter(|_| !PROBES.contains(&request.uri().path())) {
-            drop(draining(request.into_body(), self.0.app.limits.client_timeout));
+            permit.as_ref().err().cloned().or_else(|| self.0.app.audit_log.check_capacity().err());
+        if let Some(refusal) = refusal.filter(|_| !MONITORING_PATHS.contains(&request.uri().path()))
+        {
+            drop(drain_on_drop(request.into_body(), self.0.app.limits.client_timeout));
             return refusal.into_response();
         }
         match self.0.gateway.as_ref().filter(|gateway| gateway.claims(&request)) {
             Some(gateway) => {
                 let is_read = [Method::GET, Method::HEAD].contains(request.method());
-                trail.name(if is_read { "GetObject" } else { "WriteObject" });
+                audit.set_operation(if is_read { "GetObject" } else { "WriteObject" });
                 let object = request.uri().path().into();
-                trail.note(|facts| {
-                    (facts.holder, facts.object) = (Gateway::holder(&request), Some(object));
+                audit.update(|info| {
+                    info.gateway_key_id = Gateway::holder(&request);
+                    info.object = Some(object);
                 });
                 Box::pin(gateway.serve(request)).await
             }
             None if dialect::is_remote(&request) => {
                 Box::pin(dialect::serve(request, async |request| self.api(request).await)).await
             }
-            // LanceDB's remote client lists a namespace by the spec's own route.
+            // LanceDB's remote client lists a namespace's tables by the spec's route, and reads the
+            // protocol version from that reply too.
             None if request.uri().path().ends_with("/table/list") => {
                 let mut response = self.api(request).await;
-                dialect::announce(&mut response);
+                dialect::set_protocol_version(&mut response);
                 response
             }
             None => self.api(request).await,
@@ -122,14 +133,14 @@ impl Edge {
     }
 }
 
-/// The caller's own id if it is short and plain enough for a log, else a new one.
+/// The client's `x-request-id` if it is short and safe to log, or else a random id.
 fn request_id(request: &Request) -> HeaderValue {
-    let plain = |id: &&HeaderValue| {
+    let is_loggable = |id: &&HeaderValue| {
         let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte);
         (1..=128).contains(&id.len()) && id.as_bytes().iter().all(allowed)
     };
-    request.headers().get(REQUEST_ID).filter(plain).cloned().unwrap_or_else(|| {
-        let drawn = hex::encode(rand::random::<[u8; 12]>());
-        HeaderValue::try_from(drawn).unwrap_or(HeaderValue::from_static("unknown"))
+    request.headers().get(REQUEST_ID).filter(is_loggable).cloned().unwrap_or_else(|| {
+        let random = hex::encode(rand::random::<[u8; 12]>());
+        HeaderValue::try_from(random).unwrap_or(HeaderValue::from_static("unknown"))
     })
 }

@@ -1,4 +1,6 @@
-//! Rows as a reply's body, an Arrow IPC file or JSON Lines, encoded as fast as the client reads.
+//! Encodes rows as a reply's body: an Arrow IPC file or JSON Lines.
+//!
+//! Large results are streamed, and encoded only as fast as the client reads them.
 
 use std::sync::Arc;
 
@@ -19,15 +21,19 @@ use crate::error::{Error, Result};
 
 pub const ARROW_FILE: &str = "application/vnd.apache.arrow.file";
 pub const JSON_LINES: &str = "application/x-ndjson";
-/// A result up to this size is complete before the reply starts, so its failure gets a status.
-const HELD_BACK_BYTES: usize = 4 << 20;
+/// A result up to this size is read in full before the reply starts, so that a failure can still be
+/// reported with an error status.
+const MAX_BUFFERED_BYTES: usize = 4 << 20;
 
 pub async fn arrow_file(rows: Rows) -> Result<Response> {
-    let (schema, mut batches) = (rows.schema, rows.batches.fuse());
-    let (mut first, mut bytes) = (Vec::new(), 0);
-    while bytes < HELD_BACK_BYTES {
+    let schema = rows.schema;
+    let mut batches = rows.batches.fuse();
+    let mut first = Vec::new();
+    let mut bytes = 0;
+    while bytes < MAX_BUFFERED_BYTES {
         let Some(batch) = batches.try_next().await? else {
-            // This fails if the dictionaries together have more values than their keys can number.
+            // Concatenation fails if the merged dictionary overflows its key type. The streaming
+            // path below handles that.
             let Ok(whole) = concat_batches(&schema, &first) else {
                 break;
             };
@@ -38,13 +44,15 @@ pub async fn arrow_file(rows: Rows) -> Result<Response> {
         bytes += size_of_batch(&batch);
         first.push(batch);
     }
-    // A file has one dictionary for a column, and Lance gives each batch its own.
+    // An IPC file allows one dictionary for each column, but Lance gives each batch its own. So
+    // dictionary columns are sent as plain values.
     let schema = Arc::new(Schema::new_with_metadata(
-        schema.fields().iter().map(decoded).collect::<Vec<_>>(),
+        schema.fields().iter().map(without_dictionaries).collect::<Vec<_>>(),
         schema.metadata().clone(),
     ));
     let chunks = encode(schema, stream::iter(first).map(Ok).chain(batches).boxed())?;
-    // The status is sent by now. The connection is cut, so the client gets no footer and fails.
+    // The status has been sent. On an error the connection is closed without the IPC footer, so the
+    // client cannot mistake the result for a whole one.
     let chunks = chunks
         .inspect_err(|cause| tracing::warn!(%cause, "a query failed after its reply had begun"));
     Ok(([(CONTENT_TYPE, ARROW_FILE)], Body::from_stream(chunks)).into_response())
@@ -96,13 +104,17 @@ fn encode(
 }
 
 /// A field with each dictionary in it replaced by the type of its values.
-fn decoded(field: &FieldRef) -> FieldRef {
+fn without_dictionaries(field: &FieldRef) -> FieldRef {
     let data_type = match field.data_type() {
         DataType::Dictionary(_, values) => values.as_ref().clone(),
-        DataType::List(item) => DataType::List(decoded(item)),
-        DataType::LargeList(item) => DataType::LargeList(decoded(item)),
-        DataType::FixedSizeList(item, size) => DataType::FixedSizeList(decoded(item), *size),
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(decoded).collect()),
+        DataType::List(item) => DataType::List(without_dictionaries(item)),
+        DataType::LargeList(item) => DataType::LargeList(without_dictionaries(item)),
+        DataType::FixedSizeList(item, size) => {
+            DataType::FixedSizeList(without_dictionaries(item), *size)
+        }
+        DataType::Struct(fields) => {
+            DataType::Struct(fields.iter().map(without_dictionaries).collect())
+        }
         _ => return field.clone(),
     };
     Arc::new(field.as_ref().clone().with_data_type(data_type))

@@ -1,6 +1,7 @@
-//! A request's body that is read to its end even when the request is refused early.
+//! Wraps a request's body so that it is read to its end even if the request is refused early.
 //!
-//! Most clients send the whole body before they look for a reply, and reuse the connection after.
+//! Most clients send the whole body before they read the reply. Closing the connection on them
+//! would hide the error, and prevent reuse of the connection.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -12,24 +13,24 @@ use http_body::{Body as HttpBody, Frame, SizeHint};
 use http_body_util::BodyExt;
 use tokio::time::{Sleep, sleep};
 
-const DRAIN_FOR: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Draining {
+struct DrainOnDrop {
     /// `None` once the body has ended or failed.
     body: Option<Body>,
-    stall: Option<Pin<Box<Sleep>>>,
-    /// After this long a silence the body fails, and gives up its place among the requests.
-    patience: Duration,
+    idle_timer: Option<Pin<Box<Sleep>>>,
+    /// The body fails if no data arrives for this long, which frees its `--max-requests` slot.
+    idle_timeout: Duration,
 }
 
-pub fn draining(body: Body, patience: Duration) -> Body {
+pub fn drain_on_drop(body: Body, idle_timeout: Duration) -> Body {
     if body.is_end_stream() {
         return body;
     }
-    Body::new(Draining { body: Some(body), stall: None, patience })
+    Body::new(DrainOnDrop { body: Some(body), idle_timer: None, idle_timeout })
 }
 
-impl HttpBody for Draining {
+impl HttpBody for DrainOnDrop {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -42,13 +43,16 @@ impl HttpBody for Draining {
         let frame = if let Poll::Ready(frame) = polled {
             frame
         } else {
-            let patience = self.patience;
+            let idle_timeout = self.idle_timeout;
             ready!(
-                self.stall.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(context)
+                self.idle_timer
+                    .get_or_insert_with(|| Box::pin(sleep(idle_timeout)))
+                    .as_mut()
+                    .poll(context)
             );
             Some(Err(axum::Error::new("nothing was sent within --client-timeout")))
         };
-        self.stall = None;
+        self.idle_timer = None;
         if matches!(frame, None | Some(Err(_))) {
             self.body = None;
         }
@@ -60,13 +64,13 @@ impl HttpBody for Draining {
     }
 }
 
-impl Drop for Draining {
+impl Drop for DrainOnDrop {
     fn drop(&mut self) {
         if let Some((mut body, runtime)) =
             self.body.take().zip(tokio::runtime::Handle::try_current().ok())
         {
             let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
-            runtime.spawn(async { tokio::time::timeout(DRAIN_FOR, drain).await });
+            runtime.spawn(async { tokio::time::timeout(DRAIN_TIMEOUT, drain).await });
         }
     }
 }

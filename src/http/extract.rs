@@ -1,34 +1,30 @@
-//! Extractors: who is calling, which id they name, and what they ask.
+//! Extractors that turn a request into a caller, an id and a typed body.
 //!
-//! Clients put a request's fields in the query string, in the body or in both, so the two are
-//! merged before the request is read. The caller is known before any of its body is.
+//! Clients put fields in the query string, the body or both, so the two are merged before they are
+//! parsed. The caller is authenticated before any of the body is read.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, ORIGIN};
+use axum::http::Uri;
+use axum::http::header::CONTENT_LENGTH;
 use axum::http::request::Parts;
-use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, Uri};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::App;
-use super::audit::Trail;
-use super::dialect::Dialect;
+use super::app::App;
+use super::caller::Caller;
+use super::fields::{Fields, parse_strict};
 use super::upload::Upload;
-use crate::auth::{Role, Scope};
+use crate::auth::Role;
 use crate::catalog::{self, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
 use crate::limits::{Limits, within};
-
-pub type Fields = Map<String, Value>;
 
 /// Query parameters whose values are booleans, numbers or JSON. All others are text.
 const JSON_PARAMETERS: &[&str] = &[
@@ -50,26 +46,17 @@ const JSON_PARAMETERS: &[&str] = &[
     "with_table_uri",
 ];
 
+/// The one query parameter that may be repeated, and is collected into a list.
 const REPEATED_PARAMETER: &str = "on";
 
-/// An authenticated caller.
-#[derive(Clone)]
-pub struct Caller {
-    pub app: Arc<App>,
-    pub scope: Scope,
-    pub dialect: Dialect,
-    pub trail: Trail,
-    pub(super) host: Option<HeaderValue>,
-}
-
-/// A request that names no id.
-pub struct Ask<T> {
+/// A request whose path has no `{id}`.
+pub struct CallWithoutId<T> {
     pub caller: Caller,
     pub body: T,
     pub delimiter: String,
 }
 
-/// A request about the id in its path.
+/// A request about the namespace or table whose id is in the path.
 pub struct Call<T> {
     pub caller: Caller,
     pub id: Id,
@@ -79,38 +66,19 @@ pub struct Call<T> {
 /// A call whose fields are in the query string and whose body is an Arrow stream.
 pub struct ArrowCall<T>(pub Call<T>, pub Upload);
 
-/// A call whose fields are in the query string and whose body is a map of text, all of it data.
+/// A call whose fields are in the query string and whose body is a map of strings. No key of that
+/// map is treated as a field, not even `id` or `selector`.
 pub struct MapCall<T>(pub Call<T>, pub Properties);
 
 impl<T> Call<T> {
+    /// Resolves the id to the rows that the caller may access with `role`.
     pub async fn target(&self, role: Role) -> Result<Target> {
         let Caller { app, scope, .. } = &self.caller;
         catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await
     }
 }
 
-impl FromRequestParts<Arc<App>> for Caller {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        if app.auth.is_open_to_all() {
-            require_local(&parts.headers)?;
-        }
-        let scope = app.auth.authenticate(presented_key(&parts.headers)).await?;
-        let trail: Trail = parts.extensions.get().cloned().unwrap_or_default();
-        trail.note(|facts| facts.scope = Some(scope.clone()));
-        app.admission.admit(&scope)?;
-        Ok(Self {
-            scope,
-            trail,
-            app: app.clone(),
-            dialect: parts.extensions.get().copied().unwrap_or_default(),
-            host: parts.headers.get(HOST).cloned(),
-        })
-    }
-}
-
-impl<T: DeserializeOwned> FromRequest<Arc<App>> for Ask<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for CallWithoutId<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
@@ -118,7 +86,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Ask<T> {
         let caller = Caller::from_request_parts(&mut parts, app).await?;
         let mut fields = read_json(&parts, body, &app.limits).await?;
         let delimiter = merge_query(&parts.uri, &mut fields)?.into_owned();
-        Ok(Self { caller, body: read_as("the request", Value::Object(fields))?, delimiter })
+        Ok(Self { caller, body: parse_strict("the request", Value::Object(fields))?, delimiter })
     }
 }
 
@@ -151,7 +119,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for MapCall<T> {
         let (mut parts, body) = request.into_parts();
         let caller = Caller::from_request_parts(&mut parts, app).await?;
         let pairs = read_json(&parts, body, &app.limits).await?;
-        let pairs = read_as("the body", Value::Object(pairs))?;
+        let pairs = parse_strict("the body", Value::Object(pairs))?;
         Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, pairs))
     }
 }
@@ -159,51 +127,24 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for MapCall<T> {
 impl<T: DeserializeOwned> Call<T> {
     fn new(caller: Caller, uri: &Uri, mut fields: Fields) -> Result<Self> {
         let delimiter = merge_query(uri, &mut fields)?;
-        caller.dialect.rename(uri.path(), &mut fields);
-        // These two repeat what the headers carry.
+        caller.dialect.normalize_fields(uri.path(), &mut fields);
+        // The spec's `identity` and `context` only repeat what the headers carry.
         fields.remove("identity");
         fields.remove("context");
         // In the context routes, `id` is that of a record.
         let in_body =
             if uri.path().starts_with("/v1/context/") { None } else { fields.remove("id") };
-        let in_body = in_body.map(|id| read_as("id", id)).transpose()?.flatten();
-        let selector =
-            fields.remove("selector").map(|selector| read_as::<SelectorText>("selector", selector));
+        let in_body = in_body.map(|id| parse_strict("id", id)).transpose()?.flatten();
+        let selector = fields
+            .remove("selector")
+            .map(|selector| parse_strict::<SelectorText>("selector", selector));
         // Every route with an id is `/v1/<kind>/{id}/…`.
         let in_path = uri.path().split('/').nth(3).unwrap_or_default();
         let segments = id_segments(in_path, in_body, &delimiter)?;
         let id = Id::new(segments, selector.transpose()?.unwrap_or_default(), &caller.app.limits)?;
-        caller.trail.note(|facts| facts.id = Some(id.clone()));
-        Ok(Self { id, body: read_as("the request", Value::Object(fields))?, caller })
+        caller.audit.update(|info| info.id = Some(id.clone()));
+        Ok(Self { id, body: parse_strict("the request", Value::Object(fields))?, caller })
     }
-}
-
-/// Without keys, any web page that the operator visits could otherwise call the server: from its
-/// own origin, or under a name of its own that it points at the loopback address.
-fn require_local(headers: &HeaderMap) -> Result<()> {
-    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let is_loopback = |host: &str| {
-        host.parse::<Authority>().is_ok_and(|host| {
-            let name = host.host().trim_matches(['[', ']']);
-            name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-        })
-    };
-    let is_own =
-        |origin: &str| origin.split_once("://").is_some_and(|(_, host)| Some(host) == text(HOST));
-    if text(HOST).is_none_or(is_loopback) && text(ORIGIN).is_none_or(is_own) {
-        return Ok(());
-    }
-    Err(Error::Denied(
-        "with --no-auth, call the server by its loopback address and not from a web page".into(),
-    ))
-}
-
-fn presented_key(headers: &HeaderMap) -> Option<&str> {
-    let bearer = || {
-        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        scheme.eq_ignore_ascii_case("bearer").then_some(token)
-    };
-    headers.get("x-api-key").and_then(|key| key.to_str().ok()).or_else(bearer).map(str::trim)
 }
 
 /// Stock clients form-encode a path, so `+` is a space.
@@ -213,8 +154,8 @@ pub fn decode_segment(text: &str) -> Result<String> {
     decoded.map(Cow::into_owned).map_err(|_| Error::invalid("the path is not UTF-8 once decoded"))
 }
 
-/// Reads the id. The body's segments are trusted when they join to the path's text, since a
-/// delimiter inside a segment cannot be told from one between segments.
+/// Splits the id into segments. The path is ambiguous when a segment contains the delimiter, so the
+/// body's `id` is preferred, provided that it joins to the same text as the path.
 fn id_segments(
     in_path: &str,
     in_body: Option<Vec<String>>,
@@ -266,7 +207,7 @@ async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields>
         .map_err(|cause| Error::invalid(format!("the body is not a JSON object in UTF-8: {cause}")))
 }
 
-/// Adds the query's parameters to the fields that the body left out, and gives the delimiter.
+/// Merges the query string into `fields`, and returns the id delimiter.
 fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
     let mut delimiter = Cow::Borrowed(DELIMITER);
     for (name, text) in form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()) {
@@ -305,42 +246,6 @@ fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
         }
     }
     Ok(delimiter)
-}
-
-/// Reads a value, and refuses a field that it does not have: a misspelt predicate, passed over,
-/// would change every row.
-#[expect(clippy::needless_pass_by_value, reason = "callers build the value in order to read it")]
-pub fn read_as<T: DeserializeOwned>(what: &str, value: Value) -> Result<T> {
-    let mut unknown = None;
-    let mut note = |path: serde_ignored::Path| {
-        let pointer = format!("/{}", path.to_string().replace("?.", "").replace('.', "/"));
-        if unknown.is_none() && value.pointer(&pointer) != Some(&Value::Null) {
-            unknown = Some(path.to_string().replace("?.", ""));
-        }
-    };
-    let read =
-        serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&value, &mut note));
-    let read = read.map_err(|cause| Error::invalid(format!("{what} is malformed: {cause}")))?;
-    unknown.map_or(Ok(read), |field| {
-        Err(Error::invalid(format!("{what} has no field {field:?}; leave it out")))
-    })
-}
-
-/// Reads one of the spec's named choices, in any case and with or without underscores. The first
-/// is the default.
-pub fn choice<T: Copy>(field: &str, given: Option<&str>, choices: &[(&str, T)]) -> Result<T> {
-    let wanted = given.map(|text| text.replace('_', ""));
-    let found = choices
-        .iter()
-        .find(|(name, _)| wanted.as_ref().is_none_or(|wanted| name.eq_ignore_ascii_case(wanted)));
-    found.map(|(_, value)| *value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        Error::invalid(format!(
-            "{field} cannot be {:?}; use one of {}",
-            given.unwrap_or_default(),
-            names.join(", ")
-        ))
-    })
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Accepting connections, with or without TLS, until the server is told to stop.
+//! Accepts connections, with or without TLS, and shuts them down gracefully.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,12 +18,13 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tokio_util::sync::CancellationToken;
 
-use super::dispatch::Edge;
+use super::dispatch::Dispatcher;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 
 /// At shutdown, how long a connection that was just accepted gets to send its request.
-const LAST_CALL: Duration = Duration::from_millis(100);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "TLS")]
@@ -68,27 +69,30 @@ impl TlsOptions {
 pub async fn serve(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
-    edge: Edge,
+    dispatcher: Dispatcher,
     limits: Limits,
     stop: CancellationToken,
 ) {
-    let places = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
-    let (open, patience) = (GracefulShutdown::new(), limits.client_timeout);
+    let permits = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
+    let connections = GracefulShutdown::new();
+    let timeout = limits.client_timeout;
     let start = |socket: TcpStream| {
-        let Ok(place) = places.clone().try_acquire_owned() else { return };
-        let (tls, edge, watcher) = (tls.clone(), edge.clone(), open.watcher());
+        let Ok(permit) = permits.clone().try_acquire_owned() else { return };
+        let tls = tls.clone();
+        let dispatcher = dispatcher.clone();
+        let watcher = connections.watcher();
         drop(socket.set_nodelay(true));
         tokio::spawn(async move {
             match tls {
-                None => converse(socket, edge, watcher, patience).await,
+                None => serve_connection(socket, dispatcher, watcher, timeout).await,
                 Some(tls) => {
-                    if let Ok(Ok(socket)) = tokio::time::timeout(patience, tls.accept(socket)).await
+                    if let Ok(Ok(socket)) = tokio::time::timeout(timeout, tls.accept(socket)).await
                     {
-                        converse(socket, edge, watcher, patience).await;
+                        serve_connection(socket, dispatcher, watcher, timeout).await;
                     }
                 }
             }
-            drop(place);
+            drop(permit);
         });
     };
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
@@ -96,30 +100,34 @@ pub async fn serve(
             Ok((socket, _)) => start(socket),
             Err(cause) => {
                 tracing::warn!(%cause, "a connection was not accepted");
-                tokio::time::sleep(LAST_CALL).await;
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             }
         }
     }
-    // The kernel has accepted these already, and would reset them.
+    // Serve the connections in the kernel's backlog, which closing the listener would reset.
     while let Some(Ok((socket, _))) = listener.accept().now_or_never() {
         start(socket);
     }
     drop(listener);
-    tokio::time::sleep(LAST_CALL).await;
-    open.shutdown().await;
+    tokio::time::sleep(SHUTDOWN_GRACE).await;
+    connections.shutdown().await;
 }
 
-async fn converse(
+async fn serve_connection(
     socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    edge: Edge,
+    dispatcher: Dispatcher,
     watcher: Watcher,
-    patience: Duration,
+    timeout: Duration,
 ) {
     let service = hyper::service::service_fn(move |request: hyper::Request<_>| {
-        edge.clone().handle(request.map(Body::new)).map(Ok::<_, std::convert::Infallible>).boxed()
+        dispatcher
+            .clone()
+            .handle(request.map(Body::new))
+            .map(Ok::<_, std::convert::Infallible>)
+            .boxed()
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    http.timer(TokioTimer::new()).header_read_timeout(timeout);
     // A client that hangs up or stays silent is no fault of the server's.
     drop(watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await);
 }

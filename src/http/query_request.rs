@@ -1,4 +1,5 @@
-//! Reading the fields of QueryTable, which ExplainTableQueryPlan and AnalyzeTableQueryPlan share.
+//! Parses a QueryTable request into a `Query`. ExplainTableQueryPlan and AnalyzeTableQueryPlan take
+//! the same fields.
 
 use lance::dataset::scanner::ColumnOrdering;
 use lance_index::scalar::FullTextSearchQuery;
@@ -12,17 +13,18 @@ use lance_namespace::models::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::caller::Caller;
 use super::dialect::Dialect;
-use super::extract::{Caller, Fields, choice, read_as};
+use super::fields::{Fields, parse_enum, parse_strict};
 use crate::dataset::{Revision, distance_type};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::query::{Nearest, Projection, Query};
 use crate::sql::Filter;
 
-/// What LanceDB sends beyond the spec, and the tag of a snapshot.
+/// Fields that the spec lacks: LanceDB's extensions, and Pennon's `tag`.
 #[derive(Deserialize)]
-struct Extras {
+struct ExtraFields {
     order_by: Option<Vec<Order>>,
     search_effort: Option<f64>,
     approx_mode: Option<String>,
@@ -36,42 +38,42 @@ struct Order {
     nulls_first: bool,
 }
 
-pub fn read_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Query)> {
-    let tree = caller.dialect.query(&mut fields)?;
+pub fn parse_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Query)> {
+    let structured_query = caller.dialect.normalize_query(&mut fields)?;
     fields.entry("vector").or_insert(json!({}));
     let extras = ["order_by", "search_effort", "approx_mode", "tag"]
         .into_iter()
         .filter_map(|name| fields.remove_entry(name));
-    let extras: Extras = read_as("the query", Value::Object(extras.collect()))?;
-    let asked: QueryTableRequest = read_as("the query", Value::Object(fields))?;
+    let extras: ExtraFields = parse_strict("the query", Value::Object(extras.collect()))?;
+    let request: QueryTableRequest = parse_strict("the query", Value::Object(fields))?;
     let limits = &caller.app.limits;
 
-    let k: u64 = natural("k", Some(asked.k))?.unwrap_or_default();
+    let k: u64 = non_negative("k", Some(request.k))?.unwrap_or_default();
     let query = Query {
-        nearest: nearest(&asked, &extras)?,
-        projection: asked
+        nearest: nearest(&request, &extras)?,
+        projection: request
             .columns
             .map_or(Ok(Projection::All), |columns| projection(*columns, limits))?,
-        filter: Filter::parse(asked.filter.as_deref(), limits)?,
-        prefilter: asked.prefilter == Some(true),
-        text: asked
+        filter: Filter::parse(request.filter.as_deref(), limits)?,
+        prefilter: request.prefilter == Some(true),
+        text: request
             .full_text_query
-            .map(|query| text(*query))
+            .map(|query| full_text_query(*query))
             .transpose()?
-            .or(tree.map(FullTextSearchQuery::new_query)),
+            .or(structured_query.map(FullTextSearchQuery::new_query)),
         order: extras.order_by.into_iter().flatten().map(Order::into_lance).collect(),
         // The spec requires `k`, so its clients write 0 when they have none.
         limit: Some(k).filter(|k| *k > 0 || caller.dialect == Dialect::Remote),
-        offset: natural("offset", asked.offset)?.unwrap_or_default(),
-        fast_search: asked.fast_search == Some(true),
-        with_row_id: asked.with_row_id == Some(true),
+        offset: non_negative("offset", request.offset)?.unwrap_or_default(),
+        fast_search: request.fast_search == Some(true),
+        with_row_id: request.with_row_id == Some(true),
     };
     if query.nearest.is_some() && query.text.is_some() {
         return Err(Error::invalid(
             "give vector or full_text_query, not both; for a hybrid search send two queries",
         ));
     }
-    Ok((Revision::new(asked.branch.as_deref(), asked.version, extras.tag.as_deref())?, query))
+    Ok((Revision::new(request.branch.as_deref(), request.version, extras.tag.as_deref())?, query))
 }
 
 impl Order {
@@ -84,7 +86,7 @@ impl Order {
     }
 }
 
-fn natural<T: TryFrom<i32>>(name: &str, given: Option<i32>) -> Result<Option<T>> {
+fn non_negative<T: TryFrom<i32>>(name: &str, given: Option<i32>) -> Result<Option<T>> {
     given
         .map(T::try_from)
         .transpose()
@@ -93,7 +95,7 @@ fn natural<T: TryFrom<i32>>(name: &str, given: Option<i32>) -> Result<Option<T>>
 
 /// A tuning value, for which 0 means the default.
 fn tuning<T: TryFrom<i32>>(name: &str, given: Option<i32>) -> Result<Option<T>> {
-    natural(name, given.filter(|value| *value != 0))
+    non_negative(name, given.filter(|value| *value != 0))
 }
 
 fn projection(columns: QueryTableRequestColumns, limits: &Limits) -> Result<Projection> {
@@ -112,11 +114,12 @@ fn projection(columns: QueryTableRequestColumns, limits: &Limits) -> Result<Proj
     }
 }
 
-/// `None` without a vector. Clients send their tuning defaults with every scan, where they are moot.
-fn nearest(asked: &QueryTableRequest, extras: &Extras) -> Result<Option<Nearest>> {
-    let single = asked.vector.single_vector.clone().filter(|vector| !vector.is_empty());
+/// The vector search, or `None` if the request has no vector. Tuning fields are then ignored,
+/// because clients send their defaults with every scan.
+fn nearest(request: &QueryTableRequest, extras: &ExtraFields) -> Result<Option<Nearest>> {
+    let single = request.vector.single_vector.clone().filter(|vector| !vector.is_empty());
     let vectors =
-        match (single, asked.vector.multi_vector.clone().filter(|vectors| !vectors.is_empty())) {
+        match (single, request.vector.multi_vector.clone().filter(|vectors| !vectors.is_empty())) {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) => {
                 return Err(Error::invalid("give single_vector or multi_vector, not both"));
@@ -127,14 +130,14 @@ fn nearest(asked: &QueryTableRequest, extras: &Extras) -> Result<Option<Nearest>
     if !vectors.iter().flatten().all(|value| value.is_finite()) {
         return Err(Error::invalid("vector holds a number that is too large for 32 bits"));
     }
-    let nprobes = tuning("nprobes", asked.nprobes)?;
-    let minimum_nprobes = tuning("minimum_nprobes", asked.minimum_nprobes)?.or(nprobes);
-    let maximum_nprobes = if asked.maximum_nprobes.is_some() {
-        tuning("maximum_nprobes", asked.maximum_nprobes)?
+    let nprobes = tuning("nprobes", request.nprobes)?;
+    let minimum_nprobes = tuning("minimum_nprobes", request.minimum_nprobes)?.or(nprobes);
+    let maximum_nprobes = if request.maximum_nprobes.is_some() {
+        tuning("maximum_nprobes", request.maximum_nprobes)?
     } else {
         nprobes
     };
-    if maximum_nprobes.is_some_and(|most| minimum_nprobes > Some(most)) {
+    if maximum_nprobes.is_some_and(|max| minimum_nprobes > Some(max)) {
         return Err(Error::invalid("minimum_nprobes must not exceed maximum_nprobes"));
     }
     let modes = [
@@ -143,25 +146,25 @@ fn nearest(asked: &QueryTableRequest, extras: &Extras) -> Result<Option<Nearest>
         ("accurate", ApproxMode::Accurate),
     ];
     Ok(Some(Nearest {
-        column: asked.vector_column.clone(),
+        column: request.vector_column.clone(),
         vectors,
-        distance_type: asked.distance_type.as_deref().map(distance_type).transpose()?,
-        bounds: (asked.lower_bound, asked.upper_bound),
+        distance_type: request.distance_type.as_deref().map(distance_type).transpose()?,
+        bounds: (request.lower_bound, request.upper_bound),
         minimum_nprobes,
         maximum_nprobes,
-        ef: tuning("ef", asked.ef)?,
-        refine_factor: tuning("refine_factor", asked.refine_factor)?,
+        ef: tuning("ef", request.ef)?,
+        refine_factor: tuning("refine_factor", request.refine_factor)?,
         search_effort: extras.search_effort,
         approx_mode: extras
             .approx_mode
             .as_deref()
-            .map(|mode| choice("approx_mode", Some(mode), &modes))
+            .map(|mode| parse_enum("approx_mode", Some(mode), &modes))
             .transpose()?,
-        bypass_index: asked.bypass_vector_index == Some(true),
+        bypass_index: request.bypass_vector_index == Some(true),
     }))
 }
 
-fn text(query: QueryTableRequestFullTextQuery) -> Result<FullTextSearchQuery> {
+fn full_text_query(query: QueryTableRequestFullTextQuery) -> Result<FullTextSearchQuery> {
     match (query.string_query, query.structured_query) {
         (Some(plain), None) => {
             let query = FullTextSearchQuery::new(plain.query);
@@ -170,34 +173,36 @@ fn text(query: QueryTableRequestFullTextQuery) -> Result<FullTextSearchQuery> {
                 None => Ok(query),
             }
         }
-        (None, Some(tree)) => structured(*tree.query).map(FullTextSearchQuery::new_query),
+        (None, Some(structured_query)) => {
+            fts_query(*structured_query.query).map(FullTextSearchQuery::new_query)
+        }
         _ => Err(Error::invalid(
             "full_text_query takes exactly one of string_query and structured_query",
         )),
     }
 }
 
-/// The recursion is as deep as the JSON, which its parser bounds.
-fn structured(query: models::FtsQuery) -> Result<FtsQuery> {
+/// Converts a structured full-text query. The JSON parser has already bounded its depth.
+fn fts_query(query: models::FtsQuery) -> Result<FtsQuery> {
     let all = |queries: Vec<models::FtsQuery>| {
-        queries.into_iter().map(structured).collect::<Result<Vec<_>>>()
+        queries.into_iter().map(fts_query).collect::<Result<Vec<_>>>()
     };
     Ok(match (query.r#match, query.phrase, query.boost, query.multi_match, query.boolean) {
-        (Some(terms), None, None, None, None) => FtsQuery::Match(matching(*terms)?),
+        (Some(terms), None, None, None, None) => FtsQuery::Match(match_query(*terms)?),
         (None, Some(phrase), None, None, None) => {
-            let slop = natural("slop", phrase.slop)?.unwrap_or_default();
+            let slop = non_negative("slop", phrase.slop)?.unwrap_or_default();
             FtsQuery::Phrase(
                 PhraseQuery::new(phrase.terms).with_column(phrase.column).with_slop(slop),
             )
         }
         (None, None, Some(boost), None, None) => FtsQuery::Boost(BoostQuery::new(
-            structured(*boost.positive)?,
-            structured(*boost.negative)?,
+            fts_query(*boost.positive)?,
+            fts_query(*boost.negative)?,
             boost.negative_boost,
         )),
         (None, None, None, Some(many), None) if !many.match_queries.is_empty() => {
             let match_queries =
-                many.match_queries.into_iter().map(matching).collect::<Result<_>>()?;
+                many.match_queries.into_iter().map(match_query).collect::<Result<_>>()?;
             FtsQuery::MultiMatch(MultiMatchQuery { match_queries })
         }
         (None, None, None, None, Some(clauses)) => FtsQuery::Boolean(BooleanQuery {
@@ -213,20 +218,20 @@ fn structured(query: models::FtsQuery) -> Result<FtsQuery> {
     })
 }
 
-fn matching(asked: models::MatchQuery) -> Result<MatchQuery> {
-    let defaults = MatchQuery::new(asked.terms);
+fn match_query(request: models::MatchQuery) -> Result<MatchQuery> {
+    let defaults = MatchQuery::new(request.terms);
     Ok(MatchQuery {
-        column: asked.column,
-        boost: asked.boost.unwrap_or(defaults.boost),
-        fuzziness: natural("fuzziness", asked.fuzziness)?.or(defaults.fuzziness),
-        max_expansions: natural("max_expansions", asked.max_expansions)?
+        column: request.column,
+        boost: request.boost.unwrap_or(defaults.boost),
+        fuzziness: non_negative("fuzziness", request.fuzziness)?.or(defaults.fuzziness),
+        max_expansions: non_negative("max_expansions", request.max_expansions)?
             .unwrap_or(defaults.max_expansions),
-        operator: choice(
+        operator: parse_enum(
             "operator",
-            asked.operator.as_deref(),
+            request.operator.as_deref(),
             &[("Or", Operator::Or), ("And", Operator::And)],
         )?,
-        prefix_length: natural("prefix_length", asked.prefix_length)?.unwrap_or_default(),
+        prefix_length: non_negative("prefix_length", request.prefix_length)?.unwrap_or_default(),
         ..defaults
     })
 }

@@ -1,4 +1,5 @@
-//! Errors as the spec's JSON, and work that must not stop halfway.
+//! Helpers for handlers' replies: the spec's JSON form of an error, integer conversion, and
+//! protection against cancellation.
 
 use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
@@ -24,20 +25,21 @@ impl IntoResponse for Error {
         if let Some((name, value)) = advice {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
-        // The edge logs the cause along with the request's id.
+        // The dispatcher logs the full error with the request id.
         response.extensions_mut().insert(self);
         response
     }
 }
 
-/// Runs a change of several steps to its end, or through its clean-up, even if the caller hangs up.
-pub async fn to_the_end<T: Send + 'static>(
+/// Runs `work` in its own task, so that it is not cancelled if the client disconnects. Use it for a
+/// change of several steps, which must either finish or clean up.
+pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     tokio::spawn(work).await?
 }
 
-/// A count or version as the spec's signed integers carry it.
-pub fn signed(number: impl TryInto<i64>) -> i64 {
+/// Converts a count or version to the spec's integer type, saturating.
+pub fn to_i64(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

@@ -1,6 +1,6 @@
-//! The pages for browsers: the console, and the interactive API reference.
+//! Serves the static files of the console (`/ui`) and of Swagger UI (`/docs`).
 //!
-//! They are static and need no key. What they show, they ask the API for with their user's key.
+//! The files hold no data and need no key. Their scripts call the API with the user's key.
 
 use std::sync::Arc;
 
@@ -14,11 +14,11 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use utoipa_swagger_ui::Config;
 
-use super::App;
+use super::app::App;
 use crate::error::{Error, Result};
 
 /// Only this server's own scripts run, and they reach only this server.
-const POLICY: &str = "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; \
+const CSP: &str = "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const HTML: &str = "text/html; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -26,11 +26,11 @@ const SCRIPT: &str = "text/javascript; charset=utf-8";
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
         .route("/ui", get(async || Redirect::temporary("ui/")))
-        .route("/ui/", get(async || page(HTML, include_str!("console/index.html"))))
+        .route("/ui/", get(async || file_response(HTML, include_str!("console/index.html"))))
         .route("/ui/{file}", get(async |Path(file): Path<String>| console(&file)))
         .route("/docs", get(async || Redirect::temporary("docs/")))
-        .route("/docs/", get(async || reference("")))
-        .route("/docs/{file}", get(async |Path(file): Path<String>| reference(&file)))
+        .route("/docs/", get(async || swagger_ui("")))
+        .route("/docs/{file}", get(async |Path(file): Path<String>| swagger_ui(&file)))
 }
 
 fn console(file: &str) -> Result<Response> {
@@ -43,26 +43,26 @@ fn console(file: &str) -> Result<Response> {
         ("tables.js", SCRIPT, include_str!("console/tables.js")),
     ];
     let found = files.into_iter().find(|(name, ..)| *name == file);
-    let shown = found.map(|(_, content_type, text)| page(content_type, text));
-    shown.ok_or_else(|| Error::NoRoute(format!("the console's file {file:?}")))
+    let response = found.map(|(_, content_type, text)| file_response(content_type, text));
+    response.ok_or_else(|| Error::NoRoute(format!("the console's file {file:?}")))
 }
 
-fn reference(name: &str) -> Result<Response> {
+fn swagger_ui(name: &str) -> Result<Response> {
     let config = Arc::new(Config::new(["../openapi.json"]).validator_url("none"));
     let is_plain = !name.contains(['/', '\\']);
     let file = is_plain.then(|| utoipa_swagger_ui::serve(name, config).ok()).flatten().flatten();
     let file = file.ok_or_else(|| Error::NoRoute(format!("the reference's file {name:?}")))?;
-    let mut response = page(&file.content_type, file.bytes.into_owned());
+    let mut response = file_response(&file.content_type, file.bytes.into_owned());
     if file.gzpipped {
         response.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
     }
     Ok(response)
 }
 
-fn page(content_type: &str, body: impl IntoResponse) -> Response {
+fn file_response(content_type: &str, body: impl IntoResponse) -> Response {
     let headers = [
         (CONTENT_TYPE, content_type),
-        (CONTENT_SECURITY_POLICY, POLICY),
+        (CONTENT_SECURITY_POLICY, CSP),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (CACHE_CONTROL, "no-cache"),
     ];

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::limits::within;
 
 const CONTINUATION: [u8; 4] = [0xff; 4];
-const LARGEST_HEADER_BYTES: usize = 16 << 20;
+const MAX_HEADER_BYTES: usize = 16 << 20;
 
 pub struct Upload {
     body: Option<BodyDataStream>,
@@ -102,7 +102,7 @@ impl Upload {
 
     async fn decode(&mut self, frame: Frame) -> Result<Option<RecordBatch>> {
         let mut decoder = std::mem::take(&mut self.decoder);
-        // Arrow panics on some invalid messages, which here is an error of the task.
+        // Arrow panics on some invalid messages. In a task, that panic becomes an error.
         let decode = tokio::task::spawn_blocking(move || {
             decoder.decode(frame).map(|batch| (decoder, batch))
         });
@@ -116,9 +116,9 @@ impl Upload {
         if !self.fill().await? {
             return Ok(None);
         }
-        let mut length = self.word().await?;
+        let mut length = self.read_4_bytes().await?;
         if length == CONTINUATION {
-            length = self.word().await?;
+            length = self.read_4_bytes().await?;
         }
         match &length {
             b"ARRO" => return Err(malformed("it is an Arrow file; send the stream format")),
@@ -127,7 +127,7 @@ impl Upload {
             _ => {}
         }
         let length = u32::from_le_bytes(length) as usize;
-        if length > LARGEST_HEADER_BYTES {
+        if length > MAX_HEADER_BYTES {
             return Err(malformed(
                 "it looks like text or JSON; send what pyarrow.ipc.new_stream writes",
             ));
@@ -142,8 +142,8 @@ impl Upload {
         let decoded = decoded_size(&message, &body);
         self.check_size(decoded)?;
         if let Some(batch) = message.header_as_dictionary_batch() {
-            let held = self.dictionary_bytes.entry(batch.id()).or_default();
-            *held = decoded + if batch.isDelta() { *held } else { 0 };
+            let retained = self.dictionary_bytes.entry(batch.id()).or_default();
+            *retained = decoded + if batch.isDelta() { *retained } else { 0 };
         }
         Ok(Some(Frame { header, body }))
     }
@@ -153,7 +153,7 @@ impl Upload {
         within("bytes in one Arrow batch", bytes, self.max_batch_bytes, "--max-batch-bytes")
     }
 
-    /// Whether any byte is left.
+    /// Receives more of the body if the current chunk is used up. Returns false at its end.
     async fn fill(&mut self) -> Result<bool> {
         while self.chunk.is_empty() {
             let Some(body) = &mut self.body else {
@@ -180,7 +180,7 @@ impl Upload {
         Ok(into.into())
     }
 
-    async fn word(&mut self) -> Result<[u8; 4]> {
+    async fn read_4_bytes(&mut self) -> Result<[u8; 4]> {
         Ok(self.read(4).await?.last_chunk().copied().unwrap_or_default())
     }
 }
@@ -207,7 +207,7 @@ fn decoded_size(message: &Message, body: &[u8]) -> usize {
     };
     let buffers =
         batch.buffers().into_iter().flatten().filter_map(size).fold(0, usize::saturating_add);
-    // A column of nulls has no buffer at all, yet each of its rows takes a bit or more later on.
+    // A null column has no buffer, but later takes at least one bit for each row.
     let rows = batch
         .nodes()
         .into_iter()

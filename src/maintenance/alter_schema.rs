@@ -24,7 +24,7 @@ use crate::runtime::{join_all_without_cancelling, spawn_on_own_thread};
 pub async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result<Schema> {
     let view = &target.entire("columns change")?.view;
     let schema = change.outcome(&view.layout.schema, view.layout.last_field_id()).await?;
-    let next = view.layout.reshaped(&change, schema.clone())?.to_metadata()?;
+    let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
     let expected = Layout::read(&next)?;
     let id = uuid::Uuid::new_v4().simple().to_string();
     run_task(&target.catalog, view, Task::Reshape(AlterSchema { id, change, next })).await?;

@@ -1,4 +1,5 @@
-//! Reading a request as the definition of a partitioned namespace, or of its next spec.
+//! Parses the properties of CreateNamespace into a partitioned namespace's schema and first spec,
+//! and an evolve request into its next spec.
 
 use std::collections::HashMap;
 
@@ -17,7 +18,7 @@ use crate::sql::Filter;
 const PARTITION_BY: &str = "partition_by";
 const FIRST_SPEC: &str = "partition_spec_v1";
 
-/// A spec as a request gives it.
+/// A spec as a request gives it, before it is bound to a schema: `partition_by` or JSON.
 pub enum SpecText {
     Short(PartitionBy),
     Json(String),
@@ -49,7 +50,8 @@ impl SpecText {
         }
     }
 
-    /// `depth` is the number of names in the namespace's id.
+    /// Binds the spec to `schema` and checks it against the limits. `known` holds the fields of
+    /// earlier specs, and `depth` is the number of segments in the namespace's id.
     pub(super) fn bind(
         &self,
         id: u32,
@@ -64,7 +66,8 @@ impl SpecText {
         if spec.fields.is_empty() {
             return Err(Error::invalid("the spec has no fields; for one dataset, create a table"));
         }
-        let (deepest, limit) = (depth + spec.fields.len(), limits.max_id_segments);
+        let deepest = depth + spec.fields.len();
+        let limit = limits.max_id_segments;
         within("segments in the id of a partition", deepest, limit, "--max-id-segments")?;
         for field in &spec.fields {
             limits.check_name(&field.name)?;
@@ -77,9 +80,11 @@ impl SpecText {
 }
 
 impl Definition {
-    /// Takes the definition out of `properties`, or leaves them whole if they hold no spec.
+    /// Removes the partitioning properties and parses them. Returns `None` if there is no spec,
+    /// which means a plain namespace.
     pub fn take(properties: &mut HashMap<String, String>, limits: &Limits) -> Result<Option<Self>> {
-        let (short, json) = (properties.remove(PARTITION_BY), properties.remove(FIRST_SPEC));
+        let short = properties.remove(PARTITION_BY);
+        let json = properties.remove(FIRST_SPEC);
         if properties.keys().any(|key| key.starts_with(SPEC_PREFIX)) {
             return Err(Error::invalid("give exactly one of partition_by and partition_spec_v1"));
         }
@@ -102,23 +107,25 @@ impl Definition {
                 )));
             }
         };
-        let ways =
+        let schema_sources =
             [SCHEMA, ARROW_SCHEMA, template::TEMPLATE].map(|key| properties.contains_key(key));
-        if ways.iter().filter(|given| **given).count() > 1 {
+        if schema_sources.iter().filter(|given| **given).count() > 1 {
             return Err(Error::invalid("give either schema or arrow_schema or template, not both"));
         }
-        let (adopt, template) = (properties.remove("adopt"), template::take(properties)?);
+        let adopt = properties.remove("adopt");
+        let template = template::take(properties)?;
         let adds_keys = template.is_some() || adopt.is_some();
         let schema = match template {
             Some(schema) => Some(to_lance(&schema)?),
-            None if adopt.is_some() && !ways.contains(&true) => None,
+            None if adopt.is_some() && !schema_sources.contains(&true) => None,
             None => Some(read_schema(properties)?),
         };
         properties.retain(|key, _| key != SCHEMA && key != ARROW_SCHEMA);
         Ok(Some(Self { spec, schema, adds_keys, atomic, adopt }))
     }
 
-    /// `adopted` is the schema of the dataset to adopt, and the highest field id that it has used.
+    /// Builds the namespace's first layout. `adopted` is the schema of the dataset to adopt, if
+    /// any, and the highest field id that it has used.
     pub fn layout(
         &self,
         adopted: Option<(&Schema, i32)>,
@@ -144,18 +151,18 @@ impl Definition {
 
         let (schema, older, last_id) = if let Some((stored, last_id)) = adopted {
             let mut schema = stored.clone();
-            require_alike(stored, &given)?;
+            require_same_types(stored, &given)?;
             let columns = ArrowSchema::from(&given).fields;
             extend(&mut schema, columns.iter().map(|field| field.as_ref().clone()), last_id)?;
             schema.metadata.extend(given.metadata);
             (schema, vec![Spec { id: 1, fields: Vec::new() }], last_id)
         } else {
-            // Lance numbers the fields of every new dataset afresh, so only those ids can match a
-            // partition that a client creates.
+            // Lance assigns fresh field ids to every new dataset. Use the same ids, so that a
+            // partition created by a client matches this schema.
             given.try_reassign_field_ids(None)?;
             (given, Vec::new(), -1)
         };
-        let mut spec = spec.rebound(&schema, |source| {
+        let mut spec = spec.rebind(&schema, |source| {
             let column = schema.fields.iter().find(|it| Some(&it.name) == source.name.as_ref());
             column.map_or(-1, |column| column.id)
         })?;
@@ -185,10 +192,10 @@ fn extend(
     schema.validate().map_err(Error::blame_request)
 }
 
-fn require_alike(stored: &Schema, given: &Schema) -> Result<()> {
+fn require_same_types(stored: &Schema, given: &Schema) -> Result<()> {
     for column in &given.fields {
-        let namesake = stored.fields.iter().find(|stored| stored.name == column.name);
-        if let Some(stored) = namesake.filter(|stored| stored.data_type() != column.data_type()) {
+        let same_name = stored.fields.iter().find(|stored| stored.name == column.name);
+        if let Some(stored) = same_name.filter(|stored| stored.data_type() != column.data_type()) {
             return Err(Error::SchemaMismatch(format!(
                 "column {:?} is {} in the dataset to adopt, not {}; leave the schema out",
                 column.name,

@@ -1,4 +1,6 @@
-//! The layouts that follow a layout: with one more spec, or with another schema.
+//! Spec evolution and schema evolution: derives a namespace's next layout.
+//!
+//! A key's name keeps its meaning forever, because grants refer to it.
 
 use lance_core::datatypes::Schema;
 
@@ -10,17 +12,21 @@ use crate::dataset::SchemaChange;
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 
-/// Every request looks into each spec.
+/// Each request searches every spec, so their number is bounded.
 const MAX_SPECS: usize = 100;
 
 impl Layout {
+    /// This layout with `next` as its newest spec. `depth` is the number of segments in the
+    /// namespace's id.
     pub fn evolved(&self, next: &SpecText, depth: usize, limits: &Limits) -> Result<Self> {
         within("specs in a namespace", self.specs().count() + 1, MAX_SPECS, "Pennon")?;
         let known: Vec<_> = self.fields().collect();
         let mut spec = next.bind(self.newest.id + 1, (&self.schema, &known), depth, limits)?;
         for field in &mut spec.fields {
-            let (name, refuse) = (&field.name, |fault: String| Err(Error::invalid(fault)));
-            let related = known.iter().find(|it| it.name == *name || it.key.is_like(&field.key));
+            let name = &field.name;
+            let refuse = |fault: String| Err(Error::invalid(fault));
+            let related =
+                known.iter().find(|it| it.name == *name || it.key.is_equivalent(&field.key));
             match related {
                 Some(old) if old.name != *name => {
                     return refuse(format!(
@@ -28,7 +34,7 @@ impl Layout {
                         old.name
                     ));
                 }
-                Some(old) if old.key.is_like(&field.key) => field.key = old.key.clone(),
+                Some(old) if old.key.is_equivalent(&field.key) => field.key = old.key.clone(),
                 None if !self.settings.former_names.contains_key(name) => {}
                 _ => return refuse(format!("{name:?} has named another key; choose a new name")),
             }
@@ -41,9 +47,9 @@ impl Layout {
         Ok(Self::new(self.schema.clone(), older, spec, self.settings.clone()))
     }
 
-    /// The layout once `change` has given its partitions `schema`. Specs, grants and indexes follow
-    /// a column through renames and casts.
-    pub fn reshaped(&self, change: &SchemaChange, schema: Schema) -> Result<Self> {
+    /// This layout after `change`, which results in `schema`. Specs, grants and indexes follow a
+    /// column through renames and casts.
+    pub fn with_altered_schema(&self, change: &SchemaChange, schema: Schema) -> Result<Self> {
         let column = |name: &str| {
             let old = self.schema.fields.iter().find(|column| column.name == name)?;
             schema.field_by_id(change.follow(&self.schema, &schema, old.id)?)
@@ -67,7 +73,7 @@ impl Layout {
             self.fields().flat_map(|field| field.key.columns()).map(|it| (it.into(), it.into()));
         let names = std::mem::take(&mut settings.former_names).into_iter().chain(keys);
         for (former, current) in names {
-            // A dropped key keeps its name reserved, and stands for no column.
+            // A dropped key's name maps to the empty string, which keeps the name reserved.
             let now = column(&current).map(|column| column.name.clone()).unwrap_or_default();
             if former == now {
                 continue;
@@ -87,7 +93,7 @@ impl Layout {
 
         let id_of =
             |source: &Source| source.name.as_deref().and_then(column).map_or(source.id, |it| it.id);
-        let specs = self.specs().map(|spec| spec.rebound(&schema, id_of));
+        let specs = self.specs().map(|spec| spec.rebind(&schema, id_of));
         let mut specs: Vec<Spec> = specs.collect::<Result<_>>()?;
         specs.reverse();
         let newest = specs.pop().ok_or_else(|| Error::internal("a layout has no spec"))?;

@@ -1,4 +1,6 @@
 //! Partition expressions: DataFusion SQL over `col0`, `col1` and so on.
+//!
+//! An expression must be deterministic, so that a row always goes to the same partition.
 
 use std::sync::{Arc, LazyLock};
 
@@ -28,22 +30,22 @@ static FUNCTIONS: LazyLock<SessionState> = LazyLock::new(|| {
 });
 
 #[derive(Debug)]
-pub struct Formula {
+pub struct PartitionExpr {
     pub text: String,
     pub result_type: DataType,
     inputs: SchemaRef,
     compiled: Arc<dyn PhysicalExpr>,
 }
 
-impl PartialEq for Formula {
+impl PartialEq for PartitionExpr {
     fn eq(&self, other: &Self) -> bool {
         self.text == other.text
     }
 }
 
-impl Eq for Formula {}
+impl Eq for PartitionExpr {}
 
-impl Formula {
+impl PartitionExpr {
     pub(super) fn new(text: &str, inputs: &[&DataType]) -> Result<Self> {
         let field = |(at, input)| Field::new(format!("col{at}"), widest(input), true);
         let fields: Vec<_> = inputs.iter().copied().enumerate().map(field).collect();
@@ -51,7 +53,7 @@ impl Formula {
         let compile = || {
             let schema = DFSchema::try_from(inputs.clone())?;
             let parsed = FUNCTIONS.create_logical_expr(text, &schema)?;
-            if parsed.exists(|part| Ok(can_change(part)))? {
+            if parsed.exists(|part| Ok(is_volatile(part)))? {
                 return plan_err!("it is volatile, and a row must always get the same partition");
             }
             let compiled = FUNCTIONS.create_physical_expr(parsed, &schema)?;
@@ -83,7 +85,8 @@ impl Formula {
     }
 }
 
-/// An expression sees numbers at their widest and times in UTC, so no promotion changes its result.
+/// The type as which an expression sees a column: 64-bit numbers, and times in UTC. Widening the
+/// column later then changes no result.
 fn widest(input: &DataType) -> DataType {
     match input {
         DataType::UInt64 => DataType::UInt64,
@@ -95,7 +98,7 @@ fn widest(input: &DataType) -> DataType {
 }
 
 /// Whether an expression calls a function such as `random` or `now`.
-fn can_change(expr: &Expr) -> bool {
+fn is_volatile(expr: &Expr) -> bool {
     matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable)
 }
 
@@ -112,7 +115,7 @@ impl ScalarUDFImpl for Murmur3 {
     }
 
     fn return_type(&self, inputs: &[DataType]) -> Result<DataType, DataFusionError> {
-        match inputs.iter().find(|input| !hash::takes(input)) {
+        match inputs.iter().find(|input| !hash::supports(input)) {
             Some(input) => plan_err!("murmur3 does not take {input}"),
             None => Ok(DataType::Int32),
         }

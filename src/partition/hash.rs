@@ -1,6 +1,7 @@
 //! The hash behind `bucket` and `multi_bucket`.
 //!
-//! What is hashed is part of the stored format: changing it would strand every bucketed row.
+//! The hashed bytes are part of the stored format. If they changed, look-ups would search the wrong
+//! bucket for existing rows.
 
 use arrow::array::{Array, ArrayRef, AsArray, Int32Array, LargeBinaryArray};
 use arrow::compute::cast;
@@ -8,7 +9,7 @@ use arrow::datatypes::{DataType, Int64Type, TimeUnit, UInt64Type};
 
 use crate::error::Result;
 
-pub(super) fn takes(data_type: &DataType) -> bool {
+pub(super) fn supports(data_type: &DataType) -> bool {
     use DataType::{
         Binary, Date32, Date64, FixedSizeBinary, LargeBinary, LargeUtf8, Null, Timestamp, Utf8,
     };
@@ -17,8 +18,8 @@ pub(super) fn takes(data_type: &DataType) -> bool {
         || matches!(data_type, Date32 | Date64 | Timestamp(..) | Null)
 }
 
-/// Murmur3 x86-32 with seed 0 over the bytes of each row's values that are not null. It is null
-/// only where all are.
+/// Murmur3 x86-32 with seed 0 over the concatenated bytes of each row's non-null values. The hash
+/// is null if all the values are.
 pub(super) fn murmur3(columns: &[ArrayRef]) -> Result<Int32Array> {
     let columns = columns.iter().map(bytes).collect::<Result<Vec<_>>>()?;
     let mut joined = Vec::new();
@@ -32,8 +33,8 @@ pub(super) fn murmur3(columns: &[ArrayRef]) -> Result<Int32Array> {
     Ok((0..columns.first().map_or(0, Array::len)).map(hash).collect())
 }
 
-/// Text as UTF-8 and binary as it is; integers, days and microseconds as 8 little-endian bytes, so
-/// that widening a type moves no row.
+/// The bytes to hash. Strings are UTF-8 and binary is unchanged. Integers, dates (in days) and
+/// timestamps (in microseconds) are 8 little-endian bytes, so that widening a type moves no row.
 fn bytes(column: &ArrayRef) -> Result<LargeBinaryArray> {
     let numbers = |rescale: fn(i64) -> i64| {
         let numbers = cast(column, &DataType::Int64)?;

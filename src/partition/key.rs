@@ -1,4 +1,5 @@
-//! Keys: what a partition field computes from columns, and what a selector fixes.
+//! A partition key: a transform of source columns. A partition field stores a key's value, and a
+//! selector tests it.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use arrow::datatypes::DataType;
 use datafusion::scalar::ScalarValue;
 use lance_core::datatypes::Field;
 
-use super::transform::{Transform, plain_type};
+use super::transform::{Transform, value_type};
 use crate::dataset::STRICT;
 use crate::error::{Error, Result};
 
@@ -19,7 +20,7 @@ pub struct Key {
     pub result_type: DataType,
 }
 
-/// A top-level column. One that was dropped has no name, and reads as null.
+/// A top-level column that a key is computed from. A dropped column has no name, and reads as null.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Source {
     pub id: i32,
@@ -29,7 +30,7 @@ pub struct Source {
 
 impl Source {
     pub(super) fn of(column: &Field) -> Self {
-        let data_type = plain_type(&column.data_type()).clone();
+        let data_type = value_type(&column.data_type()).clone();
         Self { id: column.id, name: Some(column.name.clone()), data_type }
     }
 
@@ -55,7 +56,7 @@ impl Key {
         Ok(Self { sources: sources.into(), transform, result_type })
     }
 
-    /// The key that is a column's own value.
+    /// The identity transform of a column.
     pub(super) fn of_column(column: &Field) -> Self {
         let source = Source::of(column);
         let result_type = source.data_type.clone();
@@ -66,13 +67,14 @@ impl Key {
         self.sources.iter().filter_map(|source| source.name.as_deref())
     }
 
-    /// The column whose own value this is.
-    pub(super) fn plain_column(&self) -> Option<&str> {
+    /// The source column, if the transform is the identity.
+    pub(super) fn identity_column(&self) -> Option<&str> {
         self.columns().next().filter(|_| self.transform == Transform::Identity)
     }
 
-    /// Whether two keys compute the same, though one may have been made for a narrower type.
-    pub(super) fn is_like(&self, other: &Self) -> bool {
+    /// Whether two keys have the same sources and transform. Their result types may differ, if a
+    /// column was widened after one of them was defined.
+    pub(super) fn is_equivalent(&self, other: &Self) -> bool {
         self.sources == other.sources && self.transform == other.transform
     }
 
@@ -86,7 +88,8 @@ impl Key {
         self.apply(&self.sources.iter().map(column).collect::<Result<Vec<_>>>()?)
     }
 
-    /// The key's value where its columns have the values that `cell` gives, if that is known.
+    /// Computes the key for one row, whose column values `cell` gives. Returns `None` if a value is
+    /// unknown or does not fit.
     pub(super) fn value_where<'a>(
         &self,
         cell: impl Fn(&str) -> Option<&'a ScalarValue>,
@@ -95,7 +98,8 @@ impl Key {
             let value = source.name.as_deref().map_or(Some(&ScalarValue::Null), &cell)?;
             cast_with_options(&value.to_array().ok()?, &source.data_type, &STRICT).ok()
         };
-        // A dropped column is null from then on, but a partition keeps the value that it had.
+        // If every source was dropped, the key cannot be recomputed: the columns now read as null,
+        // but existing partitions keep their old values.
         self.columns().next()?;
         let columns = self.sources.iter().map(column).collect::<Option<Vec<_>>>()?;
         ScalarValue::try_from_array(&self.apply(&columns).ok()?, 0).ok()

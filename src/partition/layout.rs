@@ -1,4 +1,5 @@
-//! The schema and specs of a partitioned namespace, as its manifest's metadata records them.
+//! A partitioned namespace's layout: its schema, its specs and its settings, which are stored in
+//! its manifest's metadata.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -29,17 +30,19 @@ pub struct Layout {
     pub settings: Settings,
 }
 
-/// What Pennon keeps beyond the partitioning spec.
+/// Pennon's own settings for a namespace, which the Lance partitioning spec does not define.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    /// Whether a partition's `read_version` alone says what readers see.
+    /// Whether `commit_mode` is `atomic`: readers see each partition at the `read_version` in the
+    /// manifest, rather than at its latest version.
     pub atomic: bool,
     /// The indexes that every partition is to have.
     pub indexes: Vec<NewIndex>,
-    /// What key columns that were renamed are called now.
+    /// Maps the former name of a key column to its current one, or to the empty string if it was
+    /// dropped. Grants may still use the former name.
     pub(super) former_names: BTreeMap<String, String>,
-    /// At least the id of every column that was dropped.
+    /// No dropped column had a higher field id than this. It keeps ids from being reused.
     pub(super) last_field_id: i32,
 }
 
@@ -95,6 +98,7 @@ impl Layout {
         Ok(metadata)
     }
 
+    /// Writes this layout into an edit of the manifest.
     pub fn record(&self, edit: &mut Edit) -> Result<()> {
         for (key, value) in self.to_metadata()? {
             edit.set_metadata(&key, &value);
@@ -102,9 +106,9 @@ impl Layout {
         self.specs().try_for_each(|spec| Self::prepare(spec, edit))
     }
 
-    /// Makes sure that the manifest can hold partitions of a spec.
+    /// Adds a spec's value columns and its namespace row to the manifest, if they are missing.
     pub(super) fn prepare(spec: &Spec, edit: &mut Edit) -> Result<()> {
-        // A stock writer would drop the partition columns without a word.
+        // Lance's own directory namespace would silently drop these columns on its next write.
         edit.exclude_stock_writers();
         for field in &spec.fields {
             edit.add_column(&field.column, field.key.result_type.clone())?;
@@ -130,7 +134,7 @@ impl Layout {
         self.specs().flat_map(|spec| &spec.fields)
     }
 
-    /// What a selector's key means: a partition field, or a column that one is computed from.
+    /// Resolves a name in a selector: a partition field, or a source column of one.
     pub(super) fn key(&self, name: &str) -> Result<Key> {
         if let Some(field) = self.fields().find(|field| field.name == name) {
             return Ok(field.key.clone());

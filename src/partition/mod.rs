@@ -1,7 +1,7 @@
 //! Partitioned namespaces: specs, transforms, selectors, pruning and row routing.
 //!
-//! Everything here is a pure decision over a manifest snapshot. The manifest's values, never the
-//! rows, say whose a partition is.
+//! Nothing here does I/O: every function decides from a manifest snapshot or a batch. A partition's
+//! values come from the manifest, never from its rows, which a direct writer may have forged.
 
 mod definition;
 mod evolution;

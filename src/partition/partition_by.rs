@@ -1,4 +1,5 @@
-//! The short form of a spec: `tenant, bot_id AS agent, bucket(user_id, 64) AS user_bucket`.
+//! Parses `partition_by`, the short form of a spec: `tenant, bot_id AS agent, bucket(user_id, 64)
+//! AS user_bucket`.
 
 use std::ops::ControlFlow;
 
@@ -19,28 +20,35 @@ use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 use crate::sql::Filter;
 
-/// Keeps a chain of operators from parsing into a tree too deep to drop.
-const LONGEST_TEXT: usize = 4096;
+/// Bounds the depth of the parsed tree, since dropping a very deep one overflows the stack.
+const MAX_TEXT_BYTES: usize = 4096;
 
 pub struct PartitionBy(Vec<Item>);
 
 struct Item {
     columns: Vec<String>,
-    /// A transform, or an expression over `col0`, `col1` and so on.
-    how: Result<PartitionTransform, String>,
+    computation: Computation,
     name: Option<String>,
+}
+
+enum Computation {
+    Transform(PartitionTransform),
+    /// SQL over `col0`, `col1` and so on, which stand for the item's columns.
+    Expression(String),
 }
 
 impl PartitionBy {
     pub fn parse(text: &str, limits: &Limits) -> Result<Self> {
-        within("bytes in partition_by", text.len(), LONGEST_TEXT, "Pennon")?;
+        within("bytes in partition_by", text.len(), MAX_TEXT_BYTES, "Pennon")?;
         let items = items(text).map_err(|cause| {
             Error::invalid(format!(
                 "partition_by is not a list such as `tenant, bucket(user_id, 64) AS user_bucket`: {cause}"
             ))
         })?;
-        for text in items.iter().filter_map(|item| item.how.as_ref().err()) {
-            Filter::require("partition_by", text, limits)?;
+        for item in &items {
+            if let Computation::Expression(text) = &item.computation {
+                Filter::require("partition_by", text, limits)?;
+            }
         }
         Ok(Self(items))
     }
@@ -49,7 +57,8 @@ impl PartitionBy {
         self.0.iter().flat_map(|item| &item.columns).map(String::as_str)
     }
 
-    /// An item without a name takes that of the field in `known` that computes the same.
+    /// Binds the items to a schema. An unnamed item reuses the name of an equivalent field in
+    /// `known`, the fields of earlier specs.
     pub(super) fn bind(&self, id: u32, schema: &Schema, known: &[&Field]) -> Result<Spec> {
         let source = |name: &String| {
             let column = schema.fields.iter().find(|column| column.name == *name);
@@ -62,12 +71,12 @@ impl PartitionBy {
         };
         let field = |item: &Item| {
             let sources = item.columns.iter().map(source).collect::<Result<Vec<_>>>()?;
-            let transform = match &item.how {
-                Ok(transform) => Transform::from_json(transform)?,
-                Err(text) => expression(text, &sources)?,
+            let transform = match &item.computation {
+                Computation::Transform(transform) => Transform::from_json(transform)?,
+                Computation::Expression(text) => expression(text, &sources)?,
             };
             let key = Key::new(sources, transform)?;
-            let earlier = known.iter().find(|field| field.key.is_like(&key));
+            let earlier = known.iter().find(|field| field.key.is_equivalent(&key));
             let name = match (&item.name, earlier, &key.transform) {
                 (Some(name), ..) | (None, Some(Field { name, .. }), _) => name.clone(),
                 (.., Transform::Identity) => item.columns.concat(),
@@ -98,11 +107,11 @@ fn items(text: &str) -> Result<Vec<Item>, ParserError> {
 fn item(parser: &mut Parser) -> Result<Item, ParserError> {
     let expr = parser.parse_expr()?;
     let name = parser.parse_keyword(Keyword::AS).then(|| parser.parse_identifier()).transpose()?;
-    let (columns, how) = match as_transform(&expr) {
-        Some((columns, transform)) => (columns, Ok(transform)),
-        None => as_formula(expr),
+    let (columns, computation) = match as_transform(&expr) {
+        Some((columns, transform)) => (columns, Computation::Transform(transform)),
+        None => as_expression(expr),
     };
-    Ok(Item { columns, how, name: name.map(|name| name.value) })
+    Ok(Item { columns, computation, name: name.map(|name| name.value) })
 }
 
 fn column_name(expr: &Expr) -> Option<String> {
@@ -123,7 +132,8 @@ fn as_transform(expr: &Expr) -> Option<(Vec<String>, PartitionTransform)> {
         return None;
     };
     let name = Some(name.to_string().to_ascii_lowercase()).filter(|it| NAMES.contains(&&**it))?;
-    let (mut columns, mut number) = (Vec::new(), None);
+    let mut columns = Vec::new();
+    let mut number = None;
     for argument in &list.args {
         match (argument, number) {
             (FunctionArg::Unnamed(FunctionArgExpr::Expr(given)), None) => {
@@ -143,7 +153,7 @@ fn as_transform(expr: &Expr) -> Option<(Vec<String>, PartitionTransform)> {
     Some((columns, transform))
 }
 
-fn as_formula(mut expr: Expr) -> (Vec<String>, Result<PartitionTransform, String>) {
+fn as_expression(mut expr: Expr) -> (Vec<String>, Computation) {
     let mut columns: Vec<String> = Vec::new();
     let _ = ast::visit_expressions_mut(&mut expr, |part| {
         if let Some(column) = column_name(part) {
@@ -155,5 +165,5 @@ fn as_formula(mut expr: Expr) -> (Vec<String>, Result<PartitionTransform, String
         }
         ControlFlow::<()>::Continue(())
     });
-    (columns, Err(expr.to_string()))
+    (columns, Computation::Expression(expr.to_string()))
 }

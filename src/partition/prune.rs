@@ -1,4 +1,6 @@
-//! Ruling partitions out by a filter. Whatever is not understood rules nothing out.
+//! Partition pruning: skips the partitions that cannot hold a row matching a filter.
+//!
+//! It is conservative: a predicate that it does not understand skips nothing.
 
 use std::cmp::Ordering;
 
@@ -12,14 +14,15 @@ use lance_datafusion::planner::Planner;
 
 use super::layout::Layout;
 use super::spec::{Field, Spec};
-use super::transform::{Transform, plain_type};
+use super::transform::{Transform, value_type};
 use super::tree::Partition;
 
-/// Together, and in this order, these keep the order of times.
+/// Compared as a tuple in this order, these sort as the timestamps do. `month` alone does not,
+/// since it restarts every year.
 const CALENDAR: [Transform; 4] =
     [Transform::Year, Transform::Month, Transform::Day, Transform::Hour];
 
-/// The value that each field of a spec has in every row that passes, where the filter settles it.
+/// For each field of `spec`, the value that the filter forces it to have, if any.
 pub(super) fn fixed_values(spec: &Spec, filter: &Expr) -> Vec<Option<ScalarValue>> {
     let cells: Vec<_> = split_conjunction(filter).into_iter().filter_map(equality).collect();
     let cell =
@@ -33,6 +36,7 @@ pub(super) fn retain(layout: &Layout, spec: &Spec, partitions: &mut Vec<Partitio
     partitions.retain(|_| verdicts.next().unwrap_or(true));
 }
 
+/// The partitions under test. Each method gives one boolean for each: false if it can be skipped.
 struct Candidates<'a> {
     layout: &'a Layout,
     spec: &'a Spec,
@@ -45,7 +49,7 @@ impl Candidates<'_> {
     }
 
     fn may_pass(&self, filter: &Expr) -> Vec<bool> {
-        let by_parts = match filter {
+        let by_structure = match filter {
             Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
                 both(both(self.may_pass(left), self.may_pass(right)), self.equal_to(filter))
             }
@@ -63,9 +67,9 @@ impl Candidates<'_> {
             ),
             _ => both(self.equal_to(filter), self.in_range(filter)),
         };
-        match self.evaluated(filter) {
-            Some(exact) => both(by_parts, exact),
-            None => by_parts,
+        match self.evaluate_exactly(filter) {
+            Some(exact) => both(by_structure, exact),
+            None => by_structure,
         }
     }
 
@@ -103,11 +107,12 @@ impl Candidates<'_> {
         })
     }
 
-    /// Runs a test that reads only columns whose values the partitions fix.
-    fn evaluated(&self, test: &Expr) -> Option<Vec<bool>> {
+    /// Evaluates a predicate on the partition values, if it reads only identity-partitioned
+    /// columns.
+    fn evaluate_exactly(&self, test: &Expr) -> Option<Vec<bool>> {
         let column = |name: &str| {
             let level =
-                self.spec.fields.iter().position(|it| it.key.plain_column() == Some(name))?;
+                self.spec.fields.iter().position(|it| it.key.identity_column() == Some(name))?;
             let values = self.partitions.iter().filter_map(|it| it.values.get(level).cloned());
             let field = self.layout.arrow_schema.field_with_name(name).ok()?;
             let values = cast(&ScalarValue::iter_to_array(values).ok()?, field.data_type()).ok()?;
@@ -122,15 +127,16 @@ impl Candidates<'_> {
     }
 }
 
-/// A field's value for cells that have exactly their columns' types. A cast could round them, and
-/// equal floats need not be the same value.
+/// Computes a field from a filter's literals. A literal must have exactly its column's type, since
+/// a cast could round it. Floats are left out, since equal ones such as 0.0 and -0.0 can lie in
+/// different partitions.
 fn value_where<'a>(
     field: &Field,
     cell: impl Fn(&str) -> Option<&'a ScalarValue>,
 ) -> Option<ScalarValue> {
     field.key.value_where(|name| {
         let source = field.key.sources.iter().find(|it| it.name.as_deref() == Some(name))?;
-        let is_exact = |value: &&ScalarValue| *plain_type(&value.data_type()) == source.data_type;
+        let is_exact = |value: &&ScalarValue| *value_type(&value.data_type()) == source.data_type;
         let cell = cell(name).filter(|value| value.is_null() || is_exact(value));
         cell.filter(|_| !source.data_type.is_floating())
     })

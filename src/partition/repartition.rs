@@ -1,4 +1,6 @@
-//! Where the rows of an older spec's partition go in the newest.
+//! Decides how the rows of an older spec's partition move to the newest spec.
+//!
+//! A row never changes its owner by moving, and is never read from both its old and new partition.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,34 +17,35 @@ use super::selector::Selector;
 use crate::dataset::RowMask;
 use crate::error::{Error, Result};
 
-/// A partition that is being moved. The manifest's values say whose its rows are, whatever a
-/// direct writer put into them.
+/// The partition that rows are moved out of. Its values in the manifest decide whom the rows belong
+/// to, whatever a direct writer put in their key columns.
 #[derive(Clone)]
 pub struct Origin {
     layout: Arc<Layout>,
-    own: Selector,
+    selector: Selector,
 }
 
 impl Origin {
     pub fn new(layout: Arc<Layout>, spec: u32, values: &[ScalarValue]) -> Result<Self> {
-        Ok(Self { own: Selector::of_values(layout.spec(spec)?, values).of_columns(), layout })
+        Ok(Self { selector: Selector::of_values(layout.spec(spec)?, values).of_columns(), layout })
     }
 
-    /// The rows with the key columns that the partition fixes set to its values.
-    fn claimed(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+    /// Overwrites the identity-partitioned columns with this partition's values.
+    fn with_partition_values(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         let (schema, mut columns, rows) = batch.clone().into_parts();
         for (field, column) in schema.fields().iter().zip(&mut columns) {
-            if let Some(value) = self.own.cell(field.name()) {
+            if let Some(value) = self.selector.cell(field.name()) {
                 *column = cast(&value.to_array_of_size(rows)?, field.data_type())?;
             }
         }
         Ok(RecordBatch::try_new(schema, columns)?)
     }
 
-    /// The rows as they are to be written. Fails if one would leave its owner.
+    /// Prepares rows for their new partitions. Fails if a row still does not match this partition's
+    /// values, as can happen with a key such as `bucket`.
     pub fn rows(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let batch = self.claimed(batch)?;
-        if self.own.matches(&batch)?.has_false() {
+        let batch = self.with_partition_values(batch)?;
+        if self.selector.matches(&batch)?.has_false() {
             return Err(Error::InvalidState(
                 "a direct write left rows in it that its values do not cover; delete those first"
                     .into(),
@@ -51,19 +54,20 @@ impl Origin {
         Ok(batch)
     }
 
-    /// The rows that pass `filter` and belong to none of the partitions that have `taken` theirs.
+    /// A mask for the rows that match `filter` and have not moved yet. `taken` holds the values of
+    /// the new partitions that already have their rows.
     pub fn rest(self, taken: HashSet<Vec<ScalarValue>>, filter: Option<RowFilter>) -> impl RowMask {
-        Rest { origin: self, taken, filter }
+        UnmovedRows { origin: self, taken, filter }
     }
 }
 
-struct Rest {
+struct UnmovedRows {
     origin: Origin,
     taken: HashSet<Vec<ScalarValue>>,
     filter: Option<RowFilter>,
 }
 
-impl RowMask for Rest {
+impl RowMask for UnmovedRows {
     fn columns(&self) -> Vec<&str> {
         let tested = self.filter.iter().flat_map(RowMask::columns);
         self.origin.layout.newest.columns().chain(tested).collect()
@@ -74,7 +78,8 @@ impl RowMask for Rest {
     }
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray> {
-        let mut moved = groups(&self.origin.layout.newest, &self.origin.claimed(batch)?)?;
+        let mut moved =
+            groups(&self.origin.layout.newest, &self.origin.with_partition_values(batch)?)?;
         moved.retain(|(values, _)| self.taken.contains(values));
         let moved: HashSet<u64> = moved.into_iter().flat_map(|(_, rows)| rows).collect();
         let stays = (0..batch.num_rows() as u64).map(|row| Some(!moved.contains(&row))).collect();

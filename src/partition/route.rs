@@ -1,4 +1,6 @@
-//! Sending each row of a batch to its partition.
+//! Routes the rows of a batch to partitions.
+//!
+//! A batch is refused as a whole if any row lies outside the selector or the caller's grants.
 
 use std::collections::HashMap;
 
@@ -28,8 +30,8 @@ pub fn route(
     split(&layout.newest, &admit(layout, &layout.arrow_schema, selection, batch, limits)?)
 }
 
-/// Fits a batch to `schema`, which has the key columns of `layout` and any of its others, fills in
-/// the keys that the selection fixes, and checks that every row is selected.
+/// Conforms a batch to `schema`, fills in the key columns that the selection fixes, and checks that
+/// every row is selected. `schema` must include the key columns of `layout`.
 pub fn admit(
     layout: &Layout,
     schema: &SchemaRef,
@@ -101,12 +103,12 @@ pub fn groups(spec: &Spec, batch: &RecordBatch) -> Result<Vec<(Vec<ScalarValue>,
     let encoded = converter.convert_columns(&keys)?;
     let mut groups = HashMap::new();
     for (position, key) in encoded.iter().enumerate() {
-        let (_, members) = groups.entry(key).or_insert_with(|| (position, Vec::new()));
-        members.push(position as u64);
+        let (_, positions) = groups.entry(key).or_insert_with(|| (position, Vec::new()));
+        positions.push(position as u64);
     }
-    let group = |(first, members)| {
+    let group = |(first, positions)| {
         let values = keys.iter().map(|key| ScalarValue::try_from_array(key, first));
-        Ok((values.collect::<Result<_, _>>()?, members))
+        Ok((values.collect::<Result<_, _>>()?, positions))
     };
     groups.into_values().map(group).collect()
 }

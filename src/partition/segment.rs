@@ -1,14 +1,14 @@
-//! The spellings of one selector segment in an id.
+//! Parses and formats one selector segment of an id, such as `tenant=acme`.
 
 use crate::error::{Error, Result};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Segment<'a> {
-    /// `tenant=acme`, `tenant.acme`, `tenant..61636d65`, or `tenant..null` with no text.
+    /// `tenant=acme`, `tenant.acme` or, in hex, `tenant..61636d65`. `tenant..null` has no text.
     Value { key: &'a str, text: Option<String> },
-    /// `v2`
+    /// A spec version, such as `v2`.
     Spec(u32),
-    /// Anything else, which can only be part of a stored id.
+    /// Anything else. It can only be part of a stored id; see `tree::is_stored_id`.
     Stored(&'a str),
 }
 
@@ -36,8 +36,8 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// The segment for a value, in the characters that every client allows in a name.
-pub fn spell(key: &str, text: Option<&str>) -> String {
+/// Formats a key and value using only characters that every client allows in a table name.
+pub fn format_segment(key: &str, text: Option<&str>) -> String {
     let allowed = |ch: char| ch.is_ascii_alphanumeric() || "_.-".contains(ch);
     match text {
         None => format!("{key}..null"),
@@ -64,9 +64,9 @@ mod tests {
             let length = rng.random_range(0..5);
             let text: String = (0..length).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
             let text = rng.random_bool(0.99).then_some(text);
-            let spelt = spell("k", text.as_deref());
-            assert!(spelt.chars().all(|ch| ch.is_ascii_alphanumeric() || "_.-".contains(ch)));
-            assert_eq!(Segment::parse(&spelt), Ok(Segment::Value { key: "k", text }));
+            let segment = format_segment("k", text.as_deref());
+            assert!(segment.chars().all(|ch| ch.is_ascii_alphanumeric() || "_.-".contains(ch)));
+            assert_eq!(Segment::parse(&segment), Ok(Segment::Value { key: "k", text }));
         }
     }
 

@@ -1,4 +1,6 @@
-//! A selector joined with the caller's grants: the rows that one request may touch.
+//! A selection: the request's selector intersected with the caller's grants.
+//!
+//! A request reads and writes only rows of its selection.
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::or;
@@ -21,9 +23,9 @@ use crate::manifest::Snapshot;
 #[derive(Debug, Clone)]
 pub struct Selection {
     asked: Selector,
-    /// The grants that reach some of what was asked. There is at least one.
+    /// The grants that overlap the request's selector. There is at least one.
     grants: Vec<(Selector, Role)>,
-    /// What was asked within each grant. A selected row matches any of these.
+    /// The request's selector intersected with each grant. A selected row matches any of these.
     selected: RowFilter,
 }
 
@@ -35,7 +37,7 @@ pub struct RowFilter(Vec<Selector>);
 pub type FilterText = Vec<(Option<u32>, SelectorText)>;
 
 impl Selection {
-    /// `None` if no grant reaches anything that was asked.
+    /// Returns `None` if no grant overlaps the selector.
     pub fn new(asked: Selector, mut grants: Vec<(Selector, Role)>) -> Option<Self> {
         let mut selected: Vec<Selector> = Vec::new();
         grants.retain(|(granted, _)| {
@@ -52,13 +54,13 @@ impl Selection {
         (!grants.is_empty()).then_some(Self { asked, grants, selected })
     }
 
-    /// Every row that a selector matches, for work that the server does on its own account.
+    /// Every row that a selector matches, regardless of grants. Only for background work.
     pub fn unrestricted(asked: Selector) -> Self {
         let selected = RowFilter(vec![asked.clone()]);
         Self { asked, grants: vec![(Selector::default(), Role::Admin)], selected }
     }
 
-    /// The rows of a stored filter, for such work.
+    /// The rows of a stored filter, regardless of grants. Only for background work.
     pub fn from_text(layout: &Layout, text: &FilterText, limits: &Limits) -> Result<Self> {
         let selector = |(spec, values): &(Option<u32>, SelectorText)| {
             let mut selector = Selector::parse(layout, &[], values, limits)?;
@@ -69,7 +71,7 @@ impl Selection {
         Ok(Self { selected, ..Self::unrestricted(Selector::default()) })
     }
 
-    /// The rows of the grants that reach what was asked.
+    /// All rows of the overlapping grants, including those outside the request's selector.
     pub fn granted(&self) -> RowFilter {
         RowFilter(self.grants.iter().map(|(granted, _)| granted.clone()).collect())
     }
@@ -87,13 +89,13 @@ impl Selection {
         self
     }
 
-    /// Everything in those grants.
+    /// The selection of [`Selection::granted`]: the same grants, without the request's selector.
     #[must_use]
     pub fn widened(&self) -> Self {
         Self { asked: Selector::default(), grants: self.grants.clone(), selected: self.granted() }
     }
 
-    /// The rows that one partition can hold, for such work.
+    /// Every row that one partition can hold, regardless of grants. Only for background work.
     pub fn of(partition: &Partition) -> Self {
         Self::unrestricted(Selector::of_values(partition.spec, &partition.values))
     }
@@ -119,9 +121,11 @@ impl Selection {
         values.all(|value| value.as_ref() == Some(&first)).then_some(first)
     }
 
-    /// The values of the one partition of `spec` that is selected, or the fields left open.
+    /// The values of the single selected partition of `spec`. If several may be selected, the error
+    /// lists the fields that have no fixed value.
     pub fn only_partition<'a>(&self, spec: &'a Spec) -> Result<Vec<ScalarValue>, Vec<&'a str>> {
-        let (mut values, mut open) = (Vec::new(), Vec::new());
+        let mut values = Vec::new();
+        let mut open = Vec::new();
         for field in &spec.fields {
             match self.value_of(&field.key) {
                 Some(value) => values.push(value),
@@ -146,7 +150,10 @@ impl Selection {
                 spec.fields.iter().map(|it| self.value_of(&it.key).or(by_filter.next().flatten()));
             let mut found = tree::find(snapshot, spec, &fixed.collect::<Vec<_>>())?;
             found.retain(|partition| {
-                self.selected.0.iter().any(|selector| selector.within(partition).is_some())
+                self.selected
+                    .0
+                    .iter()
+                    .any(|selector| selector.residual(partition.spec, &partition.values).is_some())
             });
             if let Some(filter) = filter {
                 prune::retain(layout, spec, &mut found, filter);
@@ -156,8 +163,7 @@ impl Selection {
         Ok(all)
     }
 
-    /// Those of [`Selection::partitions`] that may be named to the caller. In a partition that is
-    /// wider than the grant, a value that the grant does not fix may be another tenant's.
+    /// Those of [`Selection::partitions`] whose values may be shown to the caller.
     pub fn visible_partitions<'a>(
         &self,
         layout: &'a Layout,
@@ -169,6 +175,8 @@ impl Selection {
         Ok(found)
     }
 
+    /// Whether a partition's values may be shown to the caller. If the partition is wider than the
+    /// grant, a value that the grant does not fix may come from another tenant's rows.
     pub fn may_name(&self, spec: &Spec, values: &[ScalarValue]) -> bool {
         let fixes_all = |(granted, _): &(Selector, Role)| {
             let mut fields = spec.fields.iter().zip(values);
@@ -177,10 +185,14 @@ impl Selection {
         self.role_in(spec, values).is_some() || self.grants.iter().any(fixes_all)
     }
 
-    /// What rows of a partition must pass, or `None` if all of them are selected.
+    /// The row filter that reads of a partition need, or `None` if all its rows are selected.
     pub fn filter_in(&self, partition: &Partition) -> Option<RowFilter> {
-        let rest: Vec<_> =
-            self.selected.0.iter().filter_map(|selector| selector.within(partition)).collect();
+        let rest: Vec<_> = self
+            .selected
+            .0
+            .iter()
+            .filter_map(|selector| selector.residual(partition.spec, &partition.values))
+            .collect();
         (!rest.iter().any(Selector::is_empty)).then_some(RowFilter(rest))
     }
 
@@ -197,6 +209,7 @@ impl Selection {
         self.selected.0.iter().any(|selector| partition.implies(selector))
     }
 
+    /// The selected rows, as a filter.
     pub fn rows(&self) -> &RowFilter {
         &self.selected
     }
@@ -207,13 +220,13 @@ impl RowFilter {
         self.0.iter().map(|selector| Ok((selector.spec, selector.to_text(layout)?))).collect()
     }
 
-    /// Without the tests of columns that were dropped.
+    /// Removes the conditions on columns that were dropped.
     #[must_use]
     pub fn of_columns(self) -> Self {
         Self(self.0.into_iter().map(Selector::of_columns).collect())
     }
 
-    /// The most bytes of text or binary that its values could put into one row.
+    /// The maximum number of string or binary bytes that filling in key columns adds to one row.
     pub(super) fn text_bytes(&self) -> usize {
         self.0.iter().map(Selector::text_bytes).max().unwrap_or(0)
     }

@@ -1,4 +1,4 @@
-//! A selector: the rows whose keys have given values, perhaps in one spec version only.
+//! A selector: equality conditions on partition keys, optionally limited to one spec version.
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::and;
@@ -11,17 +11,16 @@ use super::layout::Layout;
 use super::segment::Segment;
 use super::spec::Spec;
 use super::transform::Transform;
-use super::tree::Partition;
 use super::value;
 use crate::error::{Error, Result};
 use crate::id::SelectorText;
 use crate::limits::Limits;
 
-/// Its tests never contradict each other. Null is a value like any other.
+/// The conditions never contradict each other. A condition can require a key to be null.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Selector {
     pub spec: Option<u32>,
-    tests: Vec<(Key, ScalarValue)>,
+    conditions: Vec<(Key, ScalarValue)>,
 }
 
 impl Selector {
@@ -36,7 +35,7 @@ impl Selector {
         for segment in segments {
             match Segment::parse(segment)? {
                 Segment::Value { key, text } => {
-                    selector.fix(layout, key, text.as_deref(), limits)?;
+                    selector.add_parsed(layout, key, text.as_deref(), limits)?;
                 }
                 Segment::Spec(id) if selector.spec.is_none_or(|named| named == id) => {
                     selector.spec = Some(layout.spec(id)?.id);
@@ -53,12 +52,12 @@ impl Selector {
             }
         }
         for (key, text) in &body.0 {
-            selector.fix(layout, key, text.as_deref(), limits)?;
+            selector.add_parsed(layout, key, text.as_deref(), limits)?;
         }
         Ok(selector)
     }
 
-    fn fix(
+    fn add_parsed(
         &mut self,
         layout: &Layout,
         name: &str,
@@ -79,7 +78,7 @@ impl Selector {
                 count - 1
             )));
         }
-        if !self.narrow(&key, &value) {
+        if !self.try_add(&key, &value) {
             return Err(Error::invalid(format!(
                 "the selector's value for {name:?} conflicts with another of its values; give each key once ({})",
                 layout.valid_keys()
@@ -91,36 +90,38 @@ impl Selector {
     /// The selector for the first levels of a spec, or for one partition if all are given.
     pub(super) fn of_values(spec: &Spec, values: &[ScalarValue]) -> Self {
         let keys = spec.fields.iter().map(|field| field.key.clone());
-        Self { spec: Some(spec.id), tests: keys.zip(values.iter().cloned()).collect() }
+        Self { spec: Some(spec.id), conditions: keys.zip(values.iter().cloned()).collect() }
     }
 
-    /// Adds a test, unless it contradicts the others.
-    fn narrow(&mut self, key: &Key, value: &ScalarValue) -> bool {
+    /// Adds a condition. Returns false if it contradicts the others; the selector must then be
+    /// discarded.
+    fn try_add(&mut self, key: &Key, value: &ScalarValue) -> bool {
         if let Some(known) = self.value_of(key) {
             return known == *value;
         }
-        self.tests.push((key.clone(), value.clone()));
-        self.tests.iter().all(|(key, value)| self.derived(key).is_none_or(|it| it == *value))
+        self.conditions.push((key.clone(), value.clone()));
+        self.conditions.iter().all(|(key, value)| self.derived(key).is_none_or(|it| it == *value))
     }
 
-    /// The value of a key that follows from the values of plain columns, tested apart from it.
+    /// Computes a key from the conditions on its source columns, as `user_id=7` settles
+    /// `bucket(user_id)`. A condition on the key itself is ignored.
     fn derived(&self, key: &Key) -> Option<ScalarValue> {
         key.value_where(|column| {
             let fixes =
-                |(other, _): &&(Key, _)| other.plain_column() == Some(column) && other != key;
-            self.tests.iter().find(fixes).map(|(_, value)| value)
+                |(other, _): &&(Key, _)| other.identity_column() == Some(column) && other != key;
+            self.conditions.iter().find(fixes).map(|(_, value)| value)
         })
     }
 
-    /// The value that a column has in every selected row, if a test says so.
+    /// The value that a condition gives a column, if there is one.
     pub(super) fn cell(&self, column: &str) -> Option<&ScalarValue> {
-        let found = self.tests.iter().find(|(key, _)| key.plain_column() == Some(column));
+        let found = self.conditions.iter().find(|(key, _)| key.identity_column() == Some(column));
         found.map(|(_, value)| value)
     }
 
-    /// Only the tests whose columns are all still there.
+    /// Removes the conditions on columns that were dropped.
     pub(super) fn of_columns(mut self) -> Self {
-        self.tests.retain(|(key, _)| key.columns().count() == key.sources.len());
+        self.conditions.retain(|(key, _)| key.columns().count() == key.sources.len());
         self
     }
 
@@ -131,18 +132,18 @@ impl Selector {
         }
         let mut both = self.clone();
         both.spec = self.spec.or(other.spec);
-        other.tests.iter().all(|(key, value)| both.narrow(key, value)).then_some(both)
+        other.conditions.iter().all(|(key, value)| both.try_add(key, value)).then_some(both)
     }
 
     /// Whether the selector takes every row.
     pub fn is_empty(&self) -> bool {
-        self.tests.is_empty()
+        self.conditions.is_empty()
     }
 
     /// The value that a key has in every selected row, if the selector settles it.
     pub(super) fn value_of(&self, key: &Key) -> Option<ScalarValue> {
-        let tested = self.tests.iter().find(|(known, _)| known == key);
-        tested.map(|(_, value)| value.clone()).or_else(|| self.derived(key))
+        let found = self.conditions.iter().find(|(known, _)| known == key);
+        found.map(|(_, value)| value.clone()).or_else(|| self.derived(key))
     }
 
     /// The value of each of a spec's fields, where the selector settles it.
@@ -150,7 +151,7 @@ impl Selector {
         spec.fields.iter().map(|field| self.value_of(&field.key)).collect()
     }
 
-    /// The levels of a spec that the selector leaves open.
+    /// The positions of the spec's fields for which the selector fixes no value.
     pub fn open_levels(&self, spec: &Spec) -> Vec<usize> {
         let values = self.values(spec).into_iter().enumerate();
         values.filter_map(|(level, value)| value.is_none().then_some(level)).collect()
@@ -158,49 +159,51 @@ impl Selector {
 
     /// Whether every row of `self` is in `wider`.
     pub(super) fn implies(&self, wider: &Self) -> bool {
-        wider.tests.iter().all(|(key, value)| self.value_of(key).as_ref() == Some(value))
+        wider.conditions.iter().all(|(key, value)| self.value_of(key).as_ref() == Some(value))
     }
 
-    /// The tests that rows of a partition must still pass, or `None` if none of them can.
-    pub(super) fn within(&self, partition: &Partition) -> Option<Self> {
-        let own = Self::of_values(partition.spec, &partition.values);
+    /// The conditions that a partition's values do not settle, and so must be checked row by row.
+    /// Returns `None` if no row of the partition can match.
+    pub(super) fn residual(&self, spec: &Spec, values: &[ScalarValue]) -> Option<Self> {
+        let own = Self::of_values(spec, values);
         own.and(self)?;
-        let open = self.tests.iter().filter(|(key, _)| own.value_of(key).is_none());
-        Some(Self { spec: None, tests: open.cloned().collect() })
+        let open = self.conditions.iter().filter(|(key, _)| own.value_of(key).is_none());
+        Some(Self { spec: None, conditions: open.cloned().collect() })
     }
 
-    /// What [`Selector::parse`] reads back as these tests.
+    /// The text that [`Selector::parse`] reads back as these conditions.
     pub(super) fn to_text(&self, layout: &Layout) -> Result<SelectorText> {
         let pair = |(key, value): &(Key, ScalarValue)| {
             let field = layout.fields().find(|field| field.key == *key).map(|field| &*field.name);
-            let name =
-                field.or(key.plain_column()).ok_or_else(|| Error::internal("a key has no name"))?;
+            let name = field
+                .or(key.identity_column())
+                .ok_or_else(|| Error::internal("a key has no name"))?;
             Ok((name.to_owned(), value::text(value)?))
         };
-        self.tests.iter().map(pair).collect::<Result<_>>().map(SelectorText)
+        self.conditions.iter().map(pair).collect::<Result<_>>().map(SelectorText)
     }
 
     pub(super) fn text_bytes(&self) -> usize {
-        self.tests.iter().map(|(_, value)| value.size() - size_of::<ScalarValue>()).sum()
+        self.conditions.iter().map(|(_, value)| value.size() - size_of::<ScalarValue>()).sum()
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
-        self.tests.iter().flat_map(|(key, _)| key.columns())
+        self.conditions.iter().flat_map(|(key, _)| key.columns())
     }
 
-    /// The tests of plain columns as an expression, which a scan can use to skip rows.
+    /// The conditions on identity keys as an expression, for pushdown into a scan.
     pub(super) fn to_expr(&self) -> Option<Expr> {
-        let test = |(key, value): &(Key, ScalarValue)| {
-            let column = ident(key.plain_column()?);
+        let condition = |(key, value): &(Key, ScalarValue)| {
+            let column = ident(key.identity_column()?);
             let value = value.cast_to(&key.sources.first()?.data_type).ok()?;
             Some(if value.is_null() { column.is_null() } else { column.eq(lit(value)) })
         };
-        self.tests.iter().filter_map(test).reduce(Expr::and)
+        self.conditions.iter().filter_map(condition).reduce(Expr::and)
     }
 
     pub(super) fn matches(&self, batch: &RecordBatch) -> Result<BooleanArray> {
         let every_row = BooleanArray::from(vec![true; batch.num_rows()]);
-        self.tests.iter().try_fold(every_row, |so_far, (key, value)| {
+        self.conditions.iter().try_fold(every_row, |so_far, (key, value)| {
             Ok(and(&so_far, &not_distinct(&key.evaluate(batch)?, &value.to_scalar()?)?)?)
         })
     }

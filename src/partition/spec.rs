@@ -1,4 +1,4 @@
-//! One version of a partition spec, checked against the namespace's schema.
+//! One version of a partition spec, bound to the namespace's schema.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use lance_core::datatypes::Schema;
 use lance_namespace::models::{JsonArrowDataType, PartitionField, PartitionSpec};
 use lance_namespace::schema::{arrow_schema_to_json, convert_json_arrow_type};
 
-use super::expression::Formula;
+use super::expression::PartitionExpr;
 use super::key::{Key, Source};
 use super::transform::Transform;
 use crate::error::{Error, Result};
@@ -39,7 +39,8 @@ impl Field {
         Ok(Self { name: name.to_owned(), column: format!("partition_field_{name}"), key })
     }
 
-    /// A stored field may have outlived a column, or the type that it had.
+    /// Parses a field leniently: in a stored spec, a source column may since have been dropped or
+    /// widened. New fields must also pass [`Field::require_current`].
     fn from_json(json: &PartitionField, schema: &Schema) -> Result<Self> {
         let refuse =
             |fault: &str| Error::invalid(format!("partition field {:?} {fault}", json.field_id));
@@ -67,25 +68,26 @@ impl Field {
             );
         }
         let mut key = Key::new(sources, transform)?;
-        let natural = json_type(&key.result_type)?.r#type;
+        let inferred = json_type(&key.result_type)?.r#type;
         match read.filter(DataType::is_integer) {
             Some(integer) if key.result_type.is_integer() => key.result_type = integer,
-            _ if declared.r#type == natural => {}
-            _ => return Err(refuse(&format!("needs the result_type {natural}"))),
+            _ if declared.r#type == inferred => {}
+            _ => return Err(refuse(&format!("needs the result_type {inferred}"))),
         }
         Self::new(&json.field_id, key)
     }
 
-    /// Refuses what only a stored field may have: a missing column, or a type other than its own.
+    /// Fails if a source column is missing, or if the result type is not the one that the transform
+    /// gives today.
     pub(super) fn require_current(&self) -> Result<()> {
         let refuse =
             |fault: &str| Error::invalid(format!("partition field {:?} {fault}", self.name));
         if self.key.columns().count() < self.key.sources.len() {
             return Err(refuse("needs source_ids with the lance:field_id of top-level columns"));
         }
-        let natural = Key::new(self.key.sources.to_vec(), self.key.transform.clone())?.result_type;
-        if natural != self.key.result_type && self.key.transform.to_json().is_some() {
-            return Err(refuse(&format!("needs the result_type {}", json_type(&natural)?.r#type)));
+        let inferred = Key::new(self.key.sources.to_vec(), self.key.transform.clone())?.result_type;
+        if inferred != self.key.result_type && self.key.transform.to_json().is_some() {
+            return Err(refuse(&format!("needs the result_type {}", json_type(&inferred)?.r#type)));
         }
         Ok(())
     }
@@ -97,7 +99,7 @@ impl Field {
             source_ids: sources.iter().map(|source| source.id).collect(),
             transform: transform.to_json().map(Box::new),
             expression: match transform {
-                Transform::Expression(formula) => Some(formula.text.clone()),
+                Transform::Expression(expr) => Some(expr.text.clone()),
                 _ => None,
             },
             result_type: Box::new(json_type(result_type)?),
@@ -107,22 +109,24 @@ impl Field {
 
 pub(super) fn expression(text: &str, sources: &[Source]) -> Result<Transform> {
     let inputs: Vec<_> = sources.iter().map(|source| &source.data_type).collect();
-    Ok(Transform::Expression(Arc::new(Formula::new(text, &inputs)?)))
+    Ok(Transform::Expression(Arc::new(PartitionExpr::new(text, &inputs)?)))
 }
 
 impl Spec {
     pub(super) fn new(id: u32, fields: Vec<Field>, schema: &Schema) -> Result<Self> {
         for (position, field) in fields.iter().enumerate() {
-            let repeats = |other: &Field| other.name == field.name || other.key.is_like(&field.key);
+            let repeats =
+                |other: &Field| other.name == field.name || other.key.is_equivalent(&field.key);
             if fields.iter().take(position).any(repeats) {
                 return Err(Error::invalid(format!(
                     "partition field {:?} repeats an earlier one; leave it out",
                     field.name
                 )));
             }
-            // A selector's key may be either, so the two must mean the same.
+            // A selector can name a field or a column, so a field and a column of the same name
+            // must have the same values.
             let column = schema.fields.iter().find(|column| column.name == field.name);
-            if column.is_some_and(|column| !Key::of_column(column).is_like(&field.key)) {
+            if column.is_some_and(|column| !Key::of_column(column).is_equivalent(&field.key)) {
                 return Err(Error::invalid(format!(
                     "partition field {:?} has the name of a column and other values; choose another name",
                     field.name
@@ -148,8 +152,8 @@ impl Spec {
         Self::new(id, fields.collect::<Result<_>>()?, schema)
     }
 
-    /// This spec over another schema, in which `id_of` gives each source's field id.
-    pub(super) fn rebound(&self, schema: &Schema, id_of: impl Fn(&Source) -> i32) -> Result<Self> {
+    /// Binds this spec to another schema, in which `id_of` gives each source column's field id.
+    pub(super) fn rebind(&self, schema: &Schema, id_of: impl Fn(&Source) -> i32) -> Result<Self> {
         let moved = |field: &Field| {
             let source_ids = field.key.sources.iter().map(&id_of).collect();
             Ok(PartitionField { source_ids, ..field.to_json()? })

@@ -11,13 +11,13 @@ use crate::error::{Error, Result};
 /// The key of the schema's metadata that says how embeddings are compared.
 pub const METRIC: &str = "lance-context:distance_metric";
 pub(super) const TEMPLATE: &str = "template";
-const LARGEST_DIMENSION: i32 = 16_384;
+const MAX_DIMENSION: i32 = 16_384;
 /// Below these sizes a scan is about as fast as an index, and exact.
-const ROWS_FOR_TEXT_INDEX: usize = 1_000;
-const ROWS_FOR_VECTOR_INDEX: usize = 20_000;
-const ROWS_PER_LIST: usize = 1024;
+const MIN_ROWS_FOR_SCALAR_INDEX: usize = 1_000;
+const MIN_ROWS_FOR_VECTOR_INDEX: usize = 20_000;
+const ROWS_PER_IVF_PARTITION: usize = 1024;
 
-/// Takes the template's properties out, and gives its schema if they name it.
+/// Removes the template's properties, and returns its schema if `template` is set.
 pub(super) fn take(properties: &mut HashMap<String, String>) -> Result<Option<Schema>> {
     match properties.remove(TEMPLATE).as_deref() {
         None => return Ok(None),
@@ -27,12 +27,9 @@ pub(super) fn take(properties: &mut HashMap<String, String>) -> Result<Option<Sc
         }
     }
     let dimension = properties.remove("embedding_dim").and_then(|text| text.trim().parse().ok());
-    let dimension =
-        dimension.filter(|it| (1..=LARGEST_DIMENSION).contains(it)).ok_or_else(|| {
-            Error::invalid(format!(
-                "the template needs embedding_dim, from 1 to {LARGEST_DIMENSION}"
-            ))
-        })?;
+    let dimension = dimension.filter(|it| (1..=MAX_DIMENSION).contains(it)).ok_or_else(|| {
+        Error::invalid(format!("the template needs embedding_dim, from 1 to {MAX_DIMENSION}"))
+    })?;
     let metric = properties.remove("distance_metric").unwrap_or_else(|| "l2".into());
     if !["l2", "cosine", "dot"].contains(&metric.as_str()) {
         return Err(Error::invalid(format!(
@@ -82,7 +79,8 @@ fn columns(dimension: i32) -> Vec<Field> {
     ]
 }
 
-/// The indexes that upkeep gives the partitions of a schema, if it is the template's.
+/// The indexes that maintenance builds on each partition. A schema that is not the template's gets
+/// none.
 pub(super) fn indexes(schema: &lance_core::datatypes::Schema) -> Vec<NewIndex> {
     let Some(metric) = schema.metadata.get(METRIC) else {
         return Vec::new();
@@ -96,13 +94,13 @@ pub(super) fn indexes(schema: &lance_core::datatypes::Schema) -> Vec<NewIndex> {
     };
     let vector = Map::from_iter([
         ("distance_type".into(), Value::from(metric.as_str())),
-        ("target_partition_size".into(), ROWS_PER_LIST.into()),
+        ("target_partition_size".into(), ROWS_PER_IVF_PARTITION.into()),
     ]);
     let mut indexes = vec![
-        index("id", "BTREE", ROWS_FOR_TEXT_INDEX, Map::new()),
-        index("external_id", "BTREE", ROWS_FOR_TEXT_INDEX, Map::new()),
-        index("text_payload", "FTS", ROWS_FOR_TEXT_INDEX, Map::new()),
-        index("embedding", "IVF_SQ", ROWS_FOR_VECTOR_INDEX, vector),
+        index("id", "BTREE", MIN_ROWS_FOR_SCALAR_INDEX, Map::new()),
+        index("external_id", "BTREE", MIN_ROWS_FOR_SCALAR_INDEX, Map::new()),
+        index("text_payload", "FTS", MIN_ROWS_FOR_SCALAR_INDEX, Map::new()),
+        index("embedding", "IVF_SQ", MIN_ROWS_FOR_VECTOR_INDEX, vector),
     ];
     indexes.retain(|index| schema.field(&index.column).is_some());
     indexes

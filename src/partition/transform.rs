@@ -1,4 +1,5 @@
-//! Transforms, which turn columns into partition values.
+//! Partition transforms, such as `bucket` and `day`, which turn column values into partition
+//! values.
 
 use std::sync::Arc;
 
@@ -7,14 +8,14 @@ use arrow::compute::{DatePart, cast, date_part};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int32Type};
 use lance_namespace::models::PartitionTransform;
 
-use super::expression::Formula;
+use super::expression::PartitionExpr;
 use super::hash;
 use crate::error::{Error, Result};
 
 pub(super) const NAMES: [&str; 8] =
     ["identity", "year", "month", "day", "hour", "bucket", "multi_bucket", "truncate"];
 
-/// The numbers that transforms take are at least 1.
+/// Bucket counts and truncation widths are at least 1.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Transform {
     Identity,
@@ -25,7 +26,7 @@ pub enum Transform {
     Bucket(i32),
     MultiBucket(i32),
     Truncate(i32),
-    Expression(Arc<Formula>),
+    Expression(Arc<PartitionExpr>),
 }
 
 impl Transform {
@@ -82,27 +83,28 @@ impl Transform {
     pub(super) fn result_type(&self, inputs: &[&DataType]) -> Option<DataType> {
         use DataType::{Date32, Date64, Decimal128, Float32, Float64, LargeUtf8, Timestamp, Utf8};
         match (self, inputs) {
-            (Self::Identity, [input]) => can_be_a_value(input).then(|| (*input).clone()),
+            (Self::Identity, [input]) => is_partition_type(input).then(|| (*input).clone()),
             (Self::Year | Self::Month | Self::Day, [Date32 | Date64 | Timestamp(..)])
             | (Self::Hour, [Timestamp(..)]) => Some(DataType::Int32),
             (Self::Bucket(_), [_]) | (Self::MultiBucket(_), [_, ..]) => {
-                inputs.iter().all(|input| hash::takes(input)).then_some(DataType::Int32)
+                inputs.iter().all(|input| hash::supports(input)).then_some(DataType::Int32)
             }
             (Self::Truncate(_), [input]) => (input.is_integer()
                 || matches!(input, Utf8 | LargeUtf8 | Float32 | Float64 | Decimal128(_, 0..=28)))
             .then(|| (*input).clone()),
-            (Self::Expression(formula), [_, ..]) => {
-                can_be_a_value(&formula.result_type).then(|| formula.result_type.clone())
+            (Self::Expression(expr), [_, ..]) => {
+                is_partition_type(&expr.result_type).then(|| expr.result_type.clone())
             }
             _ => None,
         }
     }
 
-    /// The columns are not dictionary-encoded. The result may be wider than the field's type.
+    /// Applies the transform to columns that are not dictionary-encoded. The result's type may be
+    /// wider than the field's.
     pub(super) fn apply(&self, columns: &[ArrayRef]) -> Result<ArrayRef> {
         let column = columns.first().ok_or_else(|| Error::internal("a transform of no column"))?;
         match self {
-            Self::Expression(formula) => formula.evaluate(columns),
+            Self::Expression(expr) => expr.evaluate(columns),
             Self::Bucket(count) | Self::MultiBucket(count) => {
                 let bucket =
                     |hash: i32| i32::try_from(i64::from(hash).abs() % i64::from(*count)).ok();
@@ -119,15 +121,15 @@ impl Transform {
     }
 }
 
-/// Whether a selector can spell the values of a type.
-fn can_be_a_value(data_type: &DataType) -> bool {
+/// Whether a type's values can be written in a selector.
+fn is_partition_type(data_type: &DataType) -> bool {
     use DataType::{Boolean, Decimal128, Float32, Float64, Time32, Time64};
-    (hash::takes(data_type) && !data_type.is_null())
+    (hash::supports(data_type) && !data_type.is_null())
         || matches!(data_type, Boolean | Decimal128(..) | Float32 | Float64 | Time32(_) | Time64(_))
 }
 
 /// The type of a column's values, whether or not it is dictionary-encoded.
-pub(super) fn plain_type(data_type: &DataType) -> &DataType {
+pub(super) fn value_type(data_type: &DataType) -> &DataType {
     match data_type {
         DataType::Dictionary(_, values) => values,
         other => other,

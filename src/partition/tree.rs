@@ -1,12 +1,14 @@
-//! The rows of a partitioned manifest: `v1`, a namespace for each value of each field, `dataset`.
+//! How partitions are stored as rows of the manifest.
 //!
-//! Every row carries the values of its ancestors, and no two siblings have the same values.
+//! The rows form a tree: a namespace for the spec, one level of namespaces for each partition
+//! field, and a table named `dataset` as the leaf, as in `v1$<random>$<random>$dataset`. Every row
+//! carries the partition values of its ancestors, and no two siblings have the same values.
 
 use datafusion::scalar::ScalarValue;
 use rand::Rng;
 
 use super::layout::Layout;
-use super::segment::{Segment, spell};
+use super::segment::{Segment, format_segment};
 use super::selector::Selector;
 use super::spec::Spec;
 use super::value;
@@ -35,7 +37,7 @@ impl Partition<'_> {
     pub fn segment(&self, level: usize) -> Result<String> {
         let pair = self.spec.fields.get(level).zip(self.values.get(level));
         let (field, value) = pair.ok_or_else(|| Error::internal("a level beyond the spec"))?;
-        Ok(spell(&field.name, value::text(value)?.as_deref()))
+        Ok(format_segment(&field.name, value::text(value)?.as_deref()))
     }
 }
 
@@ -97,8 +99,9 @@ pub fn get<'a>(
     Ok(find(snapshot, spec, &fixed)?.pop().map(|partition| partition.entry))
 }
 
-/// The rows that a new partition needs, its own last and without a location. Levels that exist
-/// are reused, and the others take their names from `proposed`, an id from an earlier call.
+/// The manifest rows to add for a new partition. The leaf comes last, and has no location yet.
+/// Existing levels are reused. New levels take their names from `proposed`, the leaf id of an
+/// earlier call, or else get random names.
 pub fn plan(
     snapshot: &Snapshot,
     spec: &Spec,
@@ -110,7 +113,8 @@ pub fn plan(
         columns.fold(row, |row, (field, value)| row.with_column(&field.column, value.clone()))
     };
     let mut names = proposed.into_iter().flat_map(|id| id.split(DELIMITER).skip(1));
-    let (mut rows, mut id) = (Vec::new(), spec.namespace());
+    let mut rows = Vec::new();
+    let mut id = spec.namespace();
     for values in (1..=values.len()).filter_map(|depth| values.get(..depth)) {
         let name = names.next().map_or_else(random_name, str::to_owned);
         if let Some(row) = child(snapshot, &id, spec, values) {
@@ -124,7 +128,8 @@ pub fn plan(
     rows
 }
 
-/// Adds a partition that does not exist, with the names that `proposed` has and at its location.
+/// Adds a new partition to the manifest. `proposed` is the leaf from [`plan`], with its location
+/// set.
 pub fn insert(
     edit: &mut Edit,
     spec: &Spec,
@@ -139,7 +144,8 @@ pub fn insert(
     Ok(leaf)
 }
 
-/// Removes the levels above a removed row that now hold nothing, for they would keep its values.
+/// Removes the ancestors of a removed row that are now empty, since they would keep a deleted
+/// tenant's values in the manifest.
 pub fn prune(edit: &mut Edit, removed: &str) {
     let mut id = removed;
     while let Some((parent, _)) = id.rsplit_once(DELIMITER)

@@ -1,4 +1,4 @@
-//! Partition values and their text, which is how selectors carry them.
+//! Converts partition values to and from the text that selectors use. The conversion never rounds.
 
 use arrow::array::{Array, StringArray};
 use arrow::compute::cast_with_options;
@@ -42,11 +42,12 @@ pub fn text(value: &ScalarValue) -> Result<Option<String>> {
     Ok(array.is_valid(0).then(|| array_value_to_string(&array, 0)).transpose()?)
 }
 
-/// The text of a new partition's value, which must be one that a selector can name.
+/// The text of a new partition's value. Fails unless it parses back to the same value, since no
+/// selector could then name the partition.
 pub fn exact_text(value: &ScalarValue) -> Result<String> {
     let text = text(value)
         .ok()
-        .filter(|text| parse("", text.as_deref(), &value.data_type()).as_ref() == Ok(value));
+        .filter(|text| parse("", text.as_deref(), &value.data_type()).is_ok_and(|it| it == *value));
     text.map(Option::unwrap_or_default).ok_or_else(|| {
         Error::invalid(format!(
             "a row's key, {value}, is out of range for {}; check its unit",
@@ -70,7 +71,7 @@ fn is_too_precise(text: &str, data_type: &DataType) -> bool {
     fraction.chars().take_while(char::is_ascii_digit).skip(kept).any(|digit| digit != '0')
 }
 
-/// Numbers and booleans as themselves, all else as its text.
+/// Converts integers and booleans to JSON values, and any other type to its selector text.
 pub fn to_json(value: &ScalarValue) -> Result<Value> {
     let Some(text) = text(value)? else {
         return Ok(Value::Null);

@@ -1,4 +1,8 @@
-//! The context routes as MCP tools. Each call is one request with its own key, and no session.
+//! The MCP server at `/mcp`, whose tools call the handlers of the context routes.
+//!
+//! It keeps no session: each tool call is one HTTP request, authenticated by its own key.
+
+mod tools;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,17 +23,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::extract::{Call, Caller, Fields, read_as};
+use super::caller::Caller;
+use super::extract::Call;
+use super::fields::{Fields, parse_strict};
 use super::routes::context;
 use crate::error::{Error, Result};
 use crate::id::{Id, segments_of};
 
-const TOOLS: &str = include_str!("../mcp_tools.json");
-const FILTERS: &str = "Tests that must all hold, by field or metadata key: a value, or an object with \
-    in, gt, gte, lt, lte or contains. Example: {\"session_id\": \"s1\", \"tags\": {\"contains\": \"billing\"}}.";
-
 #[derive(Clone)]
-struct Memory {
+struct McpServer {
     caller: Caller,
     /// From the URL's `namespace` parameter.
     namespace: Option<String>,
@@ -39,32 +41,35 @@ pub(super) async fn serve(caller: Caller, request: Request) -> Response {
     let mut parameters =
         form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
     let namespace = parameters.find(|(name, _)| name == "namespace").map(|(_, id)| id.into_owned());
-    // A key cannot be borrowed by a web page, and without keys `Caller` has checked the host.
+    // rmcp's host check guards against DNS rebinding, and is not needed: a web page has no key, and
+    // with `--no-auth` the `Caller` extractor has checked the host.
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .with_max_request_body_bytes(caller.app.limits.max_json_bytes);
-    caller.trail.note(|facts| facts.operation = "Mcp");
-    let memory = Memory { caller, namespace };
+    caller.audit.update(|info| info.operation = "Mcp");
+    let server = McpServer { caller, namespace };
     let service = StreamableHttpService::new(
-        move || Ok(memory.clone()),
+        move || Ok(server.clone()),
         Arc::new(NeverSessionManager::default()),
         config,
     );
     Box::pin(service.handle(request)).await.map(Body::new)
 }
 
-impl Memory {
+impl McpServer {
+    /// Builds a route's request from a tool's arguments. The namespace comes from the arguments, or
+    /// else from the URL, or else from the key if all its grants name the same one.
     fn call<T: DeserializeOwned>(
         &self,
         operation: &'static str,
         mut arguments: Fields,
     ) -> Result<Call<T>> {
-        let Caller { app, scope, trail, .. } = &self.caller;
-        trail.name(operation);
+        let Caller { app, scope, audit, .. } = &self.caller;
+        audit.set_operation(operation);
         let named: Option<String> =
-            read_as("namespace", arguments.remove("namespace").unwrap_or_default())?;
+            parse_strict("namespace", arguments.remove("namespace").unwrap_or_default())?;
         let mut granted: BTreeSet<_> =
             scope.key().grants.iter().map(|grant| &grant.namespace).collect();
         let segments = match (named.as_ref().or(self.namespace.as_ref()), granted.pop_first()) {
@@ -78,13 +83,18 @@ impl Memory {
         };
         let id = Id::new(
             segments,
-            read_as("selector", arguments.remove("selector").unwrap_or_default())?,
+            parse_strict("selector", arguments.remove("selector").unwrap_or_default())?,
             &app.limits,
         )?;
-        trail.note(|facts| facts.id = Some(id.clone()));
-        Ok(Call { caller: self.caller.clone(), id, body: read_as("the input", arguments.into())? })
+        audit.update(|info| info.id = Some(id.clone()));
+        Ok(Call {
+            caller: self.caller.clone(),
+            id,
+            body: parse_strict("the input", arguments.into())?,
+        })
     }
 
+    /// Runs a tool. Returns `None` if there is no tool of that name.
     async fn run(&self, tool: &str, mut arguments: Fields) -> Result<Option<Value>> {
         fn reply(Json(body): Json<impl Serialize>) -> Value {
             json!(body)
@@ -93,9 +103,10 @@ impl Memory {
             arguments.entry("include_embedding").or_insert(false.into());
         }
         let records = arguments.get("records").and_then(Value::as_array);
-        let replaces = records.is_some_and(|all| all.iter().any(|it| !it["external_id"].is_null()));
+        let has_external_ids =
+            records.is_some_and(|all| all.iter().any(|it| !it["external_id"].is_null()));
         let mut reply = match tool {
-            "remember" if replaces => {
+            "remember" if has_external_ids => {
                 reply(context::upsert(self.call("UpsertRecords", arguments)?).await?)
             }
             "remember" => reply(context::add(self.call("AddRecords", arguments)?).await?),
@@ -109,7 +120,8 @@ impl Memory {
     }
 }
 
-/// Most columns of a record are null, and a model pays for each word. Its own metadata stays whole.
+/// Removes null fields, which would waste a model's tokens. `metadata` is user data, and is left as
+/// it is.
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),
@@ -124,7 +136,7 @@ fn drop_nulls(value: &mut Value) {
     }
 }
 
-impl ServerHandler for Memory {
+impl ServerHandler for McpServer {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("pennon", env!("CARGO_PKG_VERSION")))
@@ -136,18 +148,9 @@ impl ServerHandler for Memory {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let damaged = |cause: serde_json::Error| ErrorData::internal_error(cause.to_string(), None);
-        let mut tools: Vec<Value> = serde_json::from_str(TOOLS).map_err(damaged)?;
-        for tool in &mut tools {
-            let properties = &mut tool["inputSchema"]["properties"];
-            properties["namespace"] =
-                json!({"type": "string", "description": "Only if an error asks for it."});
-            properties["selector"] = json!({"type": "object", "description": "Narrows the call to some partitions, such as {\"agent\": \"support\"}."});
-            if let Some(filters) = properties.get_mut("filters") {
-                filters["description"] = FILTERS.into();
-            }
-        }
-        Ok(ListToolsResult::with_all_items(serde_json::from_value(tools.into()).map_err(damaged)?))
+        let tools = serde_json::from_value(tools::definitions())
+            .map_err(|cause| ErrorData::internal_error(cause.to_string(), None))?;
+        Ok(ListToolsResult::with_all_items(tools))
     }
 
     async fn call_tool(
@@ -169,7 +172,7 @@ impl ServerHandler for Memory {
                     if status >= 500 {
                         tracing::error!(cause = %error, "a tool failed");
                     }
-                    self.caller.trail.note(|facts| facts.status = Some(status));
+                    self.caller.audit.update(|info| info.status = Some(status));
                     CallToolResult::error(vec![ContentBlock::text(error.public_message())])
                 }
             };

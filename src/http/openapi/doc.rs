@@ -1,4 +1,5 @@
-//! What the routes name in their documentation: the spec's models, and query parameters.
+//! Types that exist only for the OpenAPI document: stand-ins for the spec's models, and query
+//! parameters.
 
 #![expect(dead_code, reason = "these types are described and never built")]
 
@@ -139,9 +140,9 @@ pub struct Delimiter {
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Paging {
-    /// The `page_token` of the page before.
+    /// The `page_token` from the previous page.
     pub page_token: Option<String>,
-    /// The most items on a page, up to the default of 10,000.
+    /// The maximum number of items on a page. The default and upper limit is 10,000.
     #[param(minimum = 0)]
     pub limit: Option<i32>,
 }

@@ -1,7 +1,12 @@
-//! The OpenAPI document: what the routes declare, plus what all of them share.
+//! Builds the OpenAPI document from the routes' annotations, and adds what they all share:
+//! authentication, errors, ids and selectors.
+//!
+//! A test keeps `openapi/pennon.json` equal to it.
 
 pub mod doc;
 mod reflect;
+
+use std::sync::LazyLock;
 
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{
@@ -14,6 +19,8 @@ use utoipa::openapi::{
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use crate::id::SelectorText;
+
+pub(super) static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(document);
 
 pub fn document() -> OpenApi {
     let mut document = super::routes::all().into_openapi();

@@ -1,8 +1,8 @@
-//! JSON schemas of the upstream models, learned by watching them deserialize.
+//! Derives JSON schemas for the `lance_namespace` models from their `Deserialize` implementations.
 //!
-//! The models carry no schema of their own. Reading it off their `Deserialize` means that the
-//! document describes the very types that are served. Unlike `serde-reflection`, this copes with
-//! their fields of free-form JSON.
+//! The models have no schemas of their own. A fake deserializer records which fields and types each
+//! model asks for, so the document always matches the types that are served. `serde-reflection`
+//! works the same way, but cannot handle the models' fields of free-form JSON.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,8 @@ pub struct Reflection(BTreeMap<&'static str, Value>);
 impl Reflection {
     pub fn of<T: DeserializeOwned>() -> Self {
         let mut models = Self::default();
-        let probe = Probe { models: &mut models, found: &mut Found::default(), shallow: false };
+        let probe =
+            Probe { models: &mut models, found: &mut ProbeResult::default(), shallow: false };
         if let Err(cause) = T::deserialize(probe) {
             tracing::error!(%cause, "a model is missing from the OpenAPI document");
         }
@@ -44,16 +45,17 @@ impl Reflection {
 }
 
 #[derive(Default)]
-struct Found {
+struct ProbeResult {
     schema: Value,
     optional: bool,
 }
 
-/// Feeds a type the simplest value that it takes, and notes what it asked for.
+/// A deserializer that gives a type the simplest value it accepts, and records what it asked for.
 struct Probe<'a> {
     models: &'a mut Reflection,
-    found: &'a mut Found,
-    /// Inside a model that is already known, options and lists stay empty, which ends recursion.
+    found: &'a mut ProbeResult,
+    /// Set inside a model that is already recorded. Options and lists are then left empty, so that
+    /// recursive models terminate.
     shallow: bool,
 }
 
@@ -167,7 +169,7 @@ impl<'de> MapAccess<'de> for &mut Members<'_> {
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
         let name = self.left.split_off_first().copied().unwrap_or_default();
-        let mut found = Found::default();
+        let mut found = ProbeResult::default();
         let value = seed.deserialize(Probe {
             models: self.models,
             found: &mut found,

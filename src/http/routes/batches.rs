@@ -1,4 +1,6 @@
-//! Changes to several tables, all or nothing. Each takes the role that it takes alone.
+//! Routes that change several tables atomically.
+//!
+//! Each operation requires the same role as its own route does.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -9,17 +11,19 @@ use lance_namespace::models::{
 };
 use utoipa_axum::routes;
 
-use super::Routes;
-use super::tables::{declared, deregistered};
-use super::versions::{folder_of, ranges, shown, staged};
+use super::tables::{declare_response, deregister_response};
+use super::versions::{manifest_prefix, parse_staged_version, ranges, to_table_version};
 use crate::auth::Role;
 use crate::catalog::{self, TableHandle};
 use crate::data::Batch;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
-use crate::http::extract::{Ask, Caller};
+use crate::http::app::Routes;
+use crate::http::caller::Caller;
+use crate::http::extract::CallWithoutId;
 use crate::http::openapi::doc;
-use crate::http::reply::{signed, to_the_end};
+use crate::http::reply::{run_to_completion, to_i64};
+use crate::http::vend;
 use crate::id::{Id, SelectorText};
 use crate::limits::within;
 
@@ -32,10 +36,10 @@ pub fn routes() -> Routes {
     params(doc::Delimiter), request_body = doc::BatchCreateTableVersionsRequest,
     responses((status = OK, body = doc::BatchCreateTableVersionsResponse)))]
 async fn create_versions(
-    ask: Ask<BatchCreateTableVersionsRequest>,
+    call: CallWithoutId<BatchCreateTableVersionsRequest>,
 ) -> Result<Json<BatchCreateTableVersionsResponse>> {
-    let operations = ask.body.entries.into_iter().map(as_operation).collect();
-    let results = commit(&ask.caller, operations).await?.into_iter();
+    let operations = call.body.entries.into_iter().map(as_operation).collect();
+    let results = commit(&call.caller, operations).await?.into_iter();
     let versions = results.filter_map(|result| Some(*result.create_table_version?.version?));
     Ok(Json(BatchCreateTableVersionsResponse::new(versions.collect())))
 }
@@ -45,9 +49,9 @@ async fn create_versions(
     params(doc::Delimiter), request_body = doc::BatchCommitTablesRequest,
     responses((status = OK, body = doc::BatchCommitTablesResponse)))]
 async fn commit_tables(
-    ask: Ask<BatchCommitTablesRequest>,
+    call: CallWithoutId<BatchCommitTablesRequest>,
 ) -> Result<Json<BatchCommitTablesResponse>> {
-    let results = commit(&ask.caller, ask.body.operations).await?;
+    let results = commit(&call.caller, call.body.operations).await?;
     Ok(Json(BatchCommitTablesResponse::new(results)))
 }
 
@@ -65,9 +69,9 @@ fn as_operation(entry: CreateTableVersionEntry) -> CommitTableOperation {
 }
 
 /// An operation's result, as far as it is known before the commit.
-enum Added {
+enum PendingResult {
     Known(CommitTableResult),
-    /// A new version, in the table whose manifest paths start with this.
+    /// A new version, which is known only after the commit. Holds the table's manifest path prefix.
     Version(String),
 }
 
@@ -77,24 +81,31 @@ async fn commit(
 ) -> Result<Vec<CommitTableResult>> {
     let limit = caller.app.limits.max_commit_operations;
     within("operations in a batch", operations.len(), limit, "--max-commit-operations")?;
-    let (mut batch, mut added) = (Batch::new(caller.app.catalog.clone()), Vec::new());
+    let mut batch = Batch::new(caller.app.catalog.clone());
+    let mut pending = Vec::new();
     for operation in operations {
-        added.push(Box::pin(add(caller, &mut batch, operation)).await?);
+        pending.push(Box::pin(add(caller, &mut batch, operation)).await?);
     }
-    let mut versions = to_the_end(batch.commit()).await?.into_iter();
-    let results = added.into_iter().map(|added| match added {
-        Added::Known(result) => result,
-        Added::Version(folder) => created(versions.next().map(|it| shown(&folder, it))),
+    let mut versions = run_to_completion(batch.commit()).await?.into_iter();
+    let results = pending.into_iter().map(|pending| match pending {
+        PendingResult::Known(result) => result,
+        PendingResult::Version(prefix) => {
+            version_result(versions.next().map(|it| to_table_version(&prefix, it)))
+        }
     });
     Ok(results.collect())
 }
 
-fn created(version: Option<TableVersion>) -> CommitTableResult {
+fn version_result(version: Option<TableVersion>) -> CommitTableResult {
     let reply = CreateTableVersionResponse { version: version.map(Box::new), ..Default::default() };
     CommitTableResult { create_table_version: Some(Box::new(reply)), ..Default::default() }
 }
 
-async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation) -> Result<Added> {
+async fn add(
+    caller: &Caller,
+    batch: &mut Batch,
+    operation: CommitTableOperation,
+) -> Result<PendingResult> {
     let mut result = CommitTableResult::default();
     match (
         operation.declare_table,
@@ -102,32 +113,33 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
         operation.create_table_version,
         operation.delete_table_versions,
     ) {
-        (Some(asked), None, None, None) => {
-            let location = asked.location.as_deref().map(|given| caller.real_location(given));
-            let (id, properties) =
-                (id_of(caller, asked.id.as_deref())?, asked.properties.clone().unwrap_or_default());
+        (Some(request), None, None, None) => {
+            let location =
+                request.location.as_deref().map(|given| vend::storage_uri(caller, given));
+            let id = parse_id(caller, request.id.as_deref())?;
+            let properties = request.properties.clone().unwrap_or_default();
             let handle = batch.declare(&caller.scope, id, location.as_deref(), &properties).await?;
             // Vending can fail, so it comes before the commit.
             result.declare_table =
-                Some(Box::new(declared(caller, &handle, asked.vend_credentials).await?));
+                Some(Box::new(declare_response(caller, &handle, request.vend_credentials).await?));
         }
-        (None, Some(asked), None, None) => {
-            let id = id_of(caller, asked.id.as_deref())?;
+        (None, Some(request), None, None) => {
+            let id = parse_id(caller, request.id.as_deref())?;
             let removed = batch.deregister(&caller.scope, &id).await?;
-            result.deregister_table = Some(Box::new(deregistered(caller, &id, removed)));
+            result.deregister_table = Some(Box::new(deregister_response(caller, &id, removed)));
         }
-        (None, None, Some(asked), None) => {
-            let handle = part_of(caller, asked.id.as_deref(), Role::Writer).await?;
-            let folder = folder_of(caller, &handle);
-            batch.create_version(&handle, &staged(&folder, &asked)?).await?;
-            return Ok(Added::Version(folder));
+        (None, None, Some(request), None) => {
+            let handle = resolve_handle(caller, request.id.as_deref(), Role::Writer).await?;
+            let prefix = manifest_prefix(caller, &handle);
+            batch.create_version(&handle, &parse_staged_version(&prefix, &request)?).await?;
+            return Ok(PendingResult::Version(prefix));
         }
-        (None, None, None, Some(asked)) => {
-            let branch = Revision::on_branch(asked.branch.as_deref())?;
-            let handle = part_of(caller, asked.id.as_deref(), Role::Admin).await?;
-            let deleted = batch.delete_versions(&handle, &branch, &ranges(&asked)?).await?;
+        (None, None, None, Some(request)) => {
+            let branch = Revision::on_branch(request.branch.as_deref())?;
+            let handle = resolve_handle(caller, request.id.as_deref(), Role::Admin).await?;
+            let deleted = batch.delete_versions(&handle, &branch, &ranges(&request)?).await?;
             result.delete_table_versions = Some(Box::new(BatchDeleteTableVersionsResponse {
-                deleted_count: Some(signed(deleted)),
+                deleted_count: Some(to_i64(deleted)),
                 ..Default::default()
             }));
         }
@@ -138,17 +150,21 @@ async fn add(caller: &Caller, batch: &mut Batch, operation: CommitTableOperation
             ));
         }
     }
-    Ok(Added::Known(result))
+    Ok(PendingResult::Known(result))
 }
 
-fn id_of(caller: &Caller, segments: Option<&[String]>) -> Result<Id> {
+fn parse_id(caller: &Caller, segments: Option<&[String]>) -> Result<Id> {
     let segments =
         segments.ok_or_else(|| Error::invalid("each operation of a batch needs an id"))?;
     Id::new(segments.to_vec(), SelectorText::default(), &caller.app.limits)
 }
 
-async fn part_of(caller: &Caller, segments: Option<&[String]>, role: Role) -> Result<TableHandle> {
-    let id = id_of(caller, segments)?;
+async fn resolve_handle(
+    caller: &Caller,
+    segments: Option<&[String]>,
+    role: Role,
+) -> Result<TableHandle> {
+    let id = parse_id(caller, segments)?;
     let target = catalog::resolve_target(&caller.app.catalog, &caller.scope, id, role).await?;
     target.whole().cloned()
 }

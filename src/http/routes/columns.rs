@@ -1,4 +1,4 @@
-//! A table's schema: its columns and their metadata.
+//! Routes that change a table's columns and its schema and field metadata.
 
 use std::collections::HashMap;
 
@@ -16,20 +16,20 @@ use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::catalog::Properties;
 use crate::data::AlteredSchema;
 use crate::dataset::{Alteration, FieldUpdate, Revision, SchemaChange};
 use crate::error::{Error, Result};
+use crate::http::app::Routes;
 use crate::http::extract::{Call, MapCall};
 use crate::http::openapi::doc;
-use crate::http::reply::signed;
+use crate::http::reply::to_i64;
 use crate::limits::Limits;
 use crate::maintenance;
 use crate::sql::Expression;
 
-/// For the entries of one request, which are checked against each other.
+/// The entries of one request are checked against each other, so their number is bounded.
 const MAX_ENTRIES: usize = 1000;
 
 pub fn routes() -> Routes {
@@ -63,7 +63,8 @@ struct UpdateFieldMetadataEntry {
     replace: Option<bool>,
 }
 
-/// Adds columns, each from a SQL `expression` evaluated now or `computed` by later backfills.
+/// Adds columns. Each has either a SQL `expression`, evaluated now, or a `computed` one, evaluated
+/// by later backfills.
 #[utoipa::path(post, path = "/v1/table/{id}/add_columns", operation_id = "AlterTableAddColumns", tag = "Schema",
     request_body = doc::AlterTableAddColumnsRequest, responses((status = OK, body = doc::AlterTableAddColumnsResponse)))]
 async fn add(
@@ -71,7 +72,7 @@ async fn add(
 ) -> Result<Json<AlterTableAddColumnsResponse>> {
     let change = additions(&call.body.new_columns, &call.caller.app.limits)?;
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
-    let version = signed(changed.commit.version);
+    let version = to_i64(changed.commit.version);
     Ok(Json(AlterTableAddColumnsResponse::new(version)))
 }
 
@@ -81,11 +82,11 @@ async fn add(
 async fn alter(
     call: Call<AlterTableAlterColumnsRequest>,
 ) -> Result<Json<AlterTableAlterColumnsResponse>> {
-    let entries = entries("alterations", &call.body.alterations)?.iter();
+    let entries = check_count("alterations", &call.body.alterations)?.iter();
     let alterations = entries.map(|entry| alteration(entry, &call.caller.app.limits));
     let change = SchemaChange::Alter(alterations.collect::<Result<_>>()?);
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
-    let version = signed(changed.commit.version);
+    let version = to_i64(changed.commit.version);
     Ok(Json(AlterTableAlterColumnsResponse::new(version)))
 }
 
@@ -95,16 +96,16 @@ async fn alter(
 async fn drop_columns(
     call: Call<AlterTableDropColumnsRequest>,
 ) -> Result<Json<AlterTableDropColumnsResponse>> {
-    let change = SchemaChange::Drop(entries("columns", &call.body.columns)?.to_vec());
+    let change = SchemaChange::Drop(check_count("columns", &call.body.columns)?.to_vec());
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
     let commit = changed.commit;
     Ok(Json(AlterTableDropColumnsResponse {
         transaction_id: commit.transaction_id,
-        ..AlterTableDropColumnsResponse::new(signed(commit.version))
+        ..AlterTableDropColumnsResponse::new(to_i64(commit.version))
     }))
 }
 
-/// Replaces the schema's metadata with the body, in which every key is data.
+/// Replaces the schema's metadata with the body. Every key of the body is stored, even `id`.
 #[utoipa::path(post, path = "/v1/table/{id}/schema_metadata/update", operation_id = "UpdateTableSchemaMetadata", tag = "Schema",
     params(OnBranch), request_body = HashMap<String, String>, responses((status = OK, body = HashMap<String, String>)))]
 async fn update_schema_metadata(
@@ -121,7 +122,7 @@ async fn update_schema_metadata(
 async fn update_field_metadata(
     call: Call<UpdateFieldMetadataRequest>,
 ) -> Result<Json<UpdateFieldMetadataResponse>> {
-    let entries = entries("updates", &call.body.updates)?;
+    let entries = check_count("updates", &call.body.updates)?;
     let paths: Vec<_> = entries.iter().map(|entry| entry.path.clone()).collect();
     let updates = entries.iter().map(|entry| FieldUpdate {
         path: entry.path.clone(),
@@ -132,7 +133,7 @@ async fn update_field_metadata(
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
     Ok(Json(UpdateFieldMetadataResponse {
         fields: Some(changed.field_metadata(&paths)?),
-        ..UpdateFieldMetadataResponse::new(signed(changed.commit.version))
+        ..UpdateFieldMetadataResponse::new(to_i64(changed.commit.version))
     }))
 }
 
@@ -146,13 +147,13 @@ async fn apply<T>(
     maintenance::alter_schema(target, branch, change).await
 }
 
-fn entries<'a, T>(field: &str, given: &'a [T]) -> Result<&'a [T]> {
+fn check_count<'a, T>(field: &str, given: &'a [T]) -> Result<&'a [T]> {
     let counted = Some(given).filter(|given| (1..=MAX_ENTRIES).contains(&given.len()));
     counted.ok_or_else(|| Error::invalid(format!("{field} takes 1 to {MAX_ENTRIES} entries")))
 }
 
-/// The refusal of a field that carries Python code.
-pub(super) fn pickled(field: &str) -> Error {
+/// The error for a field that carries pickled Python code.
+pub(super) fn pickle_unsupported(field: &str) -> Error {
     Error::Unsupported(format!(
         "{field} needs a pickled Python function, which this server never runs, since loading one \
          executes the caller's code; use SQL, or compute the values in the client"
@@ -160,10 +161,11 @@ pub(super) fn pickled(field: &str) -> Error {
 }
 
 fn additions(given: &[AddColumnsEntry], limits: &Limits) -> Result<SchemaChange> {
-    let (mut evaluated, mut computed) = (Vec::new(), Vec::new());
-    for entry in entries("new_columns", given)? {
+    let mut evaluated = Vec::new();
+    let mut computed = Vec::new();
+    for entry in check_count("new_columns", given)? {
         if matches!(entry.virtual_column, Some(Some(_))) {
-            return Err(pickled("virtual_column"));
+            return Err(pickle_unsupported("virtual_column"));
         }
         let name = &entry.name;
         limits.check_name(name)?;
@@ -190,9 +192,10 @@ fn additions(given: &[AddColumnsEntry], limits: &Limits) -> Result<SchemaChange>
 
 fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<Alteration> {
     if matches!(entry.virtual_column, Some(Some(_))) {
-        return Err(pickled("virtual_column"));
+        return Err(pickle_unsupported("virtual_column"));
     }
-    let (rename, nullable) = (entry.rename.clone().flatten(), entry.nullable.flatten());
+    let rename = entry.rename.clone().flatten();
+    let nullable = entry.nullable.flatten();
     let data_type = entry.data_type.as_ref().map(data_type).transpose()?;
     match &rename {
         Some(name) => limits.check_name(name)?,
@@ -207,8 +210,8 @@ fn alteration(entry: &AlterColumnsEntry, limits: &Limits) -> Result<Alteration> 
     Ok(Alteration { path: entry.path.clone(), rename, nullable, data_type })
 }
 
-/// The spec sends a JsonArrowDataType, the reference server takes its name alone, and LanceDB has
-/// names of its own, such as `string` and `double`.
+/// Parses a type in any form that clients send: the spec's JsonArrowDataType, a bare type name as
+/// the reference server takes it, or LanceDB's names such as `string` and `double`.
 fn data_type(given: &Value) -> Result<DataType> {
     let object = match given {
         Value::String(name) => json!({"type": name}),

@@ -1,16 +1,16 @@
-//! Memory for agents: records as JSON.
+//! Routes for agents' records, in JSON. The MCP tools call the same handlers.
 
 use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::context::{Forget, Get, Hit, List, Listed, Ranked, Record, Retrieve, Search};
 use crate::error::Result;
+use crate::http::app::Routes;
 use crate::http::extract::Call;
-use crate::http::reply::to_the_end;
+use crate::http::reply::run_to_completion;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -28,7 +28,7 @@ pub struct Records {
     /// Objects with the schema's column names. `text` is short for `text_payload`.
     #[schema(value_type = Vec<Object>)]
     pub records: Vec<Record>,
-    /// Checks the records, stores none and gives no ids.
+    /// Only validates the records: nothing is stored, and no ids are returned.
     pub dry_run: Option<bool>,
 }
 
@@ -59,42 +59,32 @@ pub struct Forgotten {
     forgotten: u64,
 }
 
-/// Stores records. One whose `id` is stored already is passed over, so a retry is safe.
+/// Stores records. A record whose `id` is already stored is skipped, so a retry is safe.
 #[utoipa::path(post, path = "/v1/context/{id}/add", operation_id = "AddRecords", tag = "Context",
     request_body = Records, responses((status = OK, body = Ids)))]
 pub async fn add(call: Call<Records>) -> Result<Json<Ids>> {
     let target = call.target(Role::Writer).await?;
-    Ok(Json(Ids {
-        ids: call
-            .caller
-            .app
-            .contexts
-            .add(target, call.body.records, call.body.dry_run == Some(true))
-            .await?,
-    }))
+    let dry_run = call.body.dry_run == Some(true);
+    let ids = call.caller.app.contexts.add(target, call.body.records, dry_run).await?;
+    Ok(Json(Ids { ids }))
 }
 
-/// Stores records in place of those with the same `external_id` and key columns.
+/// Stores records, replacing any with the same `external_id` and partition key values.
 #[utoipa::path(post, path = "/v1/context/{id}/upsert", operation_id = "UpsertRecords", tag = "Context",
     request_body = Records, responses((status = OK, body = Ids)))]
 pub async fn upsert(call: Call<Records>) -> Result<Json<Ids>> {
     let target = call.target(Role::Writer).await?;
-    Ok(Json(Ids {
-        ids: call
-            .caller
-            .app
-            .contexts
-            .upsert(target, call.body.records, call.body.dry_run == Some(true))
-            .await?,
-    }))
+    let dry_run = call.body.dry_run == Some(true);
+    let ids = call.caller.app.contexts.upsert(target, call.body.records, dry_run).await?;
+    Ok(Json(Ids { ids }))
 }
 
-/// Gives one record, by its `id` or its `external_id`.
+/// Returns one record, by its `id` or its `external_id`.
 #[utoipa::path(post, path = "/v1/context/{id}/get", operation_id = "GetRecord", tag = "Context",
     request_body = Get, responses((status = OK, body = Found)))]
 async fn get(call: Call<Get>) -> Result<Json<Found>> {
     let target = call.target(Role::Reader).await?;
-    Ok(Json(Found { record: call.caller.query(call.body.run(target)).await? }))
+    Ok(Json(Found { record: call.caller.run_query(call.body.run(target)).await? }))
 }
 
 /// Lists records, oldest first.
@@ -102,7 +92,7 @@ async fn get(call: Call<Get>) -> Result<Json<Found>> {
     request_body = List, responses((status = OK, body = Listed)))]
 pub async fn list(call: Call<List>) -> Result<Json<Listed>> {
     let target = call.target(Role::Reader).await?;
-    call.caller.query(call.body.run(target)).await.map(Json)
+    call.caller.run_query(call.body.run(target)).await.map(Json)
 }
 
 /// Finds the records nearest to a vector.
@@ -110,16 +100,16 @@ pub async fn list(call: Call<List>) -> Result<Json<Listed>> {
     request_body = Search, responses((status = OK, body = Hits)))]
 async fn search(call: Call<Search>) -> Result<Json<Hits>> {
     let target = call.target(Role::Reader).await?;
-    Ok(Json(Hits { results: call.caller.query(call.body.run(target)).await? }))
+    Ok(Json(Hits { results: call.caller.run_query(call.body.run(target)).await? }))
 }
 
-/// Finds records by words and by vector, and fuses the two rankings.
+/// Hybrid search: combines full-text and vector results by reciprocal rank fusion.
 #[utoipa::path(post, path = "/v1/context/{id}/retrieve", operation_id = "RetrieveRecords", tag = "Context",
     request_body = Retrieve, responses((status = OK, body = Ranking)))]
 pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
     let target = call.target(Role::Reader).await?;
     call.caller.app.contexts.embed_query(&target, &mut call.body).await?;
-    Ok(Json(Ranking { results: call.caller.query(call.body.run(target)).await? }))
+    Ok(Json(Ranking { results: call.caller.run_query(call.body.run(target)).await? }))
 }
 
 /// Deletes records.
@@ -127,5 +117,5 @@ pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
     request_body = Forget, responses((status = OK, body = Forgotten)))]
 pub async fn forget(call: Call<Forget>) -> Result<Json<Forgotten>> {
     let target = call.target(Role::Writer).await?;
-    Ok(Json(Forgotten { forgotten: to_the_end(Box::pin(call.body.run(target))).await? }))
+    Ok(Json(Forgotten { forgotten: run_to_completion(Box::pin(call.body.run(target))).await? }))
 }

@@ -1,4 +1,4 @@
-//! Rows: writing them through the server, and counting them.
+//! Routes that create a table from rows, insert rows and count rows.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -7,14 +7,16 @@ use lance_namespace::models::{
 };
 use utoipa_axum::routes;
 
-use super::{CREATE_MODES, Routes};
 use crate::auth::Role;
 use crate::data;
 use crate::dataset::{Revision, WriteMode};
 use crate::error::{Error, Result};
-use crate::http::extract::{ArrowCall, Call, Fields, choice, read_as};
+use crate::http::app::Routes;
+use crate::http::extract::{ArrowCall, Call};
+use crate::http::fields::{CREATE_MODES, Fields, parse_enum, parse_strict};
 use crate::http::openapi::doc;
-use crate::http::reply::{signed, to_the_end};
+use crate::http::reply::{run_to_completion, to_i64};
+use crate::http::vend;
 use crate::sql::Filter;
 
 pub fn routes() -> Routes {
@@ -29,20 +31,21 @@ async fn create(
     ArrowCall(call, upload): ArrowCall<CreateTableRequest>,
 ) -> Result<Json<CreateTableResponse>> {
     let Call { caller, id, body } = call;
-    let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
+    let mode = parse_enum("mode", body.mode.as_deref(), &CREATE_MODES)?;
     if body.storage_options.is_some_and(|options| !options.is_empty()) {
         return Err(Error::invalid(
             "a request cannot configure the server's storage client; leave storage_options out",
         ));
     }
-    to_the_end(async move {
-        let (properties, rows) = (body.properties.unwrap_or_default(), upload.rows().await?);
+    run_to_completion(async move {
+        let properties = body.properties.unwrap_or_default();
+        let rows = upload.rows().await?;
         let (handle, version) =
             data::create_table(&caller.app.catalog, &caller.scope, id, mode, properties, rows)
                 .await?;
         Ok(Json(CreateTableResponse {
-            location: Some(caller.uri_of(handle.location())),
-            version: Some(signed(version)),
+            location: Some(vend::client_uri(&caller, handle.location())),
+            version: Some(to_i64(version)),
             properties: Some(handle.properties()),
             ..Default::default()
         }))
@@ -57,19 +60,20 @@ async fn create(
 async fn insert(
     ArrowCall(call, upload): ArrowCall<InsertIntoTableRequest>,
 ) -> Result<Json<InsertIntoTableResponse>> {
-    let mode = choice(
+    let mode = parse_enum(
         "mode",
         call.body.mode.as_deref(),
         &[("Append", WriteMode::Append), ("Overwrite", WriteMode::Overwrite)],
     )?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let target = call.target(Role::Writer).await?;
-    let inserted =
-        to_the_end(async move { data::insert(&target, &branch, mode, upload.rows().await?).await })
-            .await?;
+    let inserted = run_to_completion(async move {
+        data::insert(&target, &branch, mode, upload.rows().await?).await
+    })
+    .await?;
     Ok(Json(InsertIntoTableResponse {
-        num_inserted_rows: Some(signed(inserted.rows)),
-        version: inserted.version.map(signed),
+        num_inserted_rows: Some(to_i64(inserted.rows)),
+        version: inserted.version.map(to_i64),
         ..Default::default()
     }))
 }
@@ -78,14 +82,14 @@ async fn insert(
 #[utoipa::path(post, path = "/v1/table/{id}/count_rows", operation_id = "CountTableRows", tag = "Data",
     request_body = doc::CountTableRowsRequest, responses((status = OK, body = u64, content_type = "application/json")))]
 async fn count_rows(mut call: Call<Fields>) -> Result<Json<u64>> {
-    let tag: Option<String> = read_as("tag", call.body.remove("tag").unwrap_or_default())?;
-    let asked: CountTableRowsRequest =
-        read_as("the request", std::mem::take(&mut call.body).into())?;
-    let revision = Revision::new(asked.branch.as_deref(), asked.version, tag.as_deref())?;
-    let filter = Filter::parse(asked.predicate.as_deref(), &call.caller.app.limits)?;
+    let tag: Option<String> = parse_strict("tag", call.body.remove("tag").unwrap_or_default())?;
+    let request: CountTableRowsRequest =
+        parse_strict("the request", std::mem::take(&mut call.body).into())?;
+    let revision = Revision::new(request.branch.as_deref(), request.version, tag.as_deref())?;
+    let filter = Filter::parse(request.predicate.as_deref(), &call.caller.app.limits)?;
     let target = call.target(Role::Reader).await?;
     call.caller
-        .query(async move { data::count(&target, &revision, filter.as_ref()).await })
+        .run_query(async move { data::count(&target, &revision, filter.as_ref()).await })
         .await
         .map(Json)
 }

@@ -1,17 +1,17 @@
-//! The routes that need no key.
+//! Routes that need no key: health checks, metrics and the OpenAPI document.
 
 use std::sync::{Arc, LazyLock};
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use utoipa::openapi::OpenApi;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::error::Result;
-use crate::http::{App, document};
+use crate::http::app::App;
+use crate::http::app::Routes;
 use crate::metrics::METRICS;
 
 pub fn routes() -> Routes {
@@ -22,19 +22,19 @@ pub fn routes() -> Routes {
         .routes(routes!(openapi))
 }
 
-/// Succeeds while the process serves.
+/// Liveness check: succeeds while the process is running.
 #[utoipa::path(get, path = "/healthz", operation_id = "Health", tag = "Server", security(()), responses((status = OK, body = String)))]
 async fn healthz() -> &'static str {
     "ok\n"
 }
 
-/// Succeeds while the root can be read.
+/// Readiness check: succeeds while the storage root can be read.
 #[utoipa::path(get, path = "/readyz", operation_id = "Ready", tag = "Server", security(()), responses((status = OK, body = String)))]
 async fn readyz(State(app): State<Arc<App>>) -> Result<&'static str> {
     app.catalog.check_ready().await.map(|()| "ok\n")
 }
 
-/// Gives this replica's figures, for Prometheus.
+/// Returns this replica's Prometheus metrics.
 #[utoipa::path(get, path = "/metrics", operation_id = "Metrics", tag = "Server", security(()),
     responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
 async fn metrics() -> Result<impl IntoResponse> {
@@ -44,9 +44,10 @@ async fn metrics() -> Result<impl IntoResponse> {
     ))
 }
 
-/// Gives this document.
+/// Returns this document.
 #[utoipa::path(get, path = "/openapi.json", operation_id = "OpenApi", tag = "Server", security(()), responses((status = OK, body = Object)))]
-async fn openapi() -> Json<&'static OpenApi> {
-    static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(document);
-    Json(&DOCUMENT)
+async fn openapi(
+    Extension(document): Extension<&'static LazyLock<OpenApi>>,
+) -> Json<&'static OpenApi> {
+    Json(LazyLock::force(document))
 }

@@ -1,4 +1,4 @@
-//! Tags, branches and restoring.
+//! Routes for tags and branches, and for restoring a version.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -11,14 +11,14 @@ use lance_namespace::models::{
 };
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::data;
 use crate::dataset::Revision;
 use crate::error::Result;
+use crate::http::app::Routes;
 use crate::http::extract::Call;
 use crate::http::openapi::doc;
-use crate::http::reply::{signed, to_the_end};
+use crate::http::reply::{run_to_completion, to_i64};
 use crate::page::Paging;
 
 pub fn routes() -> Routes {
@@ -34,13 +34,14 @@ pub fn routes() -> Routes {
         .routes(routes!(delete_branch))
 }
 
-/// Adds a version that holds what an earlier one held.
+/// Restores an earlier version, by committing its contents as a new version.
 #[utoipa::path(post, path = "/v1/table/{id}/restore", operation_id = "RestoreTable", tag = "History",
     request_body = doc::RestoreTableRequest, responses((status = OK, body = doc::RestoreTableResponse)))]
 async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Admin).await?;
-    let commit = to_the_end(async move { data::restore(target.whole()?, &revision).await }).await?;
+    let commit =
+        run_to_completion(async move { data::restore(target.whole()?, &revision).await }).await?;
     Ok(Json(RestoreTableResponse { transaction_id: commit.transaction_id, ..Default::default() }))
 }
 
@@ -51,12 +52,12 @@ async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTag
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let page = data::list_tags(&call.target(Role::Reader).await?, &paging).await?;
     let tags = page.items.into_iter().map(|(name, tag)| {
-        let shown = TagContents {
+        let contents = TagContents {
             branch: tag.branch,
-            version: signed(tag.version),
-            manifest_size: signed(tag.manifest_size),
+            version: to_i64(tag.version),
+            manifest_size: to_i64(tag.manifest_size),
         };
-        (name, shown)
+        (name, contents)
     });
     Ok(Json(ListTableTagsResponse {
         page_token: page.token,
@@ -64,7 +65,7 @@ async fn list_tags(call: Call<ListTableTagsRequest>) -> Result<Json<ListTableTag
     }))
 }
 
-/// Gives the version and branch that a tag points at.
+/// Returns the version and branch that a tag points at.
 #[utoipa::path(post, path = "/v1/table/{id}/tags/version", operation_id = "GetTableTagVersion", tag = "History",
     request_body = doc::GetTableTagVersionRequest, responses((status = OK, body = doc::GetTableTagVersionResponse)))]
 async fn tag_version(
@@ -73,11 +74,11 @@ async fn tag_version(
     let tag = data::describe_tag(&call.target(Role::Reader).await?, &call.body.tag).await?;
     Ok(Json(GetTableTagVersionResponse {
         branch: tag.branch,
-        ..GetTableTagVersionResponse::new(signed(tag.version))
+        ..GetTableTagVersionResponse::new(to_i64(tag.version))
     }))
 }
 
-/// Gives a version a name. On a virtual table, takes a snapshot of its partitions as they are now.
+/// Tags a version. On a virtual table, takes a snapshot of its partitions as they are now.
 #[utoipa::path(post, path = "/v1/table/{id}/tags/create", operation_id = "CreateTableTag", tag = "History",
     request_body = doc::CreateTableTagRequest, responses((status = OK, body = doc::CreateTableTagResponse)))]
 async fn create_tag(call: Call<CreateTableTagRequest>) -> Result<Json<CreateTableTagResponse>> {
@@ -115,14 +116,14 @@ async fn list_branches(
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let page = data::list_branches(call.target(Role::Reader).await?.whole()?, &paging).await?;
     let branches = page.items.into_iter().map(|(name, branch)| {
-        let shown = BranchContents {
+        let contents = BranchContents {
             parent_branch: branch.parent_branch,
-            parent_version: signed(branch.parent_version),
-            create_at: signed(branch.create_at),
-            manifest_size: signed(branch.manifest_size),
+            parent_version: to_i64(branch.parent_version),
+            create_at: to_i64(branch.create_at),
+            manifest_size: to_i64(branch.manifest_size),
             metadata: Some(branch.metadata).filter(|metadata| !metadata.is_empty()),
         };
-        (name, shown)
+        (name, contents)
     });
     Ok(Json(ListTableBranchesResponse {
         page_token: page.token,
@@ -137,22 +138,25 @@ async fn create_branch(
     call: Call<CreateTableBranchRequest>,
 ) -> Result<Json<CreateTableBranchResponse>> {
     let from = Revision::new(call.body.from_branch.as_deref(), call.body.from_version, None)?;
-    let (target, name) = (call.target(Role::Writer).await?, call.body.name);
+    let target = call.target(Role::Writer).await?;
+    let name = call.body.name;
     let commit =
-        to_the_end(async move { data::create_branch(target.whole()?, &name, &from).await }).await?;
+        run_to_completion(async move { data::create_branch(target.whole()?, &name, &from).await })
+            .await?;
     Ok(Json(CreateTableBranchResponse {
         transaction_id: commit.transaction_id,
         ..Default::default()
     }))
 }
 
-/// Deletes a branch and its files, unless a tag or another branch rests on it.
+/// Deletes a branch and its files, unless a tag or another branch depends on it.
 #[utoipa::path(post, path = "/v1/table/{id}/branches/delete", operation_id = "DeleteTableBranch", tag = "History",
     request_body = doc::DeleteTableBranchRequest, responses((status = OK, body = doc::DeleteTableBranchResponse)))]
 async fn delete_branch(
     call: Call<DeleteTableBranchRequest>,
 ) -> Result<Json<DeleteTableBranchResponse>> {
-    let (target, name) = (call.target(Role::Admin).await?, call.body.name);
-    to_the_end(async move { data::delete_branch(target.whole()?, &name).await }).await?;
+    let target = call.target(Role::Admin).await?;
+    let name = call.body.name;
+    run_to_completion(async move { data::delete_branch(target.whole()?, &name).await }).await?;
     Ok(Json(DeleteTableBranchResponse::default()))
 }

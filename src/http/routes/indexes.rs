@@ -1,4 +1,4 @@
-//! Indexes.
+//! Routes that create, list, describe and drop indexes.
 
 use axum::Json;
 use axum::http::Uri;
@@ -10,12 +10,13 @@ use lance_namespace::models::{
 use serde::Deserialize;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::data;
 use crate::dataset::{NewIndex, Revision, index_type, metric_of};
 use crate::error::{Error, Result};
-use crate::http::extract::{Call, Fields, decode_segment, read_as};
+use crate::http::app::Routes;
+use crate::http::extract::{Call, decode_segment};
+use crate::http::fields::{Fields, parse_strict};
 use crate::http::openapi::doc;
 use crate::page::Paging;
 
@@ -28,7 +29,7 @@ pub fn routes() -> Routes {
         .routes(routes!(drop))
 }
 
-/// What every index takes. The other fields are settings, which depend on its type.
+/// The fields common to all index types. Any other field is a setting of the chosen type.
 #[derive(Deserialize)]
 struct CreateRequest {
     column: String,
@@ -54,11 +55,11 @@ async fn create_scalar(call: Call<Fields>) -> Result<Json<CreateTableIndexRespon
     build(call, false).await
 }
 
-async fn build(call: Call<Fields>, takes_vectors: bool) -> Result<Json<CreateTableIndexResponse>> {
+async fn build(call: Call<Fields>, allow_vector: bool) -> Result<Json<CreateTableIndexResponse>> {
     let target = call.target(Role::Writer).await?;
     let CreateRequest { column, index_type: kind, name, branch, replace, settings } =
-        read_as("the request", call.body.into())?;
-    if index_type(&kind)?.is_vector() && !takes_vectors {
+        parse_strict("the request", call.body.into())?;
+    if index_type(&kind)?.is_vector() && !allow_vector {
         return Err(Error::invalid(format!(
             "{kind} is a vector index; build it with create_index"
         )));

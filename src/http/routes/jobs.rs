@@ -1,4 +1,5 @@
-//! Backfills and materialized views, and the transactions through which their jobs are followed.
+//! Routes for background jobs: backfills and materialized views. A client follows or cancels a job
+//! through the spec's transaction routes.
 
 use std::num::NonZero;
 
@@ -14,13 +15,14 @@ use lance_namespace::models::{
 use serde::Serialize;
 use utoipa_axum::routes;
 
-use super::Routes;
-use super::columns::pickled;
+use super::columns::pickle_unsupported;
 use crate::dataset;
 use crate::error::{Error, Result};
-use crate::http::extract::{Call, choice};
+use crate::http::app::Routes;
+use crate::http::extract::Call;
+use crate::http::fields::parse_enum;
 use crate::http::openapi::doc;
-use crate::http::reply::{signed, to_the_end};
+use crate::http::reply::{run_to_completion, to_i64};
 use crate::maintenance::{Action, BackfillTask, IfPresent, NewView, RefreshTask, Status};
 
 type Reply<T> = Result<(StatusCode, Json<T>)>;
@@ -34,14 +36,14 @@ pub fn routes() -> Routes {
         .routes(routes!(alter))
 }
 
-/// Queues a job that computes a computed column for all rows, or for those that match `where`.
+/// Queues a job that fills in a computed column, for all rows or those that match `where`.
 #[utoipa::path(post, path = "/v1/table/{id}/backfill_column", operation_id = "AlterTableBackfillColumns", tag = "Jobs",
     request_body = doc::AlterTableBackfillColumnsRequest, responses((status = ACCEPTED, body = doc::AlterTableBackfillColumnsResponse)))]
 async fn backfill(
     Call { caller, id, body }: Call<AlterTableBackfillColumnsRequest>,
 ) -> Reply<AlterTableBackfillColumnsResponse> {
-    let honoured = ["branch", "column", "where", "num_frags", "commit_granularity"];
-    refuse_others(&body, &honoured)?;
+    let supported = ["branch", "column", "where", "num_frags", "commit_granularity"];
+    reject_unsupported_fields(&body, &supported)?;
     let task = BackfillTask {
         most_fragments: positive("num_frags", body.num_frags.flatten())?,
         fragments_per_commit: positive("commit_granularity", body.commit_granularity.flatten())?,
@@ -62,10 +64,10 @@ async fn create_view(
 ) -> Reply<CreateMaterializedViewResponse> {
     let view = new_view(body)?;
     let create = async move { caller.app.jobs.create_view(&caller.scope, id, view).await };
-    let (version, job) = to_the_end(create).await?;
+    let (version, job) = run_to_completion(create).await?;
     let reply = CreateMaterializedViewResponse {
         job_id: job.map(Some),
-        ..CreateMaterializedViewResponse::new(signed(version))
+        ..CreateMaterializedViewResponse::new(to_i64(version))
     };
     Ok((StatusCode::CREATED, Json(reply)))
 }
@@ -81,7 +83,7 @@ async fn refresh_view(
             "output_limit is for views of kind chunker; put LIMIT in the query",
         ));
     }
-    refuse_others(&body, &["src_version", "max_rows_per_fragment"])?;
+    reject_unsupported_fields(&body, &["src_version", "max_rows_per_fragment"])?;
     let rows = body.max_rows_per_fragment.flatten();
     let task = RefreshTask {
         source_version: positive("src_version", body.src_version.flatten())?,
@@ -92,7 +94,10 @@ async fn refresh_view(
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
-/// Describes a job by its id, or a commit by a table's id and then a transaction uuid or a version.
+/// Describes a job or a commit.
+///
+/// For a job, the id is the job's id. For a commit, it is the table's id followed by a transaction
+/// UUID or a version number.
 #[utoipa::path(post, path = "/v1/transaction/{id}/describe", operation_id = "DescribeTransaction", tag = "Jobs",
     request_body = doc::DescribeTransactionRequest, responses((status = OK, body = doc::DescribeTransactionResponse)))]
 async fn describe(
@@ -120,13 +125,14 @@ async fn alter(
     }))
 }
 
-/// Refuses the fields that tune a cluster of Python workers, of which there is none.
-fn refuse_others(request: &impl Serialize, honoured: &[&str]) -> Result<()> {
+/// Refuses any field that is not in `supported`. The others configure a cluster of Python workers,
+/// which Pennon does not have.
+fn reject_unsupported_fields(request: &impl Serialize, supported: &[&str]) -> Result<()> {
     let fields = serde_json::to_value(request).map_err(Error::internal)?;
     let mut given = fields.as_object().into_iter().flatten();
     let other = given.find(|(name, value)| {
         let name = name.as_str();
-        !value.is_null() && !honoured.contains(&name) && !["identity", "context"].contains(&name)
+        !value.is_null() && !supported.contains(&name) && !["identity", "context"].contains(&name)
     });
     other.map_or(Ok(()), |(name, _)| {
         Err(Error::Unsupported(format!(
@@ -146,10 +152,10 @@ fn positive<T: TryFrom<NonZero<i32>>>(field: &str, given: Option<i32>) -> Result
 
 fn new_view(request: CreateMaterializedViewRequest) -> Result<NewView> {
     if request.kind != Kind::Query {
-        return Err(pickled("a kind other than query"));
+        return Err(pickle_unsupported("a kind other than query"));
     }
     if request.udtf_spec.flatten().is_some() {
-        return Err(pickled("udtf_spec"));
+        return Err(pickle_unsupported("udtf_spec"));
     }
     if request.auto_refresh.flatten() == Some(true) {
         return Err(Error::Unsupported(
@@ -185,7 +191,7 @@ fn action(given: AlterTransactionAction) -> Result<Action> {
                 ("Canceled", Status::Canceled),
             ];
             let status = required("status", set.status)?;
-            choice("status", Some(&status), &statuses).map(Action::SetStatus)
+            parse_enum("status", Some(&status), &statuses).map(Action::SetStatus)
         }
         (None, Some(set), None) => {
             let modes = [
@@ -194,13 +200,17 @@ fn action(given: AlterTransactionAction) -> Result<Action> {
                 ("Skip", IfPresent::Skip),
             ];
             Ok(Action::Set {
-                mode: choice("mode", set.mode.as_deref(), &modes)?,
+                mode: parse_enum("mode", set.mode.as_deref(), &modes)?,
                 key: required("key", set.key)?,
                 value: required("value", set.value)?,
             })
         }
         (None, None, Some(unset)) => Ok(Action::Unset {
-            must_exist: choice("mode", unset.mode.as_deref(), &[("Skip", false), ("Fail", true)])?,
+            must_exist: parse_enum(
+                "mode",
+                unset.mode.as_deref(),
+                &[("Skip", false), ("Fail", true)],
+            )?,
             key: required("key", unset.key)?,
         }),
         _ => Err(Error::invalid(

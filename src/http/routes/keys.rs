@@ -1,4 +1,4 @@
-//! API keys and tokens.
+//! Routes that manage API keys and issue tokens.
 
 use axum::Json;
 use axum::extract::Path;
@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::{KeyInfo, NewKey, NewToken};
 use crate::catalog;
 use crate::error::{Error, Result};
-use crate::http::extract::{Ask, Caller};
+use crate::http::app::Routes;
+use crate::http::caller::Caller;
+use crate::http::extract::CallWithoutId;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -24,7 +25,7 @@ pub fn routes() -> Routes {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct CreatedKey {
     pub id: String,
-    /// Shown this once: the server keeps only its hash.
+    /// The secret. It is returned only once, because the server keeps only its hash.
     pub key: String,
 }
 
@@ -36,18 +37,18 @@ pub struct KeyList {
 /// Makes a key with grants that lie within the caller's admin grants.
 #[utoipa::path(post, path = "/v1/auth/keys", operation_id = "CreateKey", tag = "Keys",
     request_body = NewKey, responses((status = OK, body = CreatedKey)))]
-async fn create(ask: Ask<NewKey>) -> Result<Json<CreatedKey>> {
-    let Caller { app, scope, trail, .. } = &ask.caller;
-    ask.body.check(scope, &app.limits)?;
-    for grant in &ask.body.grants {
+async fn create(call: CallWithoutId<NewKey>) -> Result<Json<CreatedKey>> {
+    let Caller { app, scope, audit, .. } = &call.caller;
+    call.body.check(scope, &app.limits)?;
+    for grant in &call.body.grants {
         catalog::check_grant(&app.catalog, scope, grant).await?;
     }
-    let (id, key) = app.auth.create(scope, ask.body).await?;
-    trail.note(|facts| facts.object = Some(id.clone()));
+    let (id, key) = app.auth.create(scope, call.body).await?;
+    audit.update(|info| info.object = Some(id.clone()));
     Ok(Json(CreatedKey { id, key: key.expose().into() }))
 }
 
-/// Lists the keys that the caller could have made.
+/// Lists the keys whose grants lie within the caller's admin grants.
 #[utoipa::path(get, path = "/v1/auth/keys", operation_id = "ListKeys", tag = "Keys", responses((status = OK, body = KeyList)))]
 async fn list(caller: Caller) -> Result<Json<KeyList>> {
     Ok(Json(KeyList { keys: caller.app.auth.list(&caller.scope).await? }))
@@ -58,9 +59,10 @@ async fn list(caller: Caller) -> Result<Json<KeyList>> {
     params(("key_id" = String, Path)), responses((status = OK, body = KeyInfo)))]
 async fn revoke(caller: Caller, id: Result<Path<String>, PathRejection>) -> Result<Json<KeyInfo>> {
     let Path(id) = id.map_err(Error::invalid)?;
-    // Noted only once it is known to be an id, and not a key that was pasted in its place.
+    // The id is audited only after it has matched a key. Until then it might be a secret that was
+    // pasted by mistake.
     let key = caller.app.auth.revoke(&caller.scope, &id).await?;
-    caller.trail.note(|facts| facts.object = Some(id));
+    caller.audit.update(|info| info.object = Some(id));
     Ok(Json(key))
 }
 
@@ -72,8 +74,8 @@ struct CreatedToken {
 /// Makes a short-lived token for a sub-agent, with grants that lie within the caller's.
 #[utoipa::path(post, path = "/v1/auth/tokens", operation_id = "CreateToken", tag = "Keys",
     request_body = NewToken, responses((status = OK, body = CreatedToken)))]
-async fn token(ask: Ask<NewToken>) -> Result<Json<CreatedToken>> {
-    let token = ask.caller.app.auth.issue_token(&ask.caller.scope, ask.body)?;
+async fn token(call: CallWithoutId<NewToken>) -> Result<Json<CreatedToken>> {
+    let token = call.caller.app.auth.issue_token(&call.caller.scope, call.body)?;
     Ok(Json(CreatedToken { token: token.expose().into() }))
 }
 

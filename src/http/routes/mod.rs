@@ -1,4 +1,4 @@
-//! Every route, grouped by what it works on. A route and its documentation are declared together.
+//! The handlers, grouped by resource. Each declares its route and its OpenAPI description.
 
 mod batches;
 mod columns;
@@ -16,20 +16,7 @@ mod queries;
 mod tables;
 mod versions;
 
-use std::sync::Arc;
-
-use utoipa_axum::router::OpenApiRouter;
-
-use super::App;
-use crate::catalog::CreateMode;
-
-type Routes = OpenApiRouter<Arc<App>>;
-
-const CREATE_MODES: [(&str, CreateMode); 3] = [
-    ("Create", CreateMode::Create),
-    ("ExistOk", CreateMode::ExistOk),
-    ("Overwrite", CreateMode::Overwrite),
-];
+use super::app::Routes;
 
 pub fn all() -> Routes {
     Routes::new()

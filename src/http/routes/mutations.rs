@@ -1,4 +1,6 @@
-//! Changing rows that are already in a table. Hanging up cancels a change to one dataset.
+//! Routes that change existing rows: update, delete and merge-insert.
+//!
+//! A change to a single dataset is cancelled if the client disconnects.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -9,14 +11,14 @@ use serde::Serialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::data;
 use crate::dataset::{Merge, Revision, Update, When};
 use crate::error::{Error, Result};
+use crate::http::app::Routes;
 use crate::http::extract::{ArrowCall, Call};
 use crate::http::openapi::doc;
-use crate::http::reply::signed;
+use crate::http::reply::to_i64;
 use crate::limits::Limits;
 use crate::sql::Filter;
 
@@ -29,23 +31,21 @@ pub fn routes() -> Routes {
     request_body = doc::UpdateTableRequest, responses((status = OK, body = doc::UpdateTableResponse)))]
 async fn update(call: Call<UpdateTableRequest>) -> Result<Json<UpdateTableResponse>> {
     let target = call.target(Role::Writer).await?;
-    let (branch, update) = (
-        Revision::on_branch(call.body.branch.as_deref())?,
-        read_update(&call.body, &call.caller.app.limits)?,
-    );
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let update = parse_update(&call.body, &call.caller.app.limits)?;
     let (commit, rows) =
         data::update(&target, &branch, &update, call.body.properties.clone().unwrap_or_default())
             .await?;
     Ok(Json(UpdateTableResponse {
         transaction_id: commit.transaction_id,
         properties: call.body.properties,
-        ..UpdateTableResponse::new(signed(rows), signed(commit.version))
+        ..UpdateTableResponse::new(to_i64(rows), to_i64(commit.version))
     }))
 }
 
-fn read_update(asked: &UpdateTableRequest, limits: &Limits) -> Result<Update> {
+fn parse_update(request: &UpdateTableRequest, limits: &Limits) -> Result<Update> {
     let mut values: Vec<(String, Filter)> = Vec::new();
-    for pair in &asked.updates {
+    for pair in &request.updates {
         let [column, sql] = pair.as_slice() else {
             return Err(Error::invalid(
                 "each of updates must be a pair of a column and an SQL expression",
@@ -53,10 +53,10 @@ fn read_update(asked: &UpdateTableRequest, limits: &Limits) -> Result<Update> {
         };
         values.push((column.clone(), Filter::require("updates", sql, limits)?));
     }
-    Ok(Update { filter: Filter::parse(asked.predicate.as_deref(), limits)?, values })
+    Ok(Update { filter: Filter::parse(request.predicate.as_deref(), limits)?, values })
 }
 
-/// The spec's reply, and the count that LanceDB looks for.
+/// The spec's response, plus `num_deleted_rows`, which LanceDB reads.
 #[derive(Serialize, ToSchema)]
 struct DeleteFromTableResponse {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -107,10 +107,8 @@ async fn merge_insert(
     ArrowCall(call, upload): ArrowCall<MergeInsertIntoTableRequest>,
 ) -> Result<Json<MergeInsertIntoTableResponse>> {
     let target = call.target(Role::Writer).await?;
-    let (branch, merge) = (
-        Revision::on_branch(call.body.branch.as_deref())?,
-        read_merge(&call.body, &call.caller.app.limits)?,
-    );
+    let branch = Revision::on_branch(call.body.branch.as_deref())?;
+    let merge = parse_merge(&call.body, &call.caller.app.limits)?;
     let timeout = call.body.timeout.as_deref().map(humantime::parse_duration).transpose();
     let timeout = timeout.map_err(|cause| {
         Error::invalid(format!("timeout must be a duration such as 30s: {cause}"))
@@ -123,15 +121,15 @@ async fn merge_insert(
     })??;
     Ok(Json(MergeInsertIntoTableResponse {
         transaction_id: commit.transaction_id,
-        num_updated_rows: Some(signed(stats.updated)),
-        num_inserted_rows: Some(signed(stats.inserted)),
-        num_deleted_rows: Some(signed(stats.deleted)),
-        version: Some(signed(commit.version)),
+        num_updated_rows: Some(to_i64(stats.updated)),
+        num_inserted_rows: Some(to_i64(stats.inserted)),
+        num_deleted_rows: Some(to_i64(stats.deleted)),
+        version: Some(to_i64(commit.version)),
         ..Default::default()
     }))
 }
 
-fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Merge> {
+fn parse_merge(request: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Merge> {
     let when = |name: &str, flag: Option<bool>, filter: &Option<String>| match (
         flag,
         Filter::parse(filter.as_deref(), limits)?,
@@ -144,22 +142,22 @@ fn read_merge(asked: &MergeInsertIntoTableRequest, limits: &Limits) -> Result<Me
         (_, None) => Ok(When::Never),
     };
     let merge = Merge {
-        on: asked
+        on: request
             .on
             .clone()
             .ok_or_else(|| Error::invalid("on is missing; name the column to match on"))?,
         update_matched: when(
             "when_matched_update_all",
-            asked.when_matched_update_all,
-            &asked.when_matched_update_all_filt,
+            request.when_matched_update_all,
+            &request.when_matched_update_all_filt,
         )?,
-        insert_unmatched: asked.when_not_matched_insert_all == Some(true),
+        insert_unmatched: request.when_not_matched_insert_all == Some(true),
         delete_unmatched: when(
             "when_not_matched_by_source_delete",
-            asked.when_not_matched_by_source_delete,
-            &asked.when_not_matched_by_source_delete_filt,
+            request.when_not_matched_by_source_delete,
+            &request.when_not_matched_by_source_delete_filt,
         )?,
-        use_index: asked.use_index != Some(false),
+        use_index: request.use_index != Some(false),
         nulls_match: false,
         keeps: Vec::new(),
         among: None,

@@ -1,4 +1,4 @@
-//! Namespaces, and the lists of what they hold.
+//! Routes that create, describe and drop namespaces, and list their children and tables.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -8,12 +8,14 @@ use lance_namespace::models::{
 };
 use utoipa_axum::routes;
 
-use super::{CREATE_MODES, Routes};
 use crate::catalog::{self, DropBehavior};
 use crate::error::{Error, Result};
-use crate::http::extract::{Ask, Call, Caller, choice};
+use crate::http::app::Routes;
+use crate::http::caller::Caller;
+use crate::http::extract::{Call, CallWithoutId};
+use crate::http::fields::{CREATE_MODES, parse_enum};
 use crate::http::openapi::doc;
-use crate::http::reply::to_the_end;
+use crate::http::reply::run_to_completion;
 use crate::page::{Page, Paging};
 
 pub fn routes() -> Routes {
@@ -32,16 +34,16 @@ pub fn routes() -> Routes {
     request_body = doc::CreateNamespaceRequest, responses((status = OK, body = doc::CreateNamespaceResponse)))]
 async fn create(call: Call<CreateNamespaceRequest>) -> Result<Json<CreateNamespaceResponse>> {
     let Call { caller: Caller { app, scope, .. }, id, body } = call;
-    let mode = choice("mode", body.mode.as_deref(), &CREATE_MODES)?;
+    let mode = parse_enum("mode", body.mode.as_deref(), &CREATE_MODES)?;
     let properties = body.properties.unwrap_or_default();
-    let properties = to_the_end(async move {
+    let properties = run_to_completion(async move {
         catalog::create_namespace(&app.catalog, &scope, &id, mode, properties).await
     })
     .await?;
     Ok(Json(CreateNamespaceResponse { properties: Some(properties), ..Default::default() }))
 }
 
-/// Gives a namespace's properties.
+/// Returns a namespace's properties.
 #[utoipa::path(post, path = "/v1/namespace/{id}/describe", operation_id = "DescribeNamespace", tag = "Namespaces",
     request_body = doc::DescribeNamespaceRequest, responses((status = OK, body = doc::DescribeNamespaceResponse)))]
 async fn describe(call: Call<DescribeNamespaceRequest>) -> Result<Json<DescribeNamespaceResponse>> {
@@ -63,10 +65,11 @@ async fn exists(call: Call<NamespaceExistsRequest>) -> Result<()> {
     request_body = doc::DropNamespaceRequest, responses((status = OK, body = doc::DropNamespaceResponse)))]
 async fn drop(call: Call<DropNamespaceRequest>) -> Result<Json<DropNamespaceResponse>> {
     let Call { caller: Caller { app, scope, .. }, id, body } = call;
-    let skip_missing = choice("mode", body.mode.as_deref(), &[("Fail", false), ("Skip", true)])?;
+    let skip_missing =
+        parse_enum("mode", body.mode.as_deref(), &[("Fail", false), ("Skip", true)])?;
     let behaviors = [("Restrict", DropBehavior::Restrict), ("Cascade", DropBehavior::Cascade)];
-    let behavior = choice("behavior", body.behavior.as_deref(), &behaviors)?;
-    let properties = match to_the_end(async move {
+    let behavior = parse_enum("behavior", body.behavior.as_deref(), &behaviors)?;
+    let properties = match run_to_completion(async move {
         catalog::drop_namespace(&app.catalog, &scope, &id, behavior).await
     })
     .await
@@ -106,12 +109,14 @@ async fn list_tables(call: Call<ListTablesRequest>) -> Result<Json<ListTablesRes
 /// Lists every table and partition that the caller may read, by full id.
 #[utoipa::path(get, path = "/v1/table", operation_id = "ListAllTables", tag = "Namespaces",
     params(doc::Delimiter, doc::Paging, doc::TableListing), responses((status = OK, body = doc::ListTablesResponse)))]
-async fn list_all_tables(ask: Ask<ListTablesRequest>) -> Result<Json<ListTablesResponse>> {
-    let Caller { app, scope, .. } = &ask.caller;
-    let paging = Paging::new(ask.body.page_token.as_deref(), ask.body.limit)?;
-    let include_declared = ask.body.include_declared.unwrap_or(true);
+async fn list_all_tables(
+    call: CallWithoutId<ListTablesRequest>,
+) -> Result<Json<ListTablesResponse>> {
+    let Caller { app, scope, .. } = &call.caller;
+    let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
+    let include_declared = call.body.include_declared.unwrap_or(true);
     let page = catalog::list_all_tables(&app.catalog, scope, &paging, include_declared).await?;
-    Ok(table_list(page.map(|id| id.join(&ask.delimiter))))
+    Ok(table_list(page.map(|id| id.join(&call.delimiter))))
 }
 
 fn table_list(page: Page<String>) -> Json<ListTablesResponse> {

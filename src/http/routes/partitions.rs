@@ -1,4 +1,5 @@
-//! The routes that partitioned namespaces add to the spec.
+//! Pennon's routes for partitioned namespaces, which the spec lacks: list, evolve, repartition and
+//! optimize.
 
 use std::collections::HashMap;
 
@@ -9,19 +10,21 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::catalog::{self, PartitionInfo};
 use crate::dataset::Optimized;
 use crate::error::{Error, Result};
-use crate::http::extract::{Call, Caller};
-use crate::http::reply::to_the_end;
+use crate::http::app::Routes;
+use crate::http::caller::Caller;
+use crate::http::extract::Call;
+use crate::http::reply::run_to_completion;
+use crate::http::vend;
 use crate::maintenance;
 use crate::page::Paging;
 use crate::partition::SpecText;
 use crate::sql::Filter;
 
-const VENDS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_VENDS: usize = 16;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -33,7 +36,7 @@ pub fn routes() -> Routes {
 
 #[derive(Deserialize, ToSchema)]
 struct ListPartitionsRequest {
-    /// SQL over the rows. Leaves out the partitions in which no row can pass.
+    /// A SQL predicate. Partitions that cannot hold a matching row are left out.
     filter: Option<String>,
     limit: Option<i32>,
     page_token: Option<String>,
@@ -54,7 +57,8 @@ struct Partition {
     /// The id that opens this partition as a table.
     table_id: Vec<String>,
     spec_id: u32,
-    /// By partition field. Numbers and booleans are themselves, and all else is selector text.
+    /// The value of each partition field. Integers and booleans are JSON values; other types are
+    /// strings, written as in a selector.
     #[schema(value_type = Object)]
     values: Map<String, Value>,
     location: String,
@@ -85,16 +89,20 @@ async fn list(call: Call<ListPartitionsRequest>) -> Result<Json<ListPartitionsRe
     let partitions: Vec<_> = page
         .items
         .into_iter()
-        .map(|info| shown(caller, info, body.vend_credentials == Some(true)))
+        .map(|info| to_partition(caller, info, body.vend_credentials == Some(true)))
         .collect();
-    let partitions = stream::iter(partitions).buffered(VENDS_AT_ONCE).try_collect().await?;
+    let partitions = stream::iter(partitions).buffered(MAX_CONCURRENT_VENDS).try_collect().await?;
     Ok(Json(ListPartitionsResponse { partitions, page_token: page.token }))
 }
 
-async fn shown(caller: &Caller, info: PartitionInfo, vend: bool) -> Result<Partition> {
+async fn to_partition(
+    caller: &Caller,
+    info: PartitionInfo,
+    vend_credentials: bool,
+) -> Result<Partition> {
     Ok(Partition {
-        location: caller.uri_of(info.handle.location()),
-        storage_options: caller.credentials(&info.handle, vend).await?,
+        location: vend::client_uri(caller, info.handle.location()),
+        storage_options: vend::storage_options(caller, &info.handle, vend_credentials).await?,
         table_id: info.table_id,
         spec_id: info.spec_id,
         values: info.values,
@@ -123,8 +131,8 @@ struct EvolveResponse {
     request_body = EvolveRequest, responses((status = OK, body = EvolveResponse)))]
 async fn evolve(call: Call<EvolveRequest>) -> Result<Json<EvolveResponse>> {
     let target = call.target(Role::Admin).await?;
-    let (id, EvolveRequest { partition_by, partition_spec }) =
-        (catalog::next_spec_id(&target)?, call.body);
+    let id = catalog::next_spec_id(&target)?;
+    let EvolveRequest { partition_by, partition_spec } = call.body;
     let json = partition_spec.map(|given| match given {
         Value::String(text) => text,
         Value::Object(mut spec) => {
@@ -152,13 +160,13 @@ struct RepartitionResponse {
 async fn repartition(call: Call<RepartitionRequest>) -> Result<Json<RepartitionResponse>> {
     let target = call.target(Role::Admin).await?;
     let partitions_moved =
-        to_the_end(async move { maintenance::repartition(&target).await }).await?;
+        run_to_completion(async move { maintenance::repartition(&target).await }).await?;
     Ok(Json(RepartitionResponse { partitions_moved }))
 }
 
 #[derive(Deserialize, ToSchema)]
 struct OptimizeRequest {
-    /// Such as `1h`: how long a replaced version is kept. Giving it takes the admin role.
+    /// How long to keep replaced versions, such as `1h`. Setting it requires the admin role.
     retention: Option<String>,
 }
 
@@ -173,5 +181,7 @@ async fn optimize(call: Call<OptimizeRequest>) -> Result<Json<Optimized>> {
         Error::invalid(format!("retention must be a duration such as 1h: {cause}"))
     })?;
     let retention = retention.unwrap_or(call.caller.app.maintenance.version_retention);
-    to_the_end(async move { maintenance::optimize(&target, retention).await }).await.map(Json)
+    run_to_completion(async move { maintenance::optimize(&target, retention).await })
+        .await
+        .map(Json)
 }

@@ -1,4 +1,4 @@
-//! Queries, their plans, and statistics.
+//! Routes that run a query, explain or analyze its plan, and give table statistics.
 
 use axum::Json;
 use axum::http::HeaderMap;
@@ -10,16 +10,17 @@ use lance_namespace::models::{
 use serde::Deserialize;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::data;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
+use crate::http::app::Routes;
 use crate::http::download::{ARROW_FILE, JSON_LINES, arrow_file, json_lines};
-use crate::http::extract::{Call, Fields};
+use crate::http::extract::Call;
+use crate::http::fields::Fields;
 use crate::http::openapi::doc;
-use crate::http::query_request::read_query;
-use crate::http::reply::signed;
+use crate::http::query_request::parse_query;
+use crate::http::reply::to_i64;
 
 /// Lance's compaction rewrites fragments with fewer rows than this.
 const FULL_FRAGMENT_ROWS: usize = 1 << 20;
@@ -39,16 +40,16 @@ pub fn routes() -> Routes {
     request_body = doc::QueryTableRequest, responses((status = OK, body = doc::ArrowStream, content_type = ARROW_FILE)))]
 async fn query(headers: HeaderMap, call: Call<Fields>) -> Result<Response> {
     let target = call.target(Role::Reader).await?;
-    let (revision, query) = read_query(&call.caller, call.body)?;
+    let (revision, query) = parse_query(&call.caller, call.body)?;
     let wants_json = headers.get(ACCEPT).is_some_and(|accepted| accepted == JSON_LINES);
     let reply = async move {
         let rows = data::query(&target, &revision, &query).await?;
         if wants_json { json_lines(rows).await } else { arrow_file(rows).await }
     };
-    call.caller.download(reply).await
+    call.caller.stream_query(reply).await
 }
 
-/// The spec's request, with the query left for its dialect to read.
+/// The spec's request. `query` stays untyped, because its shape depends on the dialect.
 #[derive(Deserialize)]
 struct ExplainRequest {
     query: Fields,
@@ -68,7 +69,7 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
     {
         return Err(Error::invalid("the query's id differs from the request's; send one id"));
     }
-    let (mut revision, query) = read_query(&call.caller, query)?;
+    let (mut revision, query) = parse_query(&call.caller, query)?;
     let outer = Revision::on_branch(branch.as_deref())?.branch;
     if outer.is_some() && revision.branch.is_some() && outer != revision.branch {
         return Err(Error::invalid("the query's branch differs from the request's; send one"));
@@ -76,7 +77,7 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
     revision.branch = revision.branch.or(outer);
     let explain =
         async move { data::explain(&target, &revision, &query, verbose == Some(true)).await };
-    call.caller.query(explain).await.map(Json)
+    call.caller.run_query(explain).await.map(Json)
 }
 
 /// Runs a query, and shows its plan with the rows and time of each step.
@@ -84,31 +85,32 @@ async fn explain(call: Call<ExplainRequest>) -> Result<Json<String>> {
     request_body = doc::AnalyzeTableQueryPlanRequest, responses((status = OK, body = String, content_type = "application/json")))]
 async fn analyze(call: Call<Fields>) -> Result<Json<String>> {
     let target = call.target(Role::Reader).await?;
-    let (revision, query) = read_query(&call.caller, call.body)?;
+    let (revision, query) = parse_query(&call.caller, call.body)?;
     call.caller
-        .query(async move { data::analyze(&target, &revision, &query).await })
+        .run_query(async move { data::analyze(&target, &revision, &query).await })
         .await
         .map(Json)
 }
 
-/// Gives the size of a table and of its fragments.
+/// Returns the size of a table and of its fragments.
 #[utoipa::path(post, path = "/v1/table/{id}/stats", operation_id = "GetTableStats", tag = "Data",
     request_body = doc::GetTableStatsRequest, responses((status = OK, body = doc::GetTableStatsResponse)))]
 async fn stats(call: Call<GetTableStatsRequest>) -> Result<Json<GetTableStatsResponse>> {
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let target = call.target(Role::Reader).await?;
-    let stats = call.caller.query(async move { data::stats(&target, &branch).await }).await?;
-    let (fragments, rows) = (stats.fragment_rows.len(), stats.fragment_rows.iter().sum::<usize>());
+    let stats = call.caller.run_query(async move { data::stats(&target, &branch).await }).await?;
+    let fragments = stats.fragment_rows.len();
+    let rows = stats.fragment_rows.iter().sum::<usize>();
     let small = stats.fragment_rows.partition_point(|rows| *rows < FULL_FRAGMENT_ROWS);
     let [min, p25, p50, p75, p99, max] =
-        [0, 25, 50, 75, 99, 100].map(|percent| signed(stats.percentile(percent)));
+        [0, 25, 50, 75, 99, 100].map(|percent| to_i64(stats.percentile(percent)));
     let lengths =
-        FragmentSummary { min, max, mean: signed(rows / fragments.max(1)), p25, p50, p75, p99 };
-    let fragments = FragmentStats::new(signed(fragments), signed(small), lengths);
+        FragmentSummary { min, max, mean: to_i64(rows / fragments.max(1)), p25, p50, p75, p99 };
+    let fragments = FragmentStats::new(to_i64(fragments), to_i64(small), lengths);
     Ok(Json(GetTableStatsResponse::new(
-        signed(stats.bytes),
-        signed(rows),
-        signed(stats.indexes.len()),
+        to_i64(stats.bytes),
+        to_i64(rows),
+        to_i64(stats.indexes.len()),
         fragments,
     )))
 }

@@ -1,4 +1,4 @@
-//! The life of a table, and finding where it is.
+//! Routes that describe, declare, register, rename, deregister and drop tables.
 
 use axum::Json;
 use lance_namespace::models::{
@@ -9,16 +9,19 @@ use lance_namespace::models::{
 };
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::catalog::{self, CreateMode, Removed, TableHandle};
 use crate::data::{self, TableDetails};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
+use crate::http::app::Routes;
+use crate::http::caller::Caller;
 use crate::http::dialect::Dialect;
-use crate::http::extract::{Call, Caller, choice};
+use crate::http::extract::Call;
+use crate::http::fields::parse_enum;
 use crate::http::openapi::doc;
-use crate::http::reply::{signed, to_the_end};
+use crate::http::reply::{run_to_completion, to_i64};
+use crate::http::vend;
 use crate::id::{Id, SelectorText};
 use crate::maintenance;
 
@@ -34,37 +37,43 @@ pub fn routes() -> Routes {
         .routes(routes!(drop))
 }
 
-/// Gives the location of a table or partition, and credentials that reach it alone.
+/// Returns the location of a table or partition, with credentials limited to it.
 ///
-/// A selector that names no single partition has no location, and is described only with
-/// `load_detailed_metadata`.
+/// A selector that does not name exactly one partition has no location, and can be described only
+/// with `load_detailed_metadata`.
 #[utoipa::path(post, path = "/v1/table/{id}/describe", operation_id = "DescribeTable", tag = "Tables",
     params(doc::DescribeFlags), request_body = doc::DescribeTableRequest, responses((status = OK, body = doc::DescribeTableResponse)))]
 async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTableResponse>> {
-    let asked = &call.body;
-    let revision = Revision::new(asked.branch.as_deref(), asked.version, asked.tag.as_deref())?;
-    // The remote protocol does all its work through the server, and needs only the details.
+    let request = &call.body;
+    let revision =
+        Revision::new(request.branch.as_deref(), request.version, request.tag.as_deref())?;
+    // A remote-protocol client never opens the dataset itself, so by default it gets the schema and
+    // version, and no credentials.
     let remote = call.caller.dialect == Dialect::Remote;
-    let detailed = remote || asked.load_detailed_metadata == Some(true);
+    let detailed = remote || request.load_detailed_metadata == Some(true);
     let target = call.target(Role::Reader).await?;
 
     let mut reply = DescribeTableResponse::default();
     if !(detailed && target.is_virtual()) {
         let handle = target.whole()?;
-        reply.location = Some(call.caller.uri_of(handle.location()));
-        reply.table_uri = reply.location.clone().filter(|_| asked.with_table_uri == Some(true));
-        reply.storage_options =
-            call.caller.credentials(handle, asked.vend_credentials.unwrap_or(!remote)).await?;
+        reply.location = Some(vend::client_uri(&call.caller, handle.location()));
+        reply.table_uri = reply.location.clone().filter(|_| request.with_table_uri == Some(true));
+        reply.storage_options = vend::storage_options(
+            &call.caller,
+            handle,
+            request.vend_credentials.unwrap_or(!remote),
+        )
+        .await?;
         reply.properties = Some(handle.properties());
         reply.managed_versioning = Some(handle.required_schema().is_some());
     }
-    if detailed || asked.check_declared == Some(true) || !revision.is_latest() {
+    if detailed || request.check_declared == Some(true) || !revision.is_latest() {
         let details = Box::pin(data::describe_table(&target, &revision)).await?;
         reply.is_only_declared = Some(details.is_none());
         reply.version = details
             .as_ref()
             .filter(|_| !revision.is_latest())
-            .map(|details| signed(details.version));
+            .map(|details| to_i64(details.version));
         if detailed {
             add_details(&mut reply, &call, details)?;
         }
@@ -77,7 +86,8 @@ fn add_details(
     call: &Call<DescribeTableRequest>,
     details: Option<TableDetails>,
 ) -> Result<()> {
-    let (id, dialect) = (&call.id, call.caller.dialect);
+    let id = &call.id;
+    let dialect = call.caller.dialect;
     reply.table = Some(id.name().into());
     reply.namespace = Some(id.parent().into());
     let Some(details) = details else {
@@ -86,12 +96,12 @@ fn add_details(
             Dialect::Remote => Err(Error::TableNotFound(id.to_string())),
         };
     };
-    let small = |count: usize| i32::try_from(count).unwrap_or(i32::MAX);
-    reply.version = Some(signed(details.version));
-    reply.schema = Some(Box::new(dialect.schema(&details.schema)?));
+    let to_i32 = |count: usize| i32::try_from(count).unwrap_or(i32::MAX);
+    reply.version = Some(to_i64(details.version));
+    reply.schema = Some(Box::new(dialect.schema_json(&details.schema)?));
     reply.metadata = Some(details.metadata);
     reply.stats = details.stats.map(|(fragments, deleted)| {
-        Box::new(TableBasicStats::new(small(deleted), small(fragments)))
+        Box::new(TableBasicStats::new(to_i32(deleted), to_i32(fragments)))
     });
     Ok(())
 }
@@ -109,7 +119,7 @@ async fn exists(call: Call<TableExistsRequest>) -> Result<()> {
     request_body = doc::DeclareTableRequest, responses((status = OK, body = doc::DeclareTableResponse)))]
 async fn declare(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableResponse>> {
     let Call { caller, id, body } = call;
-    let location = body.location.as_deref().map(|given| caller.real_location(given));
+    let location = body.location.as_deref().map(|given| vend::storage_uri(&caller, given));
     let properties = body.properties.unwrap_or_default();
     let handle = catalog::declare_table(
         &caller.app.catalog,
@@ -119,17 +129,18 @@ async fn declare(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTableRes
         properties,
     )
     .await?;
-    declared(&caller, &handle, body.vend_credentials).await.map(Json)
+    declare_response(&caller, &handle, body.vend_credentials).await.map(Json)
 }
 
-pub(super) async fn declared(
+pub(super) async fn declare_response(
     caller: &Caller,
     handle: &TableHandle,
-    vend: Option<bool>,
+    vend_credentials: Option<bool>,
 ) -> Result<DeclareTableResponse> {
     Ok(DeclareTableResponse {
-        location: Some(caller.uri_of(handle.location())),
-        storage_options: caller.credentials(handle, vend != Some(false)).await?,
+        location: Some(vend::client_uri(caller, handle.location())),
+        storage_options: vend::storage_options(caller, handle, vend_credentials != Some(false))
+            .await?,
         properties: Some(handle.properties()),
         managed_versioning: Some(handle.required_schema().is_some()),
         ..Default::default()
@@ -143,19 +154,19 @@ async fn create_empty(call: Call<DeclareTableRequest>) -> Result<Json<DeclareTab
     declare(call).await
 }
 
-/// Gives a name to a dataset that is already in the root or in an allowed location.
+/// Registers an existing dataset, in the root or in an allowed location, as a table.
 #[utoipa::path(post, path = "/v1/table/{id}/register", operation_id = "RegisterTable", tag = "Tables",
     request_body = doc::RegisterTableRequest, responses((status = OK, body = doc::RegisterTableResponse)))]
 async fn register(call: Call<RegisterTableRequest>) -> Result<Json<RegisterTableResponse>> {
     let Call { caller, id, body } = call;
-    let mode = choice(
+    let mode = parse_enum(
         "mode",
         body.mode.as_deref(),
         &[("Create", CreateMode::Create), ("Overwrite", CreateMode::Overwrite)],
     )?;
-    to_the_end(async move {
-        let (location, properties) =
-            (caller.real_location(&body.location), body.properties.unwrap_or_default());
+    run_to_completion(async move {
+        let location = vend::storage_uri(&caller, &body.location);
+        let properties = body.properties.unwrap_or_default();
         let handle = catalog::register_table(
             &caller.app.catalog,
             &caller.scope,
@@ -166,7 +177,7 @@ async fn register(call: Call<RegisterTableRequest>) -> Result<Json<RegisterTable
         )
         .await?;
         Ok(Json(RegisterTableResponse {
-            location: Some(caller.uri_of(handle.location())),
+            location: Some(vend::client_uri(&caller, handle.location())),
             properties: Some(handle.properties()),
             ..Default::default()
         }))
@@ -182,24 +193,30 @@ async fn rename(call: Call<RenameTableRequest>) -> Result<Json<RenameTableRespon
     let mut segments = body.new_namespace_id.unwrap_or_else(|| id.parent().into());
     segments.push(body.new_table_name);
     let new_id = Id::new(segments, SelectorText::default(), &app.limits)?;
-    to_the_end(async move { catalog::rename_table(&app.catalog, &scope, &id, new_id).await })
-        .await?;
+    run_to_completion(
+        async move { catalog::rename_table(&app.catalog, &scope, &id, new_id).await },
+    )
+    .await?;
     Ok(Json(RenameTableResponse::default()))
 }
 
-/// Forgets a table and keeps its files.
+/// Removes a table from the catalog and keeps its files.
 #[utoipa::path(post, path = "/v1/table/{id}/deregister", operation_id = "DeregisterTable", tag = "Tables",
     request_body = doc::DeregisterTableRequest, responses((status = OK, body = doc::DeregisterTableResponse)))]
 async fn deregister(call: Call<DeregisterTableRequest>) -> Result<Json<DeregisterTableResponse>> {
     let Call { caller, id, .. } = call;
     let removed = catalog::deregister_table(&caller.app.catalog, &caller.scope, &id).await?;
-    Ok(Json(deregistered(&caller, &id, removed)))
+    Ok(Json(deregister_response(&caller, &id, removed)))
 }
 
-pub(super) fn deregistered(caller: &Caller, id: &Id, removed: Removed) -> DeregisterTableResponse {
+pub(super) fn deregister_response(
+    caller: &Caller,
+    id: &Id,
+    removed: Removed,
+) -> DeregisterTableResponse {
     DeregisterTableResponse {
         id: Some(id.segments().into()),
-        location: removed.location.map(|location| caller.uri_of(&location)),
+        location: removed.location.map(|location| vend::client_uri(caller, &location)),
         properties: Some(removed.properties),
         ..Default::default()
     }
@@ -210,12 +227,12 @@ pub(super) fn deregistered(caller: &Caller, id: &Id, removed: Removed) -> Deregi
     responses((status = OK, body = doc::DropTableResponse)))]
 async fn drop(call: Call<DropTableRequest>) -> Result<Json<DropTableResponse>> {
     let Call { caller, id, .. } = call;
-    to_the_end(async move {
+    run_to_completion(async move {
         let removed =
             maintenance::drop_table(&caller.app.catalog, &caller.scope, id.clone()).await?;
         Ok(Json(DropTableResponse {
             id: Some(id.segments().into()),
-            location: removed.location.map(|location| caller.uri_of(&location)),
+            location: removed.location.map(|location| vend::client_uri(&caller, &location)),
             properties: Some(removed.properties),
             ..Default::default()
         }))

@@ -1,6 +1,7 @@
-//! The operations of managed versioning.
+//! Routes for managed versioning, in which a client writes files itself and asks the server to
+//! commit them.
 //!
-//! Clients name a manifest by its path from the top of the bucket that they were given.
+//! A `manifest_path` is relative to the bucket in the URI that the client was given.
 
 use std::ops::Range;
 
@@ -13,15 +14,17 @@ use lance_namespace::models::{
 use lance_table::io::commit::ManifestNamingScheme;
 use utoipa_axum::routes;
 
-use super::Routes;
 use crate::auth::Role;
 use crate::catalog::TableHandle;
 use crate::data;
 use crate::dataset::{Revision, StagedVersion, Version};
 use crate::error::{Error, Result};
-use crate::http::extract::{Call, Caller, choice};
+use crate::http::app::Routes;
+use crate::http::caller::Caller;
+use crate::http::extract::Call;
+use crate::http::fields::parse_enum;
 use crate::http::openapi::doc;
-use crate::http::reply::signed;
+use crate::http::reply::to_i64;
 use crate::page::Paging;
 
 pub fn routes() -> Routes {
@@ -41,16 +44,16 @@ async fn list(call: Call<ListTableVersionsRequest>) -> Result<Json<ListTableVers
     let target = call.target(Role::Reader).await?;
     let handle = target.whole()?;
     let page =
-        data::list_versions(&handle, &branch, call.body.descending == Some(true), &paging).await?;
-    let folder = folder_of(&call.caller, handle);
-    let page = page.map(|version| shown(&folder, version));
+        data::list_versions(handle, &branch, call.body.descending == Some(true), &paging).await?;
+    let prefix = manifest_prefix(&call.caller, handle);
+    let page = page.map(|version| to_table_version(&prefix, version));
     Ok(Json(ListTableVersionsResponse {
         page_token: page.token,
         ..ListTableVersionsResponse::new(page.items)
     }))
 }
 
-/// Gives the manifest of one version, or of the latest.
+/// Returns the manifest of one version, or of the latest.
 #[utoipa::path(post, path = "/v1/table/{id}/version/describe", operation_id = "DescribeTableVersion", tag = "Versions",
     request_body = doc::DescribeTableVersionRequest, responses((status = OK, body = doc::DescribeTableVersionResponse)))]
 async fn describe(
@@ -59,8 +62,11 @@ async fn describe(
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
     let target = call.target(Role::Reader).await?;
     let handle = target.whole()?;
-    let version = data::describe_version(&handle, &revision).await?;
-    Ok(Json(DescribeTableVersionResponse::new(shown(&folder_of(&call.caller, handle), version))))
+    let version = data::describe_version(handle, &revision).await?;
+    Ok(Json(DescribeTableVersionResponse::new(to_table_version(
+        &manifest_prefix(&call.caller, handle),
+        version,
+    ))))
 }
 
 /// Publishes a manifest that the client has staged inside the table, as the next version.
@@ -69,11 +75,11 @@ async fn describe(
 async fn create(call: Call<CreateTableVersionRequest>) -> Result<Json<CreateTableVersionResponse>> {
     let target = call.target(Role::Writer).await?;
     let handle = target.whole()?;
-    let folder = folder_of(&call.caller, handle);
-    let version = data::create_version(&handle, &staged(&folder, &call.body)?).await?;
+    let prefix = manifest_prefix(&call.caller, handle);
+    let version = data::create_version(handle, &parse_staged_version(&prefix, &call.body)?).await?;
     call.caller.app.catalog.written.note(handle);
     Ok(Json(CreateTableVersionResponse {
-        version: Some(Box::new(shown(&folder, version))),
+        version: Some(Box::new(to_table_version(&prefix, version))),
         ..Default::default()
     }))
 }
@@ -89,45 +95,48 @@ async fn delete(
     let deleted =
         data::delete_versions(call.target(Role::Admin).await?.whole()?, &branch, &ranges).await?;
     Ok(Json(BatchDeleteTableVersionsResponse {
-        deleted_count: Some(signed(deleted)),
+        deleted_count: Some(to_i64(deleted)),
         ..Default::default()
     }))
 }
 
 /// What every manifest path of this table starts with.
-pub(super) fn folder_of(caller: &Caller, handle: &TableHandle) -> String {
+pub(super) fn manifest_prefix(caller: &Caller, handle: &TableHandle) -> String {
     let path = caller.app.vendor.address(handle.location()).path;
-    path.parts().map(|handle| [handle.as_ref(), "/"].concat()).collect()
+    path.parts().map(|part| [part.as_ref(), "/"].concat()).collect()
 }
 
-pub(super) fn shown(folder: &str, version: Version) -> TableVersion {
+pub(super) fn to_table_version(prefix: &str, version: Version) -> TableVersion {
     TableVersion {
-        version: signed(version.number),
-        manifest_path: [folder, &version.path].concat(),
-        manifest_size: Some(signed(version.size)),
+        version: to_i64(version.number),
+        manifest_path: [prefix, &version.path].concat(),
+        manifest_size: Some(to_i64(version.size)),
         e_tag: version.e_tag,
         timestamp_millis: Some(version.timestamp_millis),
         metadata: None,
     }
 }
 
-pub(super) fn staged(folder: &str, request: &CreateTableVersionRequest) -> Result<StagedVersion> {
+pub(super) fn parse_staged_version(
+    prefix: &str,
+    request: &CreateTableVersionRequest,
+) -> Result<StagedVersion> {
     if request.metadata.as_ref().is_some_and(|metadata| !metadata.is_empty()) {
         return Err(Error::Unsupported(
             "a version keeps no metadata here; leave metadata out, and put it in the transaction's properties".into(),
         ));
     }
     let revision = Revision::new(request.branch.as_deref(), Some(request.version), None)?;
-    let path = request.manifest_path.trim_start_matches('/').strip_prefix(folder);
+    let path = request.manifest_path.trim_start_matches('/').strip_prefix(prefix);
     let path = path.ok_or_else(|| {
-        Error::invalid(format!("manifest_path must lie in the table, below {folder:?}"))
+        Error::invalid(format!("manifest_path must lie in the table, below {prefix:?}"))
     })?;
     let schemes = [("V2", ManifestNamingScheme::V2), ("V1", ManifestNamingScheme::V1)];
     Ok(StagedVersion {
         branch: revision.branch,
         number: revision.version.unwrap_or_default(),
         path: path.into(),
-        naming: choice("naming_scheme", request.naming_scheme.as_deref(), &schemes)?,
+        naming: parse_enum("naming_scheme", request.naming_scheme.as_deref(), &schemes)?,
         size: request.manifest_size,
         e_tag: request.e_tag.clone(),
     })

@@ -1,0 +1,46 @@
+//! A record, the columns that this layer gives a meaning to, and the error for an invalid record.
+
+use crate::error::Error;
+
+/// An object whose keys are the schema's column names.
+pub type Record = serde_json::Map<String, serde_json::Value>;
+
+pub(super) const ID: &str = "id";
+pub(super) const EXTERNAL_ID: &str = "external_id";
+pub(super) const CREATED_AT: &str = "created_at";
+pub(super) const TEXT: &str = "text_payload";
+pub(super) const EMBEDDING: &str = "embedding";
+pub(super) const METADATA: &str = "metadata";
+pub(super) const CONTENT_TYPE: &str = "content_type";
+pub(super) const STATUS: &str = "lifecycle_status";
+pub(super) const SUPERSEDES: &str = "supersedes_id";
+pub(super) const SUPERSEDED_BY: &str = "superseded_by_id";
+pub(super) const EXPIRES_AT: &str = "expires_at";
+pub(super) const RETIRED_AT: &str = "retired_at";
+
+/// The columns that a namespace needs to hold records, besides [`EMBEDDING`].
+pub(super) const REQUIRED_COLUMNS: [&str; 11] = [
+    ID,
+    EXTERNAL_ID,
+    CREATED_AT,
+    TEXT,
+    METADATA,
+    CONTENT_TYPE,
+    STATUS,
+    SUPERSEDES,
+    SUPERSEDED_BY,
+    EXPIRES_AT,
+    RETIRED_AT,
+];
+
+/// The error for the record at `index` of a request. `problem` starts with a field's name.
+pub(super) fn invalid_record(index: usize, problem: &str) -> Error {
+    Error::invalid(format!("records[{index}].{problem}"))
+}
+
+/// Reads the index and the problem back from the message of an `invalid_record` error. It is for
+/// HTTP clients: the spec's error body has no field for the index.
+pub fn parse_invalid_record(message: &str) -> Option<(usize, &str)> {
+    let (index, problem) = message.strip_prefix("records[")?.split_once(']')?;
+    Some((index.parse().ok()?, problem.trim_start_matches(['.', ':', ' '])))
+}

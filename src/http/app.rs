@@ -1,0 +1,49 @@
+//! The state that all handlers share. It is built once, at start-up.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use utoipa_axum::router::OpenApiRouter;
+
+use super::admission::Admission;
+use super::audit::AuditLog;
+use crate::auth::Authenticator;
+use crate::catalog::{self, Catalog};
+use crate::context::ContextService;
+use crate::error::Result;
+use crate::limits::Limits;
+use crate::maintenance::{Jobs, MaintenanceOptions};
+use crate::storage::Location;
+use crate::vending::{Standing, Vendor};
+
+/// Routes whose handlers take an [`App`], with their OpenAPI descriptions.
+pub(super) type Routes = OpenApiRouter<Arc<App>>;
+
+/// The services and settings of one running server.
+pub struct App {
+    pub catalog: Arc<Catalog>,
+    pub auth: Arc<Authenticator>,
+    pub jobs: Arc<Jobs>,
+    pub contexts: ContextService,
+    pub vendor: Vendor,
+    pub audit_log: AuditLog,
+    pub admission: Admission,
+    pub limits: Limits,
+    pub maintenance: MaintenanceOptions,
+    pub read_only: bool,
+    /// The value of `--public-url`.
+    pub public_url: Option<String>,
+    /// The URL of the listening socket, used when a request has no `Host` header.
+    pub local_url: String,
+}
+
+#[async_trait]
+impl Standing for App {
+    async fn key_is_valid(&self, key_id: &str) -> Result<bool> {
+        self.auth.is_valid(key_id).await
+    }
+
+    async fn table_is_live(&self, location: &Location) -> Result<bool> {
+        catalog::is_live(&self.catalog, location).await
+    }
+}

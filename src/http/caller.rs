@@ -1,0 +1,126 @@
+//! The authenticated caller of a request. A `Caller` exists only once its key has been verified
+//! and its request rate checked.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::FromRequestParts;
+use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue};
+use axum::response::Response;
+use futures::{StreamExt, stream};
+use tokio::sync::mpsc;
+
+use super::app::App;
+use super::audit::RequestAudit;
+use super::dialect::Dialect;
+use crate::auth::Scope;
+use crate::error::{Error, Result};
+use crate::runtime::spawn_query;
+
+/// An authenticated caller.
+#[derive(Clone)]
+pub struct Caller {
+    pub app: Arc<App>,
+    pub scope: Scope,
+    pub dialect: Dialect,
+    pub audit: RequestAudit,
+    pub(super) host: Option<HeaderValue>,
+}
+
+impl FromRequestParts<Arc<App>> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        if app.auth.is_open_to_all() {
+            require_local(&parts.headers)?;
+        }
+        let scope = app.auth.authenticate(presented_key(&parts.headers)).await?;
+        let audit: RequestAudit = parts.extensions.get().cloned().unwrap_or_default();
+        audit.update(|info| info.scope = Some(scope.clone()));
+        app.admission.check_rate(&scope)?;
+        Ok(Self {
+            scope,
+            audit,
+            app: app.clone(),
+            dialect: parts.extensions.get().copied().unwrap_or_default(),
+            host: parts.headers.get(HOST).cloned(),
+        })
+    }
+}
+
+impl Caller {
+    /// Runs `work` on the query thread pool, once admission control lets it in.
+    pub async fn run_query<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let _permit = self.app.admission.admit_query(&self.scope).await?;
+        spawn_query(work)?.await?
+    }
+
+    /// Like [`Caller::run_query`], for a reply that is streamed. The permit is held until the body
+    /// ends. If the client reads nothing for `--client-timeout`, the reply is cut off and the
+    /// permit freed.
+    pub async fn stream_query(
+        &self,
+        work: impl Future<Output = Result<Response>> + Send + 'static,
+    ) -> Result<Response> {
+        let permit = self.app.admission.admit_query(&self.scope).await?;
+        let (head, body) = spawn_query(work)?.await??.into_parts();
+        if body.size_hint().exact().is_some() {
+            return Ok(Response::from_parts(head, body));
+        }
+        let (sender, receiver) = mpsc::channel(1);
+        let timeout = self.app.limits.client_timeout;
+        let producer = spawn_query(async move {
+            let _permit = permit;
+            let mut chunks = body.into_data_stream();
+            while let Some(chunk) = chunks.next().await {
+                sender.send_timeout(chunk, timeout).await.ok()?;
+            }
+            Some(())
+        })?;
+        let chunks = stream::unfold(Some((receiver, producer)), async |state| {
+            let (mut receiver, producer) = state?;
+            match receiver.recv().await {
+                Some(chunk) => Some((chunk, Some((receiver, producer)))),
+                None if matches!(producer.await, Ok(Some(()))) => None,
+                None => Some((Err(axum::Error::new("the reply was cut off")), None)),
+            }
+        });
+        Ok(Response::from_parts(head, Body::from_stream(chunks)))
+    }
+}
+
+/// Guards `--no-auth` against web pages in the operator's browser. The `Origin` check stops
+/// cross-site requests, and the `Host` check stops DNS rebinding.
+fn require_local(headers: &HeaderMap) -> Result<()> {
+    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let is_loopback = |host: &str| {
+        host.parse::<Authority>().is_ok_and(|host| {
+            let name = host.host().trim_matches(['[', ']']);
+            name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+        })
+    };
+    let is_same_origin =
+        |origin: &str| origin.split_once("://").is_some_and(|(_, host)| Some(host) == text(HOST));
+    if text(HOST).is_none_or(is_loopback) && text(ORIGIN).is_none_or(is_same_origin) {
+        return Ok(());
+    }
+    Err(Error::Denied(
+        "with --no-auth, call the server by its loopback address and not from a web page".into(),
+    ))
+}
+
+/// The key or token in `x-api-key`, or else in `Authorization: Bearer`.
+fn presented_key(headers: &HeaderMap) -> Option<&str> {
+    let bearer = || {
+        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then_some(token)
+    };
+    headers.get("x-api-key").and_then(|key| key.to_str().ok()).or_else(bearer).map(str::trim)
+}
