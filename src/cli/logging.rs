@@ -17,14 +17,13 @@ use crate::error::{Error, Result};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Logging")]
 pub struct Logging {
-    /// Level of Pennon's log; `debug` has a line for each request. `TARGET=LEVEL,…` sets libraries'
-    /// levels
+    /// Log level; `debug` logs each request, and `TARGET=LEVEL,…` sets the levels of libraries
     #[arg(long, value_name = "FILTER", default_value = "info")]
     log: Targets,
     /// Format of the log
     #[arg(long, value_enum, default_value_t = Format::Text)]
     log_format: Format,
-    /// Where an OpenTelemetry collector takes traces over HTTP, such as http://127.0.0.1:4318/v1/traces
+    /// OTLP/HTTP endpoint for traces, such as http://127.0.0.1:4318/v1/traces
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<Url>,
     /// One request in this many is traced

@@ -27,8 +27,10 @@ const MAX_IDS: usize = 10_000;
 #[schema(as = context::Forget)]
 pub struct Forget {
     pub ids: Option<Vec<String>>,
-    /// Deletes every record that matches, even an expired, retired or superseded one. Written like
-    /// the filters of a read, with at least one condition.
+    /// Deletes every record that meets all these conditions, even an expired or retired one.
+    /// Give at least one, by column or metadata key.
+    /// Each is a value, or an object with in, gt, gte, lt, lte or contains.
+    /// Example: `{"session_id": "s1", "tags": {"contains": "billing"}}`.
     #[schema(value_type = Option<Object>)]
     pub filters: Option<Record>,
     /// Also erases earlier versions of the selected partitions, so that no file holds the records.

@@ -45,9 +45,9 @@ macro_rules! read_request {
         #[schema(as = context::$name)]
         pub struct $name {
             $($own)*
-            /// Conditions that must all hold, by column or metadata key: a value, or an object with
-            /// in, gt, gte, lt, lte or contains. Example: `{"session_id": "s1", "tags":
-            /// {"contains": "billing"}}`.
+            /// Conditions that must all hold, by column or metadata key.
+            /// Each is a value, or an object with in, gt, gte, lt, lte or contains.
+            /// Example: `{"session_id": "s1", "tags": {"contains": "billing"}}`.
             #[schema(value_type = Option<Object>)]
             pub filters: Option<Record>,
             pub include_expired: Option<bool>,

@@ -1,4 +1,4 @@
-//! The entry point for writing records: fills in defaults, validates, embeds, and queues the commit.
+//! The entry point for writing records: fills in defaults, validates, embeds and queues the commit.
 //!
 //! A request is validated in full before the embedding service is called or anything is stored.
 

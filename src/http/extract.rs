@@ -235,7 +235,8 @@ fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
         };
         match (fields.entry(name.as_ref()).or_insert(Value::Null), value) {
             (field @ Value::Null, value) => *field = value,
-            // Generated clients send a flag's default in one place and the caller's choice in the other.
+            // Generated clients send a flag's default in one place and the caller's choice in the
+            // other, so true wins.
             (Value::Bool(flag), Value::Bool(also)) => *flag |= also,
             (field, value) if *field == value => {}
             _ => {

@@ -1,11 +1,11 @@
-// Signing in, and the choice of a view by the address.
+// The console's entry point: signs the user in, and shows the view that the URL names.
 
 import { call, post, route, setKey } from "./api.js";
 import { element, failure, field, form, link, note, section, table } from "./dom.js";
 import { keysView } from "./keys.js";
 import { tableView } from "./tables.js";
 
-const PAGE = 200;
+const PAGE_SIZE = 200;
 let latest = 0;
 
 /** @type {(id: string[]) => HTMLElement} */
@@ -19,7 +19,7 @@ function heading(id) {
 
 /** @type {(id: string[], kind: "namespace" | "table", token?: string) => Promise<HTMLElement>} */
 async function listing(id, kind, token) {
-  const query = new URLSearchParams({ limit: PAGE, ...(token && { page_token: token }) });
+  const query = new URLSearchParams({ limit: PAGE_SIZE, ...(token && { page_token: token }) });
   const page = await call("GET", route("namespace", id, `${kind === "table" ? "table/" : ""}list?${query}`));
   const names = page[`${kind}s`].map((name) => [link(name, kind, "", ...id, name)]);
   const onclick = async (event) =>

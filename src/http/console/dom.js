@@ -60,7 +60,7 @@ export function copyable(text) {
   const shown = element("pre", {}, text);
   const onclick = async (event) => {
     getSelection().selectAllChildren(shown);
-    // Over plain HTTP a page has no clipboard, and the selection has to do.
+    // Over plain HTTP a page has no clipboard, so the user copies the selected text.
     await navigator.clipboard?.writeText(text);
     event.target.textContent = navigator.clipboard ? "Copied" : "Selected";
   };

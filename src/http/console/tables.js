@@ -3,7 +3,7 @@
 import { post, rows, server } from "./api.js";
 import { copyable, element, failure, field, form, link, note, section, table } from "./dom.js";
 
-const MOST_PARTITIONS = 2000;
+const MAX_PARTITIONS = 2000;
 const SHOWN_ROWS = 25;
 const number = new Intl.NumberFormat(undefined, { maximumFractionDigits: 1 }).format;
 
@@ -17,7 +17,7 @@ async function partitions(id) {
     const page = await post("partition", id, "list", { load_detailed_metadata: true, limit: 500, page_token });
     found.push(...page.partitions);
     page_token = page.page_token;
-  } while (page_token && found.length < MOST_PARTITIONS);
+  } while (page_token && found.length < MAX_PARTITIONS);
   if (!found.length) return [section("", note("No partitions yet. The first rows will make one."))];
 
   found.sort((one, other) => other.num_rows - one.num_rows);
