@@ -21,7 +21,7 @@ pub struct Metrics {
     pub commit_conflicts: Counter,
     cache_lookups: Family<Labels<2>, Counter>,
     pub vends: Family<Labels<1>, Counter>,
-    pub upkeep_lag: Gauge<f64, AtomicU64>,
+    pub maintenance_lag: Gauge<f64, AtomicU64>,
 }
 
 impl Metrics {
@@ -34,11 +34,11 @@ impl Metrics {
             commit_conflicts: Counter::default(),
             cache_lookups: Family::default(),
             vends: Family::default(),
-            upkeep_lag: Gauge::default(),
+            maintenance_lag: Gauge::default(),
         }
     }
 
-    pub fn look_up(&self, cache: &'static str, is_hit: bool) {
+    pub fn record_cache_lookup(&self, cache: &'static str, is_hit: bool) {
         let outcome = if is_hit { "hit" } else { "miss" };
         self.cache_lookups.get_or_create(&[("cache", cache), ("outcome", outcome)]).inc();
     }
@@ -62,7 +62,7 @@ impl Metrics {
         registry.register(
             "upkeep_lag_seconds",
             "Longest wait of a written partition for upkeep",
-            self.upkeep_lag.clone(),
+            self.maintenance_lag.clone(),
         );
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).map_err(Error::internal)?;

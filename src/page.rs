@@ -26,7 +26,7 @@ pub struct Page<T> {
 impl Paging {
     pub fn new(token: Option<&str>, limit: Option<i32>) -> Result<Self> {
         let token = token.filter(|token| !token.is_empty());
-        let after = token.map(|token| key_in(token).ok_or_else(bad_token)).transpose()?;
+        let after = token.map(|token| decode_token(token).ok_or_else(bad_token)).transpose()?;
         let limit = limit
             .map_or(Ok(MAX_PAGE_SIZE), usize::try_from)
             .map_err(|_| Error::invalid("limit must not be negative"))?
@@ -54,12 +54,12 @@ impl Paging {
         let more = items.len() > self.limit;
         items.truncate(self.limit);
         let last = items.last().filter(|_| more);
-        let token = last.map(|item| token_for(&key(item)));
+        let token = last.map(|item| encode_token(&key(item)));
         Page { items, token }
     }
 
     /// Takes one page from a whole list of named items, in the order of their names.
-    pub fn sort_and_cut<T>(&self, mut items: Vec<(String, T)>) -> Page<(String, T)> {
+    pub fn sorted_page<T>(&self, mut items: Vec<(String, T)>) -> Page<(String, T)> {
         items.retain(|(name, _)| Some(name.as_str()) > self.after());
         items.sort_by(|a, b| a.0.cmp(&b.0));
         items.dedup_by(|a, b| a.0 == b.0);
@@ -78,10 +78,10 @@ pub fn bad_token() -> Error {
 }
 
 /// The token of the page that follows the item with this key.
-pub fn token_for(key: &str) -> String {
+pub fn encode_token(key: &str) -> String {
     URL_SAFE_NO_PAD.encode(key)
 }
 
-pub fn key_in(token: &str) -> Option<String> {
+pub fn decode_token(token: &str) -> Option<String> {
     String::from_utf8(URL_SAFE_NO_PAD.decode(token).ok()?).ok()
 }

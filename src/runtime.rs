@@ -43,7 +43,7 @@ fn start_pool(builder: &mut Builder) -> Result<Runtime> {
 
 /// Queues an index build or a rewrite on the build pool, or fails if the queue is full. Queued work
 /// runs to its end even if the caller is dropped.
-pub async fn run_heavy<T: Send + 'static>(
+pub async fn run_build<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let admitted = ADMITTED_BUILDS.try_acquire().map_err(|_| {

@@ -8,7 +8,7 @@ pub struct Secret(String);
 
 impl Secret {
     /// The fewest characters of a key that an operator chooses.
-    pub const SHORTEST: usize = 16;
+    pub const MIN_LENGTH: usize = 16;
 
     /// 256 bits from a cryptographic generator, as hex.
     pub fn random() -> Self {

@@ -62,7 +62,7 @@ fn read_or_create(file: &Path, read_only: bool) -> io::Result<Secret> {
         }
     }
     let key = fs::read_to_string(file)?;
-    if key.trim().len() < Secret::SHORTEST {
+    if key.trim().len() < Secret::MIN_LENGTH {
         return Err(io::Error::other(format!("{} is damaged", file.display())));
     }
     Ok(key.into())

@@ -231,7 +231,7 @@ impl Adoptee {
             )));
         }
         self.merge_wal().await?;
-        let masked = MaskedDataset::whole(self.handle.written(&Revision::default()).await?);
+        let masked = MaskedDataset::unmasked(self.handle.written(&Revision::default()).await?);
         let only_keys = |schema: ArrowSchema| {
             Arc::new(ArrowSchema::new(
                 schema.fields.iter().filter(|it| is_key(it.name())).cloned().collect::<Vec<_>>(),
@@ -242,7 +242,7 @@ impl Adoptee {
         if present.fields.is_empty() {
             return Ok(());
         }
-        let mut batches = masked.pick(masked.dataset.scan(), None, is_key).await?;
+        let mut batches = masked.scan_rows(masked.dataset.scan(), None, is_key).await?;
         while let Some(batch) = batches.try_next().await? {
             let batch = dataset::stored_columns(&batch, &present)?;
             partition::admit(layout, &all, selection, &batch, &target.catalog.limits).map_err(|_| {

@@ -53,7 +53,7 @@ pub fn browse(
         };
         by_name.push((partition.segment(level)?, partition));
     }
-    let page = paging.sort_and_cut(by_name);
+    let page = paging.sorted_page(by_name);
     let items = page.items.into_iter().map(|(name, partition)| {
         Ok((name, partition_handle(catalog, view, &selection, &partition)?))
     });
@@ -88,7 +88,7 @@ pub async fn list_partitions(
         selection.visible_partitions(&view.layout, &view.snapshot, filter.as_ref())?.into_iter();
     let by_name =
         found.map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
-    let page = paging.sort_and_cut(by_name.collect::<Result<_>>()?);
+    let page = paging.sorted_page(by_name.collect::<Result<_>>()?);
 
     let mut items = Vec::new();
     for (_, partition) in page.items {

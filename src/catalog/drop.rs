@@ -49,7 +49,7 @@ pub async fn drop_entries_when(
             chosen.iter().filter_map(|row| folder_of(catalog, manifest, row)).collect();
         let tombstones = catalog
             .tombstones
-            .add(folders.iter().map(|folder| catalog.stored_text(folder)))
+            .add(folders.iter().map(|folder| catalog.stored_location(folder)))
             .await?;
 
         let choose = choose.clone();
@@ -76,7 +76,7 @@ pub async fn drop_entries_when(
         let removed = outcome.iter().flatten().flatten();
         let dropped: Vec<_> = removed.filter_map(|row| folder_of(catalog, manifest, row)).collect();
         let dropped_locations: HashSet<_> =
-            dropped.iter().map(|folder| catalog.stored_text(folder)).collect();
+            dropped.iter().map(|folder| catalog.stored_location(folder)).collect();
         let (tombstones, unused) = tombstones
             .into_iter()
             .partition(|tombstone| dropped_locations.contains(&tombstone.location));
@@ -124,7 +124,7 @@ async fn delete_dropped_folders(
 
 /// Returns the folder's stored location, or `None` if another table still uses the folder.
 async fn delete_dropped_folder(catalog: &Catalog, folder: &Location) -> Result<Option<String>> {
-    let stored = catalog.stored_text(folder);
+    let stored = catalog.stored_location(folder);
     // A stock client can register two tables at one location.
     let root = catalog.manifest().cached();
     if root.is_some_and(|root| Claim::new(stored.clone(), folder).overlap(&root).is_some()) {
@@ -135,7 +135,7 @@ async fn delete_dropped_folder(catalog: &Catalog, folder: &Location) -> Result<O
 
 /// Deletes every file in `folder`, and evicts it from the caches.
 pub async fn delete_folder(catalog: &Catalog, folder: &Location) -> Result<()> {
-    let stored = catalog.stored_text(folder);
+    let stored = catalog.stored_location(folder);
     catalog.datasets.forget(folder).await;
     catalog.mounts.evict(&stored);
     folder.delete_all().await?;
@@ -151,7 +151,7 @@ pub async fn require_no_tombstone(catalog: &Catalog, row: &Entry) -> Result<()> 
     let Some(folder) = folder_of(catalog, catalog.manifest(), row) else {
         return Ok(());
     };
-    match catalog.tombstones.pending().await?.table_at(&catalog.stored_text(&folder)) {
+    match catalog.tombstones.pending().await?.table_at(&catalog.stored_location(&folder)) {
         Some(_) => Err(Error::conflict(
             "a drop of this table is under way or has just failed; try again in a minute",
         )),

@@ -41,16 +41,16 @@ pub fn require_free(root: &Snapshot, id: &Id) -> Result<()> {
 }
 
 /// Checks that `known` is still a V1 table: no entry has taken its name or its folder.
-pub fn require_rowless(root: &Snapshot, known: &Entry) -> Result<()> {
+pub fn require_still_v1(root: &Snapshot, known: &Entry) -> Result<()> {
     let taken = root.get(known.id()).or_else(|| root.table_at(known.location()?));
     taken.map_or(Ok(()), |_| Err(Error::TableNotFound(known.id().into())))
 }
 
 /// Removes and returns the entry of the table that was read as `known`. `has_row` is false for a V1
 /// table, which has no entry to remove.
-pub fn take_row(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
+pub fn take_entry(root: &mut Edit, known: &Entry, has_row: bool) -> Result<Entry> {
     if !has_row {
-        return require_rowless(root, known).map(|()| known.clone());
+        return require_still_v1(root, known).map(|()| known.clone());
     }
     let row = require_unchanged(root, known)?.clone();
     root.remove(row.id());

@@ -7,7 +7,7 @@ use crate::partition::SpecText;
 
 /// Adds the next spec, and returns its id and its JSON. No row is rewritten.
 pub async fn evolve(target: &Target, next: SpecText) -> Result<(u32, String)> {
-    let partitioned = target.entire("a spec holds")?;
+    let partitioned = target.whole_namespace("a spec holds")?;
     let depth = partitioned.depth;
     let limits = target.catalog.limits;
     let spec = partitioned.view.layout.evolved(&next, depth, &limits)?.newest;

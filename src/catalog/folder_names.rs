@@ -12,7 +12,7 @@ pub fn is_safe_in_path(ch: char) -> bool {
 }
 
 /// A new folder name: a random prefix, then `object_id` with its unsafe characters replaced.
-pub fn fresh_folder(object_id: &str) -> String {
+pub fn random_folder(object_id: &str) -> String {
     let safe = object_id.chars().map(|ch| if is_safe_in_path(ch) { ch } else { '_' });
     let mut folder = format!("{:08x}_", rand::random::<u32>());
     folder.extend(safe.take(MAX_FOLDER_BYTES - folder.len()));
@@ -43,8 +43,8 @@ pub fn v1_folder(id: &Id) -> Option<String> {
     usable.then(|| format!("{name}{V1_SUFFIX}"))
 }
 
-/// Whether `location` has the form that [`fresh_folder`] generates.
-pub fn is_drawn_at_random(location: &str) -> bool {
+/// Whether `location` has the form that [`random_folder`] generates.
+pub fn is_random_folder(location: &str) -> bool {
     let prefix = location.split_once('_').map_or("", |(prefix, _)| prefix);
     prefix.len() == 8
         && prefix.chars().all(|ch| ch.is_ascii_hexdigit())
@@ -57,9 +57,9 @@ mod tests {
 
     #[test]
     fn folder_names_keep_nothing_that_a_path_or_policy_reads() {
-        let folder = fresh_folder("a$../*?'\" é");
+        let folder = random_folder("a$../*?'\" é");
         assert_eq!(folder.split_at(8).1, "_a$..______".to_owned() + "_");
-        assert_eq!(fresh_folder(&"é".repeat(500)).len(), MAX_FOLDER_BYTES);
-        assert_eq!(v1_name(&fresh_folder("a$t.lance")), None);
+        assert_eq!(random_folder(&"é".repeat(500)).len(), MAX_FOLDER_BYTES);
+        assert_eq!(v1_name(&random_folder("a$t.lance")), None);
     }
 }

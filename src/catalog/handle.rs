@@ -8,7 +8,7 @@ use lance::Dataset;
 use lance_core::datatypes::Schema;
 
 use super::mount::NamespaceView;
-use super::properties::{Properties, shown_properties};
+use super::properties::{Properties, public_properties};
 use crate::auth::Role;
 use crate::dataset::{
     self, CommitConditions, DatasetCache, DatasetStore, MaskedDataset, Revision, RowMask,
@@ -53,7 +53,7 @@ impl TableHandle {
     }
 
     pub fn properties(&self) -> Properties {
-        shown_properties(&self.entry)
+        public_properties(&self.entry)
     }
 
     pub fn layout(&self) -> Option<&Arc<Layout>> {

@@ -38,7 +38,7 @@ pub async fn claim_location(
     if catalog.is_reserved(&location) {
         return refuse("overlaps the catalog's own files");
     }
-    let claim = Claim::new(catalog.stored_text(&location), &location);
+    let claim = Claim::new(catalog.stored_location(&location), &location);
     if claim.overlap(&*catalog.tombstones.pending().await?).is_some() {
         return refuse("overlaps a dropped table whose files are still being deleted");
     }
@@ -61,7 +61,7 @@ pub async fn claim_location(
 /// Whether a table or a partition is at `location` now. The gateway serves no other prefix.
 pub async fn is_live(catalog: &Catalog, location: &Location) -> Result<bool> {
     let root = catalog.manifest().snapshot().await?;
-    let claim = Claim::new(catalog.stored_text(location), location);
+    let claim = Claim::new(catalog.stored_location(location), location);
     if claim.spellings.iter().any(|text| root.table_at(text).is_some()) {
         return Ok(true);
     }

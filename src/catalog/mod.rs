@@ -30,9 +30,9 @@ mod written;
 pub use adoption::{is_anchor, release_adopted, remove_partitions};
 pub use browse::{PartitionInfo, list_partitions};
 pub use drop::{delete_folder, drop_entries, postponed, require_no_tombstone};
-pub use entries::{find_table, require_free, require_rowless, require_table, take_row};
+pub use entries::{find_table, require_free, require_still_v1, require_table, take_entry};
 pub use evolve::{evolve, next_spec_id};
-pub use folder_names::{fresh_folder, is_drawn_at_random, v1_name};
+pub use folder_names::{is_random_folder, random_folder, v1_name};
 pub use handle::{
     TableHandle, dropped, only_declared, pinned_at, read_version, require_unchanged, reshaped,
     unpublished,
@@ -45,15 +45,15 @@ pub use partitions::{create_partitions, propose_partition};
 pub use properties::{Properties, check_properties};
 pub use resolve::{Resolved, authorize_selector, check_grant, resolve_id};
 pub use tables::{
-    Removed, add_table, declare_table, deregister_table, describe_removed, register_table,
-    rename_table, root_for_row_change, set_properties, unused_v1_folder,
+    RemovedTable, add_table, declare_table, deregister_table, describe_removed, register_table,
+    rename_table, root_for_entry_change, set_properties, unused_v1_folder,
 };
 pub use target::{
     Partitioned, Target, all_handles, partitioned_target, plain_handle, resolve_target,
     selected_handles, system_target,
 };
 pub use task::{AlterSchema, Task, change_layout, moving, require_moving, require_none_moving};
-pub use tombstones::{CredentialLife, GRACE, Tombstone};
+pub use tombstones::{CredentialLifetime, GC_GRACE, Tombstone};
 pub use v1_tables::{hide_folder, list_v1_tables, show_folder};
 
 use std::sync::Arc;
@@ -101,7 +101,7 @@ impl Catalog {
     pub fn new(
         storage: Storage,
         options: &ManifestOptions,
-        credentials: CredentialLife,
+        credentials: CredentialLifetime,
         datasets: DatasetCache,
         limits: Limits,
     ) -> Result<Self> {
@@ -152,7 +152,7 @@ impl Catalog {
     }
 
     /// A location as the root manifest stores it: relative, if it lies in the root.
-    pub fn stored_text(&self, location: &Location) -> String {
+    pub fn stored_location(&self, location: &Location) -> String {
         let relative = location.relative_to(self.storage.root());
         relative.map_or_else(|| location.uri(), str::to_owned)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::adoption::{Adoptee, open_adoptee};
 use super::drop::drop_entries;
-use super::folder_names::fresh_folder;
+use super::folder_names::random_folder;
 use super::partitions::close_if_empty;
 use super::properties::{Properties, check_properties};
 use super::resolve::{Resolved, authorize_selector, is_partitioned, require_namespace, resolve_id};
@@ -103,7 +103,7 @@ async fn create_mount(
     if let Some(adoptee) = adoptee {
         adopted = Some((adoptee.fit(&layout).await?, adoptee));
     }
-    let folder = fresh_folder(object_id);
+    let folder = random_folder(object_id);
     let object_id = object_id.to_owned();
     let mount = catalog.mounts.at(&folder)?;
     let record = mount.manifest.commit(move |edit| {

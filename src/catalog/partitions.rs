@@ -3,7 +3,7 @@
 use datafusion::scalar::ScalarValue;
 
 use super::Catalog;
-use super::folder_names::fresh_folder;
+use super::folder_names::random_folder;
 use super::handle::TableHandle;
 use super::mount::{NamespaceView, is_mounted};
 use super::properties::Properties;
@@ -28,7 +28,7 @@ pub fn propose_partition(
     }
     let leaf = tree::plan(&view.snapshot, &view.layout.newest, values, None).pop();
     let leaf = leaf.ok_or_else(|| Error::internal("a plan without a leaf"))?;
-    let folder = fresh_folder(leaf.id());
+    let folder = random_folder(leaf.id());
     Ok(leaf.with_location(&folder))
 }
 

@@ -30,7 +30,7 @@ pub fn check_properties(properties: &Properties) -> Result<()> {
 
 /// The properties that callers see. The reserved ones hold such things as the grants of a view's
 /// creator.
-pub fn shown_properties(row: &Entry) -> Properties {
+pub fn public_properties(row: &Entry) -> Properties {
     let mut properties = row.properties();
     properties.retain(|key, _| !key.starts_with(RESERVED_PREFIX));
     properties

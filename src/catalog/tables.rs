@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::adoption::adopt;
 use super::drop::require_no_tombstone;
-use super::entries::{find_table, require_free, require_table, take_row};
-use super::folder_names::{fresh_folder, v1_folder, v1_name};
+use super::entries::{find_table, require_free, require_table, take_entry};
+use super::folder_names::{random_folder, v1_folder, v1_name};
 use super::handle::{TableHandle, require_unchanged};
 use super::locations::{Claim, claim_location};
 use super::partitions::declare_partition;
-use super::properties::{Properties, check_properties, shown_properties};
+use super::properties::{Properties, check_properties, public_properties};
 use super::resolve::{Resolved, authorize_selector, resolve_id};
 use super::target::{partitioned_target, plain_handle};
 use super::v1_tables::{hide_folder, show_folder};
@@ -22,7 +22,7 @@ use crate::storage::Location;
 
 /// What the reply reports about a table that was dropped or deregistered.
 #[derive(Default)]
-pub struct Removed {
+pub struct RemovedTable {
     pub location: Option<Location>,
     pub properties: Properties,
 }
@@ -59,7 +59,7 @@ pub async fn declare_table(
     if v1_folder_name.is_none() && find_table(catalog, &root, &id).await?.is_some() {
         return Err(Error::TableExists(object_id));
     }
-    let row = Entry::table(&object_id, &fresh_folder(&object_id)).with_properties(&properties);
+    let row = Entry::table(&object_id, &random_folder(&object_id)).with_properties(&properties);
     let row = match location {
         Some(text) => {
             let claim = claim_location(catalog, scope, &id, text).await?;
@@ -155,7 +155,7 @@ pub async fn register_table(
         let target = partitioned_target(catalog, scope, id, mounted, Role::Admin).await?;
         return Box::pin(adopt(&target, scope, location, properties)).await;
     }
-    let root = root_for_row_change(catalog, scope, &id, "registered").await?;
+    let root = root_for_entry_change(catalog, scope, &id, "registered").await?;
     catalog.limits.check_name(id.name())?;
     let old = find_table(catalog, &root, &id).await?;
     let claim = claim_location(catalog, scope, &id, location).await?;
@@ -183,7 +183,7 @@ pub async fn register_table(
 
 /// Changes a table's id. Its files stay where they are.
 pub async fn rename_table(catalog: &Catalog, scope: &Scope, id: &Id, new_id: Id) -> Result<()> {
-    let root = root_for_row_change(catalog, scope, id, "renamed").await?;
+    let root = root_for_entry_change(catalog, scope, id, "renamed").await?;
     scope.require(Role::Admin, new_id.parent(), &new_id)?;
     catalog.limits.check_name(new_id.name())?;
     let old = require_table(catalog, &root, id).await?;
@@ -193,7 +193,7 @@ pub async fn rename_table(catalog: &Catalog, scope: &Scope, id: &Id, new_id: Id)
     let has_row = root.get(old.id()).is_some();
     let known = old.clone();
     let rename = catalog.manifest().commit(move |root| {
-        let current = take_row(root, &known, has_row)?;
+        let current = take_entry(root, &known, has_row)?;
         require_free(root, &new_id)?;
         let renamed = current.with_id(&new_id.to_string());
         root.put(renamed.clone()).map(|()| renamed)
@@ -204,28 +204,28 @@ pub async fn rename_table(catalog: &Catalog, scope: &Scope, id: &Id, new_id: Id)
 }
 
 /// Removes a table's entry and keeps its files.
-pub async fn deregister_table(catalog: &Catalog, scope: &Scope, id: &Id) -> Result<Removed> {
-    let root = root_for_row_change(catalog, scope, id, "deregistered").await?;
+pub async fn deregister_table(catalog: &Catalog, scope: &Scope, id: &Id) -> Result<RemovedTable> {
+    let root = root_for_entry_change(catalog, scope, id, "deregistered").await?;
     let old = require_table(catalog, &root, id).await?;
     let has_row = root.get(old.id()).is_some();
     let known = old.clone();
     require_no_tombstone(catalog, &old).await?;
     // Hide the folder first, or a crash after the commit would leave it visible as a V1 table.
     hide_folder(catalog, &old).await?;
-    let row = catalog.manifest().commit(move |root| take_row(root, &known, has_row)).await?;
+    let row = catalog.manifest().commit(move |root| take_entry(root, &known, has_row)).await?;
     Ok(describe_removed(catalog, &row))
 }
 
-pub fn describe_removed(catalog: &Catalog, row: &Entry) -> Removed {
-    Removed {
+pub fn describe_removed(catalog: &Catalog, row: &Entry) -> RemovedTable {
+    RemovedTable {
         location: catalog.location_of(catalog.storage.root(), row).ok(),
-        properties: shown_properties(row),
+        properties: public_properties(row),
     }
 }
 
 /// Checks that `id` is not a partition's and that the caller administers its namespace. Returns the
 /// root manifest's snapshot. `verb` names the change in the error.
-pub async fn root_for_row_change(
+pub async fn root_for_entry_change(
     catalog: &Catalog,
     scope: &Scope,
     id: &Id,

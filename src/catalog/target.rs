@@ -225,7 +225,7 @@ impl Partitioned {
 
 impl Target {
     /// The target's one dataset. Fails for a virtual table, and says what the selector lacks.
-    pub fn whole(&self) -> Result<&TableHandle> {
+    pub fn single_handle(&self) -> Result<&TableHandle> {
         if let Extent::Whole(handle) = &self.extent {
             return handle.as_ref().ok_or_else(|| Error::TableNotFound(self.id.to_string()));
         }
@@ -281,7 +281,7 @@ impl Target {
 
     /// Checks that the target is a whole partitioned namespace, with no selector in its id or its
     /// grant. `what` starts the error, as in "a spec holds".
-    pub fn entire(&self, what: &str) -> Result<&Partitioned> {
+    pub fn whole_namespace(&self, what: &str) -> Result<&Partitioned> {
         let partitioned = self.partitioned()?;
         if partitioned.selection.takes_everything() && partitioned.selection.asked().spec.is_none()
         {
@@ -311,7 +311,7 @@ impl Target {
     /// selector or the grants cover only part of one.
     pub fn whole_handles(&self) -> Result<Vec<TableHandle>> {
         if !self.is_virtual() {
-            return Ok(vec![self.whole()?.clone()]);
+            return Ok(vec![self.single_handle()?.clone()]);
         }
         let handles = self.handles(None)?;
         if handles.iter().any(|handle| handle.role.is_none()) {
@@ -336,7 +336,7 @@ impl Target {
         if revision.is_latest() && self.is_virtual() {
             return Ok(());
         }
-        let handle = self.whole()?;
+        let handle = self.single_handle()?;
         if !revision.is_latest() {
             handle.open(revision).await?;
         }

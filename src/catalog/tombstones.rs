@@ -12,18 +12,18 @@ use std::time::Duration;
 use chrono::Utc;
 use sha2::{Digest, Sha256};
 
-use super::folder_names::is_drawn_at_random;
+use super::folder_names::is_random_folder;
 use crate::error::Result;
 use crate::format::TOMBSTONES_DIR;
 use crate::manifest::{Entry, Manifest, ManifestOptions, Snapshot};
 use crate::storage::Storage;
 
 /// How long gc waits for a drop, or for a write that raced with it, to finish.
-pub const GRACE: Duration = Duration::from_secs(20);
+pub const GC_GRACE: Duration = Duration::from_secs(20);
 
 /// How long the credentials that DescribeTable vends stay valid.
 #[derive(Debug, Clone, Copy)]
-pub enum CredentialLife {
+pub enum CredentialLifetime {
     /// Nothing is vended.
     None,
     /// They expire after this time, and stop working while their folder holds no table.
@@ -34,7 +34,7 @@ pub enum CredentialLife {
 
 pub struct Tombstones {
     manifest: Manifest,
-    credentials: CredentialLife,
+    credentials: CredentialLifetime,
 }
 
 /// A folder that awaits deletion. `location` is spelled as in the root manifest.
@@ -57,7 +57,7 @@ impl Tombstone {
 
     /// Whether a new table could get this folder. A random name is never used twice.
     pub fn may_be_reused(&self) -> bool {
-        !is_drawn_at_random(&self.location)
+        !is_random_folder(&self.location)
     }
 }
 
@@ -86,7 +86,7 @@ impl Tombstones {
     pub fn new(
         storage: &Storage,
         options: &ManifestOptions,
-        credentials: CredentialLife,
+        credentials: CredentialLifetime,
     ) -> Result<Self> {
         let manifest = Manifest::new(storage.state(TOMBSTONES_DIR), options.clone())?;
         Ok(Self { manifest, credentials })
@@ -109,7 +109,7 @@ impl Tombstones {
 
     pub async fn add(&self, locations: impl Iterator<Item = String>) -> Result<Vec<Tombstone>> {
         let records: Vec<_> =
-            locations.map(|location| new_record(&location, false, GRACE)).collect();
+            locations.map(|location| new_record(&location, false, GC_GRACE)).collect();
         let changes = records.iter().map(|record| (record.id().into(), Some(record.clone())));
         self.apply(changes.collect()).await?;
         Ok(records.iter().map(Tombstone::read).collect())
@@ -119,14 +119,14 @@ impl Tombstones {
     /// put files in its folder.
     pub async fn mark_emptied(&self, tombstones: Vec<Tombstone>) -> Result<()> {
         let keep_for = |location: &str| match self.credentials {
-            CredentialLife::None | CredentialLife::WhileTableLives(_)
-                if is_drawn_at_random(location) =>
+            CredentialLifetime::None | CredentialLifetime::WhileTableLives(_)
+                if is_random_folder(location) =>
             {
-                Some(GRACE)
+                Some(GC_GRACE)
             }
-            CredentialLife::None => None,
-            CredentialLife::WhileTableLives(life) | CredentialLife::Fixed(life) => {
-                Some(life + GRACE)
+            CredentialLifetime::None => None,
+            CredentialLifetime::WhileTableLives(life) | CredentialLifetime::Fixed(life) => {
+                Some(life + GC_GRACE)
             }
         };
         let next = |tombstone: &Tombstone| {

@@ -92,7 +92,7 @@ pub async fn show_folder(catalog: &Catalog, entry: &Entry, is_new: bool) -> Resu
     if !is_new && is_deregistered(&location).await? {
         location.store().delete(location.child(DEREGISTERED_MARKER).path()).await?;
     }
-    location.leave_marker(RESERVED_MARKER).await
+    location.write_marker(RESERVED_MARKER).await
 }
 
 /// Marks a `<name>.lance` folder as deregistered, so that it does not appear as a V1 table once its

@@ -8,7 +8,7 @@ use clap::Parser;
 use serde_json::json;
 
 use super::terminal::{escape_controls, print_line, progress, table};
-use crate::catalog::{Catalog, CredentialLife};
+use crate::catalog::{Catalog, CredentialLifetime};
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -51,7 +51,7 @@ impl Root {
         let retention = Duration::from_hours(24);
         let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
         let tables = DatasetCache::new(Location::uri);
-        let catalog = Catalog::new(storage, &options, CredentialLife::None, tables, limits)?;
+        let catalog = Catalog::new(storage, &options, CredentialLifetime::None, tables, limits)?;
         if !maintenance::catalog_exists(&catalog).await? {
             return Err(Error::invalid(format!(
                 "there is no catalog at {:?}; check --root",

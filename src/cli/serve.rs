@@ -13,7 +13,7 @@ use super::logging::Logging;
 use super::root::Root;
 use super::terminal::print_line;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
-use crate::catalog::{Catalog, CredentialLife};
+use crate::catalog::{Catalog, CredentialLifetime};
 use crate::context::{self, ContextService, EmbeddingOptions};
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
@@ -134,12 +134,12 @@ impl Serve {
             [("PENNON_ADMIN_KEY", &self.admin_key), ("PENNON_SIGNING_KEY", &self.signing_key)]
         {
             let usable = |key: &str| {
-                key.len() >= Secret::SHORTEST && key.bytes().all(|byte| byte.is_ascii_graphic())
+                key.len() >= Secret::MIN_LENGTH && key.bytes().all(|byte| byte.is_ascii_graphic())
             };
             if key.as_ref().is_some_and(|key| !usable(key.expose())) {
                 return Err(Error::invalid(format!(
                     "{name} needs at least {} characters, all printable ASCII and no spaces; `openssl rand -hex 32` makes one",
-                    Secret::SHORTEST
+                    Secret::MIN_LENGTH
                 )));
             }
         }
@@ -175,9 +175,9 @@ impl Serve {
         };
         let vendor = Vendor::new(&self.vending, &storage, &signing_key, self.no_auth)?;
         let credentials = match self.vending.credential_ttl {
-            _ if self.vending.is_off(self.no_auth) => CredentialLife::None,
-            life if vendor.outlives_drop() => CredentialLife::Fixed(life),
-            life => CredentialLife::WhileTableLives(life),
+            _ if self.vending.is_off(self.no_auth) => CredentialLifetime::None,
+            life if vendor.outlives_drop() => CredentialLifetime::Fixed(life),
+            life => CredentialLifetime::WhileTableLives(life),
         };
 
         let mut auth = Authenticator::new(

@@ -15,7 +15,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
 use super::record::{METADATA, Record};
-use crate::dataset::STRICT;
+use crate::dataset::STRICT_CAST;
 use crate::error::{Error, Result};
 
 /// Why a value cannot be converted. The caller adds which record the value is in.
@@ -119,7 +119,7 @@ fn convert(data_type: &DataType, values: &[&Value]) -> Result<ArrayRef, Problem>
             "one of fewer different texts",
         ),
     };
-    cast_with_options(&plain, data_type, &STRICT).map_err(|_| format!("it must be {expected}"))
+    cast_with_options(&plain, data_type, &STRICT_CAST).map_err(|_| format!("it must be {expected}"))
 }
 
 fn structs(

@@ -157,7 +157,7 @@ impl RecordTable {
         let has_lifecycle = Filter::of(has_lifecycle).bind(&self.layout.arrow_schema)?;
         let wanted = |name: &str| name == EXPIRES_AT || names.iter().any(|it| it == name);
         let mut batches =
-            partition.pick(partition.dataset.scan(), Some(&has_lifecycle), wanted).await?;
+            partition.scan_rows(partition.dataset.scan(), Some(&has_lifecycle), wanted).await?;
         let mut summary = LifecycleSummary::default();
         while let Some(batch) = batches.try_next().await? {
             // This may be a false positive, which only costs a filter. Knowing for certain would

@@ -23,7 +23,7 @@ use crate::data::{self, OpenTarget};
 use crate::dataset::{self, size_of_batch};
 use crate::error::{Error, Result};
 use crate::limits::within;
-use crate::page::{bad_token, key_in, token_for};
+use crate::page::{bad_token, decode_token, encode_token};
 use crate::partition::METRIC;
 use crate::query::{self, DISTANCE, Nearest, Projection, Query, SCORE};
 use crate::sql::Filter;
@@ -254,15 +254,17 @@ impl List {
         let sort_key = |last: &Record| {
             names.iter().map(|name| last.get(name).cloned().unwrap_or_default()).collect::<Value>()
         };
-        let page_token =
-            records.last().filter(|_| has_more).map(|last| token_for(&sort_key(last).to_string()));
+        let page_token = records
+            .last()
+            .filter(|_| has_more)
+            .map(|last| encode_token(&sort_key(last).to_string()));
         Ok(Listed { records, page_token })
     }
 }
 
 /// The predicate for the records that sort after a page token, or `None` if the token is invalid.
 fn after_token(table: &RecordTable, names: &[String], token: &str) -> Option<Expr> {
-    let sort_key: Vec<Value> = serde_json::from_str(&key_in(token)?).ok()?;
+    let sort_key: Vec<Value> = serde_json::from_str(&decode_token(token)?).ok()?;
     (sort_key.len() == names.len()).then_some(())?;
     names.iter().zip(&sort_key).rev().try_fold(lit(false), |later, (name, value)| {
         let column = ident(name);

@@ -118,7 +118,7 @@ impl RecordTable {
             .iter()
         {
             let mut found = partition
-                .pick(partition.dataset.scan(), Some(&test), |name| {
+                .scan_rows(partition.dataset.scan(), Some(&test), |name| {
                     name == ID || on.iter().any(|it| it == name)
                 })
                 .await?;

@@ -17,8 +17,8 @@ use super::batch_journal::{
 use super::versions::versions_to_delete;
 use crate::auth::{Role, Scope};
 use crate::catalog::{
-    self, Catalog, Claim, Properties, Removed, Resolved, TableHandle, check_properties,
-    fresh_folder, require_free, take_row, v1_name,
+    self, Catalog, Claim, Properties, RemovedTable, Resolved, TableHandle, check_properties,
+    random_folder, require_free, take_entry, v1_name,
 };
 use crate::dataset::{
     self, DatasetStore, LARGEST_MANIFEST_BYTES, Revision, StagedVersion, ValidatedVersion, Version,
@@ -49,7 +49,7 @@ impl RowChange {
                 claim.iter().try_for_each(|claim| claim.check(root))?;
                 root.put(row.clone())
             }
-            Self::Deregister { known, has_row } => take_row(root, known, *has_row).map(drop),
+            Self::Deregister { known, has_row } => take_entry(root, known, *has_row).map(drop),
         }
     }
 }
@@ -76,7 +76,7 @@ impl Batch {
 
     fn chain(&self, handle: &TableHandle, branch: Option<&str>) -> Chain {
         Chain {
-            location: self.catalog.stored_text(handle.location()),
+            location: self.catalog.stored_location(handle.location()),
             branch: branch.map(str::to_owned),
         }
     }
@@ -122,14 +122,14 @@ impl Batch {
         };
         claim.iter().try_for_each(|claim| claim.check(&root))?;
         let folder =
-            claim.as_ref().map_or_else(|| fresh_folder(&id.to_string()), |it| it.stored.clone());
+            claim.as_ref().map_or_else(|| random_folder(&id.to_string()), |it| it.stored.clone());
         let row = Entry::table(&id.to_string(), &folder).with_properties(properties);
         self.rows.push(RowChange::Declare(id, row.clone(), claim));
         catalog::plain_handle(&catalog, row, role)
     }
 
-    pub async fn deregister(&mut self, scope: &Scope, id: &Id) -> Result<Removed> {
-        let root = catalog::root_for_row_change(&self.catalog, scope, id, "deregistered").await?;
+    pub async fn deregister(&mut self, scope: &Scope, id: &Id) -> Result<RemovedTable> {
+        let root = catalog::root_for_entry_change(&self.catalog, scope, id, "deregistered").await?;
         self.name_once(id)?;
         let known = catalog::require_table(&self.catalog, &root, id).await?;
         catalog::require_no_tombstone(&self.catalog, &known).await?;

@@ -13,7 +13,7 @@ use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::catalog::{self, Catalog, GRACE};
+use crate::catalog::{self, Catalog, GC_GRACE};
 use crate::dataset;
 use crate::error::{Error, Result};
 use crate::format::{BATCHES_DIR, BATCHES_KEY};
@@ -170,7 +170,7 @@ pub async fn recover_batches(catalog: &Catalog) {
     let found = catalog.manifest().latest().await.and_then(|root| records(&root));
     for (id, record) in found.inspect_err(postponed).unwrap_or_default() {
         let age = (Utc::now() - record.began).to_std().unwrap_or_default();
-        if age > GRACE
+        if age > GC_GRACE
             && let Ok(batch) = id.parse()
             && let Err(cause) = recover_batch(catalog, batch, age).await
         {

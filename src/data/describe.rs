@@ -29,7 +29,7 @@ pub async fn describe_table(target: &Target, revision: &Revision) -> Result<Opti
             stats: None,
         }));
     }
-    let Some(dataset) = target.whole()?.open(revision).await? else {
+    let Some(dataset) = target.single_handle()?.open(revision).await? else {
         return Ok(None);
     };
     Ok(Some(TableDetails {

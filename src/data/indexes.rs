@@ -8,7 +8,7 @@ use super::commit::commit_with_lance;
 use crate::catalog::{self, TableHandle, Target};
 use crate::dataset::{self, CommitInfo, NewIndex, Revision};
 use crate::error::{Error, Result};
-use crate::runtime::{run_heavy, try_map_concurrently};
+use crate::runtime::{run_build, try_map_concurrently};
 
 pub async fn create_index(
     target: &Target,
@@ -17,7 +17,7 @@ pub async fn create_index(
     replace: bool,
 ) -> Result<Option<CommitInfo>> {
     let Some(layout) = target.layout().filter(|_| target.is_virtual() && branch.is_latest()) else {
-        let handle = target.whole()?;
+        let handle = target.single_handle()?;
         let index = index.checked(&*handle.written(branch).await?)?;
         return build_index(&handle, branch.clone(), index, replace).await.map(Some);
     };
@@ -56,7 +56,7 @@ pub async fn drop_index(
     name: &str,
 ) -> Result<Option<CommitInfo>> {
     if !target.is_virtual() || !branch.is_latest() {
-        return drop_index_of(target.whole()?, branch, name).await.map(Some);
+        return drop_index_of(target.single_handle()?, branch, name).await.map(Some);
     }
     let handles = target.whole_handles()?;
     if list_indexes(target, branch).await?.iter().all(|index| index.index_name != name) {
@@ -74,7 +74,7 @@ async fn define_indexes(
     target: &Target,
     change: impl Fn(&mut Vec<NewIndex>) + Send + 'static,
 ) -> Result<()> {
-    let Ok(partitioned) = target.entire("an index is defined") else {
+    let Ok(partitioned) = target.whole_namespace("an index is defined") else {
         return Ok(());
     };
     catalog::change_layout(&partitioned.view, move |mut layout| {
@@ -94,7 +94,7 @@ pub async fn list_indexes(target: &Target, revision: &Revision) -> Result<Vec<In
     };
     let Some(layout) = target.layout().filter(|_| target.is_virtual() && revision.is_latest())
     else {
-        return Ok(of(target.whole()?.clone()).await?.1);
+        return Ok(of(target.single_handle()?.clone()).await?.1);
     };
     let found = try_map_concurrently(
         target.handles(None)?.into_iter().filter(|handle| handle.filter.is_none()),
@@ -136,7 +136,7 @@ async fn build_index(
         };
         Ok(handle.store()?.rewrite(commit_with_lance(&handle, &branch, build)).await?.0)
     };
-    run_heavy(build).await
+    run_build(build).await
 }
 
 async fn drop_index_of(handle: &TableHandle, branch: &Revision, name: &str) -> Result<CommitInfo> {

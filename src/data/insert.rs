@@ -13,7 +13,7 @@ use super::partition_writer::Change;
 use crate::auth::{Role, Scope};
 use crate::catalog::{
     self, Catalog, CreateMode, Properties, Resolved, TableHandle, Target, check_properties,
-    fresh_folder, set_properties,
+    random_folder, set_properties,
 };
 use crate::dataset::{PendingCommit, Revision, Rows, WriteMode};
 use crate::error::{Error, Result};
@@ -72,8 +72,10 @@ pub async fn create_table(
             Err(Error::TableExists(id.to_string()))
         }
         Err(conflict @ Error::Conflict(_)) if mode == CreateMode::ExistOk => {
-            let handle =
-                catalog::resolve_target(catalog, scope, id, Role::Writer).await?.whole()?.clone();
+            let handle = catalog::resolve_target(catalog, scope, id, Role::Writer)
+                .await?
+                .single_handle()?
+                .clone();
             let dataset = handle.open(&Revision::default()).await?.ok_or(conflict)?;
             Ok((handle, dataset.version_id()))
         }
@@ -90,7 +92,7 @@ pub async fn create_plain_table(
     rows: Rows,
 ) -> Result<(TableHandle, u64)> {
     let row =
-        Entry::table(&id.to_string(), &fresh_folder(&id.to_string())).with_properties(properties);
+        Entry::table(&id.to_string(), &random_folder(&id.to_string())).with_properties(properties);
     let scratch = catalog::plain_handle(catalog, row.clone(), role)?;
     let mut pending = PendingCommit::new(scratch.store()?, None, mode);
     let placed = async {
@@ -177,7 +179,7 @@ pub async fn insert(
             version: only.map(|handle| handle.version),
         });
     }
-    let mut pending = begin_write(target.whole()?, branch, mode).await?;
+    let mut pending = begin_write(target.single_handle()?, branch, mode).await?;
     pending.write(rows).await?;
     Ok(Inserted {
         rows: pending.num_rows() as u64,
@@ -190,13 +192,13 @@ pub async fn write_empty(target: &Target, schema: SchemaRef) -> Result<TableHand
     let Some(partitioned) = &target.partitioned else {
         return match write_plain_table(
             &target.catalog,
-            target.whole()?.clone(),
+            target.single_handle()?.clone(),
             WriteMode::Create,
             Rows::of(schema, Vec::new()),
         )
         .await
         {
-            Ok(_) | Err(Error::Conflict(_)) => target.whole().cloned(),
+            Ok(_) | Err(Error::Conflict(_)) => target.single_handle().cloned(),
             Err(error) => Err(error),
         };
     };

@@ -26,7 +26,7 @@ fn is_staged(target: &Target, branch: &Revision) -> bool {
 }
 
 async fn open_for_mutation(target: &Target, branch: &Revision) -> Result<Arc<lance::Dataset>> {
-    let handle = target.whole()?;
+    let handle = target.single_handle()?;
     let dataset = open_for_lance(&handle, branch).await?;
     dataset::require_merged_wal(&*handle.store()?, &dataset).await?;
     target.catalog.written.note(handle);
@@ -38,7 +38,7 @@ async fn apply_to_partitions(target: &Target, change: Change) -> Result<(CommitI
     let owned = target.clone();
     let write = async move { FanoutWriter::new(&owned, &change)?.write(None).await };
     let written = tokio::spawn(Box::pin(write)).await??;
-    let version = match (written.first(), target.whole()) {
+    let version = match (written.first(), target.single_handle()) {
         (Some(only), _) if !target.is_virtual() => only.version,
         (_, Ok(handle)) => handle.pinned().version.unwrap_or(1),
         _ => target.nominal_version(),
@@ -55,7 +55,7 @@ pub async fn update(
 ) -> Result<(CommitInfo, u64)> {
     check_properties(&properties)?;
     if !target.is_virtual() || !properties.is_empty() {
-        target.whole()?;
+        target.single_handle()?;
     }
     let mut staged = None;
     if let Some((layout, selection)) = target.layout().zip(target.selection()) {
@@ -83,7 +83,7 @@ pub async fn update(
     if !properties.is_empty() {
         let manifest =
             target.partitioned.as_ref().map_or(target.catalog.manifest(), |it| &it.view.manifest);
-        set_properties(manifest, target.whole()?.clone(), properties).await?;
+        set_properties(manifest, target.single_handle()?.clone(), properties).await?;
     }
     Ok(done)
 }
@@ -118,7 +118,7 @@ pub async fn merge(
     if is_staged(target, branch) {
         return merge_staged(target, merge, rows).await;
     }
-    let is_unwritten = match target.whole() {
+    let is_unwritten = match target.single_handle() {
         Ok(handle) => handle.open(branch).await?.is_none(),
         Err(Error::TableNotFound(_)) if branch.is_latest() => true,
         Err(refusal) => return Err(refusal),

@@ -67,11 +67,11 @@ async fn plan_query(
 
 /// The one whole dataset. A partition that is only declared reads as empty.
 async fn open_single(target: &Target, revision: &Revision) -> Result<MaskedDataset> {
-    let handle = target.whole()?;
+    let handle = target.single_handle()?;
     match (handle.read(revision).await?, handle.layout()) {
         (Some(masked), _) => Ok(masked),
         (None, Some(layout)) => {
-            Ok(MaskedDataset::whole(dataset::empty_dataset(&layout.arrow_schema).await?.into()))
+            Ok(MaskedDataset::unmasked(dataset::empty_dataset(&layout.arrow_schema).await?.into()))
         }
         (None, None) => Err(only_declared()),
     }
@@ -88,7 +88,7 @@ pub async fn count(target: &Target, revision: &Revision, filter: Option<&Filter>
     let (schema, members) = if fans_out(target, revision) {
         let rows = open_for_reading(target, revision.tag.as_deref(), filter).await?.rows;
         (rows.schema, rows.members)
-    } else if let Some(masked) = target.whole()?.read(revision).await? {
+    } else if let Some(masked) = target.single_handle()?.read(revision).await? {
         (Arc::new(masked.dataset.schema().into()), [masked].into())
     } else if let Some(layout) = target.layout() {
         (layout.arrow_schema.clone(), [].into())
@@ -149,12 +149,12 @@ fn describe_pruning(target: &Target, reading: &OpenTarget) -> Result<String> {
 
 /// Plans name files by where the server keeps them, which a client of the gateway is not told.
 fn without_paths(target: &Target, plan: &str) -> Result<String> {
-    Ok(plan.replace(target.whole()?.location.path().as_ref(), &target.id.to_string()))
+    Ok(plan.replace(target.single_handle()?.location.path().as_ref(), &target.id.to_string()))
 }
 
 pub async fn stats(target: &Target, revision: &Revision) -> Result<Stats> {
     if !fans_out(target, revision) {
-        return Stats::of(&target.whole()?.written(revision).await?).await;
+        return Stats::of(&target.single_handle()?.written(revision).await?).await;
     }
     let of = |handle: TableHandle| async move {
         match handle.open(revision).await? {

@@ -83,27 +83,30 @@ fn snapshot_tag(target: &Target) -> Tag {
 
 pub async fn list_tags(target: &Target, paging: &Paging) -> Result<Page<(String, Tag)>> {
     if !target.is_virtual() {
-        let page =
-            dataset::list_refs::<TagContents>(&*target.whole()?.store()?, RefKind::Tag, paging)
-                .await?;
+        let page = dataset::list_refs::<TagContents>(
+            &*target.single_handle()?.store()?,
+            RefKind::Tag,
+            paging,
+        )
+        .await?;
         return Ok(page.map(|(name, tag)| (name, tag.into())));
     }
     // The name of a snapshot of a shared partition may be about someone else.
     let own = target.handles(None)?.into_iter().filter(|handle| handle.role.is_some());
     let names = own.flat_map(|handle| snapshots_of(&handle.entry).into_keys());
-    Ok(paging.sort_and_cut(names.map(|name| (name, snapshot_tag(target))).collect()))
+    Ok(paging.sorted_page(names.map(|name| (name, snapshot_tag(target))).collect()))
 }
 
 pub async fn describe_tag(target: &Target, name: &str) -> Result<Tag> {
     if target.is_virtual() {
         return snapshot_members(target, name).map(|_| snapshot_tag(target));
     }
-    Ok(dataset::read_tag(&*target.whole()?.store()?, name).await?.into())
+    Ok(dataset::read_tag(&*target.single_handle()?.store()?, name).await?.into())
 }
 
 pub async fn create_tag(target: &Target, name: &str, at: &Revision) -> Result<()> {
     if !target.is_virtual() || at.branch.is_some() {
-        let handle = target.whole()?;
+        let handle = target.single_handle()?;
         let dataset = open_for_ref(&handle, at).await?;
         return dataset::create_tag(&*handle.store()?, name, &dataset).await;
     }
@@ -118,7 +121,7 @@ pub async fn move_tag(target: &Target, name: &str, to: &Revision) -> Result<()> 
         snapshot_members(target, name)?;
         return take_snapshot(target, name).await;
     }
-    let handle = target.whole()?;
+    let handle = target.single_handle()?;
     if snapshots_of(&handle.entry).contains_key(name) {
         return Err(Error::InvalidState(format!(
             "tag {name:?} is part of a snapshot; move it on the virtual table that has it"

@@ -23,7 +23,7 @@ use lance_datafusion::planner::Planner;
 use object_store::ObjectStoreExt;
 
 use super::masked::read_stored;
-use super::rows::STRICT;
+use super::rows::STRICT_CAST;
 use super::schema::field_at;
 use super::store::DatasetStore;
 use crate::error::{Error, Result};
@@ -236,7 +236,7 @@ impl Backfill {
             let values = evaluate(expr, &rows)?;
             let (schema, mut columns, _) = rows.into_parts();
             if let Some(slot) = columns.get_mut(*position) {
-                computed = cast_with_options(&values, slot.data_type(), &STRICT)
+                computed = cast_with_options(&values, slot.data_type(), &STRICT_CAST)
                     .map_err(|cause| failed(&cause))?;
                 *slot = computed.clone();
             }

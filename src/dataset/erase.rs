@@ -44,7 +44,7 @@ pub async fn ref_holding(
         // An index can keep words of rows that are long gone from the data files.
         let is_indexed = !index_names(&dataset).await?.is_empty();
         let masked = MaskedDataset { dataset, mask: mask.clone() };
-        if mask.is_none() || is_indexed || masked.stores_any().await.unwrap_or(true) {
+        if mask.is_none() || is_indexed || masked.has_stored_rows().await.unwrap_or(true) {
             return Ok(Some(format!("tag {tag:?}")));
         }
     }

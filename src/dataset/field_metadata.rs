@@ -9,7 +9,7 @@ use lance_core::datatypes::{Field, LANCE_FIELD_ID_KEY};
 
 use super::schema::field_at;
 use crate::error::{Error, Result};
-use crate::sql::COMPUTED;
+use crate::sql::COMPUTED_KEY;
 
 type Metadata = HashMap<String, String>;
 
@@ -23,8 +23,13 @@ pub struct FieldUpdate {
 }
 
 fn is_immutable(key: &str) -> bool {
-    let keys =
-        [LANCE_FIELD_ID_KEY, COMPUTED, "packed", "lance-encoding:packed", "lance-encoding:blob"];
+    let keys = [
+        LANCE_FIELD_ID_KEY,
+        COMPUTED_KEY,
+        "packed",
+        "lance-encoding:packed",
+        "lance-encoding:blob",
+    ];
     let prefixes = ["computed_column.", "ARROW:extension:"];
     keys.contains(&key) || prefixes.iter().any(|prefix| key.starts_with(prefix))
 }

@@ -73,7 +73,7 @@ impl NewIndex {
         is_text.then(|| text_params(self.settings.clone()).ok())?
     }
 
-    /// Takes long, so it belongs in [`run_heavy`](super::heavy).
+    /// Takes long, so it belongs in [`run_build`](super::heavy).
     pub async fn build(self, dataset: &mut Dataset, replace: bool) -> Result<()> {
         let kind = index_type(&self.kind)?;
         let params = resolve(kind, self.settings, dataset, &self.column)?;

@@ -38,7 +38,7 @@ pub struct MaskedDataset {
 }
 
 impl MaskedDataset {
-    pub fn whole(dataset: Arc<Dataset>) -> Self {
+    pub fn unmasked(dataset: Arc<Dataset>) -> Self {
         Self { dataset, mask: None }
     }
 
@@ -55,27 +55,27 @@ impl MaskedDataset {
                 Box::pin(scan.count_rows()).await.map_err(Error::from)
             }
             (Some(_), _) => {
-                let batches = self.pick(self.dataset.scan(), filter, |_| false).await?;
+                let batches = self.scan_rows(self.dataset.scan(), filter, |_| false).await?;
                 batches.try_fold(0, async |total, batch| Ok(total + batch.num_rows() as u64)).await
             }
         }
     }
 
     /// Whether the data files hold a row that passes the mask, counting deleted rows.
-    pub async fn stores_any(&self) -> Result<bool> {
+    pub async fn has_stored_rows(&self) -> Result<bool> {
         let mut scan = self.dataset.scan();
         scan.include_deleted_rows().use_scalar_index(false);
-        let mut batches = self.pick(scan, None, |_| false).await?;
+        let mut batches = self.scan_rows(scan, None, |_| false).await?;
         Ok(batches.try_next().await?.is_some())
     }
 
     pub async fn is_empty(&self) -> Result<bool> {
-        Ok(self.pick(self.dataset.scan(), None, |_| false).await?.try_next().await?.is_none())
+        Ok(self.scan_rows(self.dataset.scan(), None, |_| false).await?.try_next().await?.is_none())
     }
 
     /// Streams the rows of `scan` that pass the mask and `filter`, in non-empty batches. Each batch
     /// has the row ids, the row addresses, and at least the `wanted` columns in their stored types.
-    pub async fn pick(
+    pub async fn scan_rows(
         &self,
         mut scan: Scanner,
         filter: Option<&Expr>,
@@ -135,16 +135,16 @@ impl MaskedDataset {
 
     /// The ids of the rows of `scan` that pass the mask and `filter`.
     pub async fn ids(&self, scan: Scanner, filter: Option<&Expr>) -> Result<RowAddrTreeMap> {
-        let mut batches = self.pick(scan, filter, |_| false).await?;
+        let mut batches = self.scan_rows(scan, filter, |_| false).await?;
         let mut ids = RowAddrTreeMap::new();
         while let Some(batch) = batches.try_next().await? {
-            ids.extend(numbers(&batch, ROW_ID)?);
+            ids.extend(u64_column(&batch, ROW_ID)?);
         }
         Ok(ids)
     }
 
     /// A scan of only the rows with these ids. It does not apply the mask.
-    pub fn among(&self, ids: impl IntoIterator<Item = u64>) -> Scanner {
+    pub fn scan_ids(&self, ids: impl IntoIterator<Item = u64>) -> Scanner {
         let mut scan = self.dataset.scan();
         scan.with_row_id_prefilter(RowAddrMask::from_allowed(ids.into_iter().collect()));
         scan
@@ -185,13 +185,13 @@ pub fn column<'a>(batch: &'a RecordBatch, name: &str) -> Result<&'a ArrayRef> {
 }
 
 /// A column of row ids or addresses.
-pub fn numbers<'a>(batch: &'a RecordBatch, name: &str) -> Result<&'a [u64]> {
+pub fn u64_column<'a>(batch: &'a RecordBatch, name: &str) -> Result<&'a [u64]> {
     let numbers = column(batch, name)?.as_primitive_opt::<UInt64Type>();
     numbers.map(|it| &it.values()[..]).ok_or_else(|| Error::internal(format!("{name} is no id")))
 }
 
 pub fn addresses(batch: &RecordBatch) -> Result<&[u64]> {
-    numbers(batch, ROW_ADDR)
+    u64_column(batch, ROW_ADDR)
 }
 
 /// How far one scan may read ahead of a slow client. Lance's default is 2 GiB.

@@ -39,7 +39,7 @@ pub use erase::{delete_wal, erase_history, ref_holding, rewrite_clean};
 pub use field_metadata::FieldUpdate;
 pub use index_params::{TEXT_SETTINGS, distance_type, index_type};
 pub use indexes::{NewIndex, drop_index, index_names, list_indexes, metric_of};
-pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, numbers};
+pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, u64_column};
 pub use mutation::delete::stage_delete;
 pub use mutation::merge::{MergePlan, gather};
 pub use mutation::request::{Merge, RowCounts, Update, When, delete};
@@ -51,7 +51,7 @@ pub use prepared::{prepare_version, require_not_prepared, require_preparable, re
 pub use refs::{create_tag, delete_tag, list_refs, move_tag, read_tag};
 pub use restore::restore;
 pub use revision::{RefKind, Revision};
-pub use rows::{Rows, STRICT, cast_columns, conform, empty_dataset, stored_columns};
+pub use rows::{Rows, STRICT_CAST, cast_columns, conform, empty_dataset, stored_columns};
 pub use schema::{
     difference, field_at, from_ipc, from_json, require_column, to_ipc, to_json_with_ids,
 };

@@ -135,7 +135,7 @@ impl PendingCommit {
             ..defaults
         };
         let insert = InsertBuilder::new(self.destination()).with_params(&params);
-        let written = rows.feed(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));
+        let written = rows.write_with(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));
         match written.await?.operation {
             Operation::Append { fragments } => self.fragments.extend(fragments),
             Operation::Overwrite { mut fragments, mut schema, .. } => {

@@ -80,7 +80,7 @@ pub async fn list_refs<T: DeserializeOwned>(
     paging: &Paging,
 ) -> Result<Page<(String, T)>> {
     let names = ref_names(store, kind).await?;
-    let page = paging.sort_and_cut(names.into_iter().map(|name| (name, ())).collect());
+    let page = paging.sorted_page(names.into_iter().map(|name| (name, ())).collect());
     let reads = stream::iter(page.items).map(|(name, ())| async move {
         let contents = read_ref(store, kind, &name).await?;
         Ok::<_, Error>(contents.map(|contents| (name, contents)))

@@ -15,7 +15,8 @@ use super::masked::column;
 use crate::error::{Error, Result};
 
 /// A cast that fails on a value that does not fit, where Arrow's default would give null.
-pub const STRICT: CastOptions = CastOptions { safe: false, format_options: FormatOptions::new() };
+pub const STRICT_CAST: CastOptions =
+    CastOptions { safe: false, format_options: FormatOptions::new() };
 
 pub struct Rows {
     pub schema: SchemaRef,
@@ -29,7 +30,10 @@ impl Rows {
     }
 
     /// Passes the rows to a Lance writer. If the stream fails, its error is returned unchanged.
-    pub async fn feed<T, F>(self, consume: impl FnOnce(SendableRecordBatchStream) -> F) -> Result<T>
+    pub async fn write_with<T, F>(
+        self,
+        consume: impl FnOnce(SendableRecordBatchStream) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = lance::Result<T>>,
     {
@@ -79,7 +83,7 @@ pub fn encode_json(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
     {
         return Ok(values.clone());
     }
-    let texts = cast_with_options(values, &DataType::Utf8, &STRICT)?;
+    let texts = cast_with_options(values, &DataType::Utf8, &STRICT_CAST)?;
     let encoded = lance_arrow::json::JsonArray::try_from(texts);
     let refuse = |cause| Error::invalid(format!("column {:?} takes JSON: {cause}", field.name()));
     Ok(Arc::new(encoded.map_err(refuse)?.into_inner()))
@@ -98,7 +102,7 @@ fn convert(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
     if !is_lossless_cast(given, wanted) {
         return Err(mismatch(&"cast it before sending"));
     }
-    cast_with_options(values, wanted, &STRICT).map_err(|cause| mismatch(&cause))
+    cast_with_options(values, wanted, &STRICT_CAST).map_err(|cause| mismatch(&cause))
 }
 
 /// Casts each column of a batch to the type of the field of the same name in `schema`.
@@ -106,7 +110,7 @@ pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBat
     let mut columns = Vec::new();
     for (given, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
         let wanted = schema.field_with_name(given.name())?.data_type();
-        let values = cast_with_options(values, wanted, &STRICT).map_err(Error::invalid)?;
+        let values = cast_with_options(values, wanted, &STRICT_CAST).map_err(Error::invalid)?;
         columns.push((given.name(), values));
     }
     Ok(RecordBatch::try_from_iter(columns)?)

@@ -7,7 +7,7 @@ use arrow::compute::kernels::length::length;
 use arrow::compute::{cast_with_options, max};
 use arrow::datatypes::{DataType, Field, SchemaRef, UInt32Type};
 
-use super::rows::STRICT;
+use super::rows::STRICT_CAST;
 
 /// The bytes of a batch's own rows, not of the buffers that it may share with other batches. Each
 /// column adds a fixed overhead, so that many tiny batches also fill a budget.
@@ -68,7 +68,7 @@ fn decoded_size(values: &dyn Array, wanted: &DataType) -> usize {
 }
 
 fn longest_value(values: &ArrayRef) -> usize {
-    let lengths =
-        length(values).and_then(|lengths| cast_with_options(&lengths, &DataType::UInt32, &STRICT));
+    let lengths = length(values)
+        .and_then(|lengths| cast_with_options(&lengths, &DataType::UInt32, &STRICT_CAST));
     lengths.ok().and_then(|lengths| max(lengths.as_primitive::<UInt32Type>())).unwrap_or(0) as usize
 }

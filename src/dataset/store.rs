@@ -133,7 +133,7 @@ impl DatasetStore {
 
     async fn newest(&self) -> Result<Option<Arc<Dataset>>> {
         let cached = self.latest.load_full();
-        METRICS.look_up("datasets", cached.is_some());
+        METRICS.record_cache_lookup("datasets", cached.is_some());
         if let Some(held) = cached {
             let Some(head) = self.head(self.location()).await? else {
                 return Ok(None);

@@ -138,7 +138,7 @@ pub async fn stage_wal(
     let (keys, live) = newest(&backlog.batches, &on, &schema)?;
     let merge = Merge::new(on, When::Never, false);
     let replaced = MergePlan::new(&merge, dataset.schema(), keys)?;
-    let replaced = replaced.find(&MaskedDataset::whole(dataset.clone())).await?.addresses;
+    let replaced = replaced.find(&MaskedDataset::unmasked(dataset.clone())).await?.addresses;
     pending.write_derived(Rows::of(schema, live)).await?;
     pending.remove(replaced).await?;
     pending.guard.notes.extend(backlog.notes);

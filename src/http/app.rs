@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::limits::Limits;
 use crate::maintenance::{Jobs, MaintenanceOptions};
 use crate::storage::Location;
-use crate::vending::{Standing, Vendor};
+use crate::vending::{LivenessCheck, Vendor};
 
 /// Routes whose handlers take an [`App`], with their OpenAPI descriptions.
 pub(super) type Routes = OpenApiRouter<Arc<App>>;
@@ -38,7 +38,7 @@ pub struct App {
 }
 
 #[async_trait]
-impl Standing for App {
+impl LivenessCheck for App {
     async fn key_is_valid(&self, key_id: &str) -> Result<bool> {
         self.auth.is_valid(key_id).await
     }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use crate::error::{Error, Result};
-use crate::page::{key_in, token_for};
+use crate::page::{decode_token, encode_token};
 
 const TABLE_PREFIX: &str = "/v1/table/";
 const MAX_REWRITTEN_REPLY_BYTES: usize = 16 << 20;
@@ -58,7 +58,7 @@ pub(super) async fn serve(
     if path == TABLE_PREFIX {
         return rewrite_json(response, |mut list| {
             if let Some(token) = list.get_mut("page_token") {
-                *token = json!(token.as_str().and_then(key_in));
+                *token = json!(token.as_str().and_then(decode_token));
             }
             list
         })
@@ -93,7 +93,7 @@ fn spec_uri(uri: &Uri) -> Result<Uri> {
     for (name, value) in form_urlencoded::parse(query.as_bytes()) {
         rewritten.append_pair(
             &name,
-            &if name == "page_token" { token_for(&value).into() } else { value },
+            &if name == "page_token" { encode_token(&value).into() } else { value },
         );
     }
     format!("/v1/namespace/$/table/list?{}", rewritten.finish()).parse().map_err(Error::invalid)

@@ -15,7 +15,7 @@ use crate::catalog::TableHandle;
 use crate::error::Result;
 use crate::metrics::METRICS;
 use crate::storage::Location;
-use crate::vending::{Access, Holder};
+use crate::vending::{Access, Recipient};
 
 /// The URI that clients use for a location. With the S3 gateway, it differs from the real one.
 pub fn client_uri(caller: &Caller, location: &Location) -> String {
@@ -40,7 +40,7 @@ pub async fn storage_options(
     let access =
         if role == Role::Reader || caller.app.read_only { Access::Read } else { Access::Write };
     let key = caller.scope.key();
-    let holder = Holder {
+    let holder = Recipient {
         key_id: &key.id,
         expires_at: key.expires_at.map(Into::into),
         server_url: &server_url(caller),

@@ -22,7 +22,7 @@ use crate::runtime::{join_all_without_cancelling, spawn_on_own_thread};
 
 /// Gives the new schema.
 pub async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result<Schema> {
-    let view = &target.entire("columns change")?.view;
+    let view = &target.whole_namespace("columns change")?.view;
     let schema = change.outcome(&view.layout.schema, view.layout.last_field_id()).await?;
     let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
     let expected = Layout::read(&next)?;
@@ -134,11 +134,11 @@ pub async fn alter_schema(
 ) -> Result<AlteredSchema> {
     let alter = async move {
         if target.partitioned.is_none() || (!target.is_virtual() && change.is_metadata()) {
-            return data::alter_table_schema(target.whole()?, &branch, &change).await;
+            return data::alter_table_schema(target.single_handle()?, &branch, &change).await;
         }
-        target.entire("columns change")?;
+        target.whole_namespace("columns change")?;
         if !branch.is_latest() {
-            target.whole()?;
+            target.single_handle()?;
         }
         let commit = CommitInfo { version: target.nominal_version(), transaction_id: None };
         Ok(AlteredSchema { commit, schema: alter_namespace_schema(&target, change).await? })

@@ -9,7 +9,7 @@ use lance_table::io::commit::VERSIONS_DIR;
 use serde::Serialize;
 
 use crate::auth::Role;
-use crate::catalog::{self, Catalog, Claim, TableHandle, is_anchor, is_drawn_at_random, v1_name};
+use crate::catalog::{self, Catalog, Claim, TableHandle, is_anchor, is_random_folder, v1_name};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::format::{MOUNT_KEY, STATE_DIR};
@@ -100,7 +100,7 @@ pub async fn check_catalog(catalog: &Arc<Catalog>, tick: &impl Fn()) -> Result<V
 
     let pending = catalog.tombstones.pending().await?;
     for folder in folders.iter().filter(|folder| !mounted.contains(folder)) {
-        let claim = Claim::new(catalog.stored_text(folder), folder);
+        let claim = Claim::new(catalog.stored_location(folder), folder);
         let is_known = claim.overlap(&root).or(claim.overlap(&pending)).is_some();
         if !is_known && v1_name(&claim.stored).is_none() && is_leftover(folder).await? {
             let advice = "no table has it; register it, or remove it with --delete".into();
@@ -128,7 +128,7 @@ pub async fn delete_orphan(catalog: &Catalog, name: &str) -> Result<()> {
 /// partitioned namespace. Any other is someone else's, perhaps a whole root.
 async fn is_leftover(folder: &Location) -> Result<bool> {
     let name = folder.path().filename().unwrap_or_default();
-    if is_drawn_at_random(name) {
+    if is_random_folder(name) {
         return Ok(folder.has_files().await? && !folder.child(STATE_DIR).has_files().await?);
     }
     folder.child(VERSIONS_DIR).has_files().await

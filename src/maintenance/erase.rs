@@ -7,8 +7,8 @@ use super::gc::delete_moved_partitions;
 use super::tasks::run_task;
 use crate::auth::{Role, Scope};
 use crate::catalog::{
-    self, Catalog, NamespaceView, Partitioned, Removed, Resolved, TableHandle, Target, Task,
-    require_none_moving, require_rowless,
+    self, Catalog, NamespaceView, Partitioned, RemovedTable, Resolved, TableHandle, Target, Task,
+    require_none_moving, require_still_v1,
 };
 use crate::data::{self, Change, FanoutWriter, held_by, require_in_no_snapshot};
 use crate::dataset::{self, Revision};
@@ -16,10 +16,10 @@ use crate::error::{Conflict, Error, Result};
 use crate::id::Id;
 use crate::manifest::{Entry, Kind, Snapshot};
 use crate::partition::{FilterText, Selection};
-use crate::runtime::run_heavy;
+use crate::runtime::run_build;
 use crate::sql::Filter;
 
-pub async fn drop_selection(target: &Target) -> Result<Removed> {
+pub async fn drop_selection(target: &Target) -> Result<RemovedTable> {
     let Partitioned { view, selection, .. } = target.partitioned()?;
     // A key may stand in for the selector here too, but only for one partition.
     let names_one = selection.only_partition(selection.spec(&view.layout)?).is_ok();
@@ -34,15 +34,15 @@ pub async fn drop_selection(target: &Target) -> Result<Removed> {
         let rows = selection.rows().to_text(&view.layout)?;
         return run_task(&target.catalog, view, Task::Forget { rows })
             .await
-            .map(|_| Removed::default());
+            .map(|_| RemovedTable::default());
     }
     match drop_whole_partitions(&target.catalog, view, selection).await?.as_slice() {
         [] => Err(Error::TableNotFound(target.id.to_string())),
-        [row] => Ok(Removed {
+        [row] => Ok(RemovedTable {
             location: target.catalog.location_of(view.manifest.root(), row).ok(),
             properties: row.properties(),
         }),
-        _ => Ok(Removed::default()),
+        _ => Ok(RemovedTable::default()),
     }
 }
 
@@ -169,11 +169,11 @@ async fn erase_deleted_rows(handle: &TableHandle) -> Result<()> {
         let clean = dataset::open_revision(&table, &Revision::at(commit.version)).await?;
         dataset::erase_history(&table, &*clean.ok_or_else(catalog::dropped)?).await
     };
-    run_heavy(erase).await
+    run_build(erase).await
 }
 
 /// Deletes a table, or the partitions that a selector names, with all their files.
-pub async fn drop_table(catalog: &Arc<Catalog>, scope: &Scope, id: Id) -> Result<Removed> {
+pub async fn drop_table(catalog: &Arc<Catalog>, scope: &Scope, id: Id) -> Result<RemovedTable> {
     let root = match catalog::resolve_id(catalog, scope, &id, Role::Admin).await? {
         Resolved::Plain(root) => root,
         Resolved::Partitioned(mounted) => {
@@ -188,7 +188,7 @@ pub async fn drop_table(catalog: &Arc<Catalog>, scope: &Scope, id: Id) -> Result
     let choose = move |root: &Snapshot| match root.get(known.id()) {
         Some(row) if row.kind() == Kind::Table => Ok(vec![row.clone()]),
         _ if has_row => Err(Error::TableNotFound(known.id().into())),
-        _ => require_rowless(root, &known).map(|()| vec![known.clone()]),
+        _ => require_still_v1(root, &known).map(|()| vec![known.clone()]),
     };
     let rows = catalog::drop_entries(catalog, catalog.manifest(), choose, |_, _| Ok(())).await?;
     Ok(rows.first().map(|row| catalog::describe_removed(catalog, row)).unwrap_or_default())

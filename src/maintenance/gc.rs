@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use lance_table::io::commit::VERSIONS_DIR;
 
-use crate::catalog::{self, Catalog, Claim, GRACE, Tombstone, is_mounted, postponed, v1_name};
+use crate::catalog::{self, Catalog, Claim, GC_GRACE, Tombstone, is_mounted, postponed, v1_name};
 use crate::data;
 use crate::error::{Error, Result};
 use crate::format::MOUNT_KEY;
@@ -23,7 +23,7 @@ pub async fn run_gc(catalog: Arc<Catalog>) {
             postponed(&cause);
         }
         data::recover_batches(&catalog).await;
-        tokio::time::sleep(GRACE / 2).await;
+        tokio::time::sleep(GC_GRACE / 2).await;
     }
 }
 

@@ -6,7 +6,7 @@ use crate::catalog::{TableHandle, Target};
 use crate::data;
 use crate::dataset::{self, Effort, OptimizePlan, Optimized, Revision};
 use crate::error::Result;
-use crate::runtime::run_heavy;
+use crate::runtime::run_build;
 
 /// Merges logs, compacts, updates indexes and prunes versions older than `retention`.
 pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized> {
@@ -53,7 +53,7 @@ pub async fn compact_and_index(handle: &TableHandle, effort: Effort) -> Result<O
             .await?
             .1)
     };
-    run_heavy(work).await
+    run_build(work).await
 }
 
 pub async fn prune_versions(handle: &TableHandle, retention: Duration) -> Result<Optimized> {

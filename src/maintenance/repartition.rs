@@ -120,7 +120,7 @@ async fn copy_rows(
     let schema = view.layout.arrow_schema.clone();
     let (mut rows, mut version) = (Rows::of(schema.clone(), Vec::new()), 1);
     if let Some(masked) = source.read(&Revision::default()).await? {
-        let batches = masked.pick(masked.dataset.scan(), None, |_| true).await?;
+        let batches = masked.scan_rows(masked.dataset.scan(), None, |_| true).await?;
         rows.batches = batches
             .map(move |batch| origin.rows(&dataset::stored_columns(&batch?, &schema)?))
             .boxed();

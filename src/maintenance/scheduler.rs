@@ -63,7 +63,7 @@ pub async fn run_scheduler(catalog: Arc<Catalog>, options: MaintenanceOptions, e
         tokio::time::sleep(PAUSE).await;
         let noted: Vec<_> = catalog.written.drain();
         let oldest = noted.iter().map(|(_, since)| since.elapsed()).max();
-        METRICS.upkeep_lag.set(oldest.unwrap_or_default().as_secs_f64());
+        METRICS.maintenance_lag.set(oldest.unwrap_or_default().as_secs_f64());
         for (handle, _) in noted {
             report(Box::pin(maintain_written(&catalog, handle, !interval.is_zero())).await);
         }

@@ -10,7 +10,7 @@ use datafusion::scalar::ScalarValue;
 use lance_core::datatypes::Field;
 
 use super::transform::{Transform, value_type};
-use crate::dataset::STRICT;
+use crate::dataset::STRICT_CAST;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -96,7 +96,7 @@ impl Key {
     ) -> Option<ScalarValue> {
         let column = |source: &Source| {
             let value = source.name.as_deref().map_or(Some(&ScalarValue::Null), &cell)?;
-            cast_with_options(&value.to_array().ok()?, &source.data_type, &STRICT).ok()
+            cast_with_options(&value.to_array().ok()?, &source.data_type, &STRICT_CAST).ok()
         };
         // If every source was dropped, the key cannot be recomputed: the columns now read as null,
         // but existing partitions keep their old values.
@@ -106,7 +106,7 @@ impl Key {
     }
 
     fn apply(&self, columns: &[ArrayRef]) -> Result<ArrayRef> {
-        cast_with_options(&self.transform.apply(columns)?, &self.result_type, &STRICT).map_err(
+        cast_with_options(&self.transform.apply(columns)?, &self.result_type, &STRICT_CAST).map_err(
             |_| {
                 Error::invalid(format!(
                     "a row's partition value does not fit {}, the type of its partition field",

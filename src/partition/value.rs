@@ -7,7 +7,7 @@ use arrow::util::display::array_value_to_string;
 use datafusion::scalar::ScalarValue;
 use serde_json::Value;
 
-use crate::dataset::STRICT;
+use crate::dataset::STRICT_CAST;
 use crate::error::{Error, Result};
 
 /// Reads text as a value of a type. Binary values are written in hex.
@@ -24,7 +24,7 @@ pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<Scal
         }
         _ if is_too_precise(text, data_type) => None,
         _ => {
-            let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &STRICT);
+            let cast = cast_with_options(&StringArray::from(vec![text]), data_type, &STRICT_CAST);
             cast.ok().and_then(|array| ScalarValue::try_from_array(&array, 0).ok())
         }
     };

@@ -18,7 +18,7 @@ use lance_core::ROW_ID;
 use lance_core::datatypes::escape_field_path_for_project;
 
 use super::scan::{Projection, Query};
-use crate::dataset::{MaskedDataset, column, numbers, require_column};
+use crate::dataset::{MaskedDataset, column, require_column, u64_column};
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::sql::Filter;
@@ -156,10 +156,10 @@ impl Fetch {
             return Ok(hits);
         };
         let passed = self.map_by_input(&hits, |input, ids| async move {
-            let mut batches = input.pick(input.among(ids), Some(filter), |_| false).await?;
+            let mut batches = input.scan_rows(input.scan_ids(ids), Some(filter), |_| false).await?;
             let mut passed = HashSet::new();
             while let Some(batch) = batches.try_next().await? {
-                passed.extend(numbers(&batch, ROW_ID)?.iter().copied());
+                passed.extend(u64_column(&batch, ROW_ID)?.iter().copied());
             }
             Ok(passed)
         });
@@ -224,7 +224,10 @@ impl Fetch {
 
 /// The input position and the row id of each hit.
 fn hit_rows(hits: &RecordBatch) -> Result<impl Iterator<Item = (u64, u64)>> {
-    Ok(numbers(hits, "partition")?.iter().copied().zip(numbers(hits, ROW_ID)?.iter().copied()))
+    Ok(u64_column(hits, "partition")?
+        .iter()
+        .copied()
+        .zip(u64_column(hits, ROW_ID)?.iter().copied()))
 }
 
 /// The name and SQL of each column that a projection asks for.

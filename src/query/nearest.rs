@@ -25,7 +25,7 @@ use super::datasets::{DatasetSet, Hit};
 use super::fetch::DISTANCE;
 use super::scan::{Nearest, Projection, Query};
 use crate::dataset::{
-    MaskedDataset, column, distance_type, list_indexes, metric_of, numbers, require_column,
+    MaskedDataset, column, distance_type, list_indexes, metric_of, require_column, u64_column,
 };
 use crate::error::{Error, Result};
 use crate::sql::Filter;
@@ -103,11 +103,11 @@ impl VectorSearch {
         {
             return self.search_cache(position, &input.dataset, vector, allowed).await;
         }
-        let mut batches = self.query.run_among(&input.dataset, allowed).await?.batches;
+        let mut batches = self.query.run_on_rows(&input.dataset, allowed).await?.batches;
         let mut hits = Vec::new();
         while let Some(batch) = batches.try_next().await? {
             let distances = column(&batch, DISTANCE)?.as_primitive_opt::<Float32Type>();
-            let pairs = numbers(&batch, ROW_ID)?.iter().zip(distances.into_iter().flatten());
+            let pairs = u64_column(&batch, ROW_ID)?.iter().zip(distances.into_iter().flatten());
             hits.extend(pairs.filter_map(|(id, distance)| Some((position, *id, distance?))));
         }
         Ok(hits)

@@ -223,7 +223,7 @@ async fn scan_one(
         return Ok(query.run(&input.dataset).await?.batches);
     }
     let allowed: Option<RowAddrTreeMap> = input.allowed(filter).await?;
-    Ok(Query { filter: None, ..query.clone() }.run_among(&input.dataset, allowed).await?.batches)
+    Ok(Query { filter: None, ..query.clone() }.run_on_rows(&input.dataset, allowed).await?.batches)
 }
 
 impl Plan {

@@ -32,7 +32,7 @@ async fn scan_input(
     wanted: SchemaRef,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     let batches =
-        input.pick(input.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
+        input.scan_rows(input.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
     let batches = batches.await?.map(move |batch| {
         let batch = batch?;
         let columns = wanted.fields().iter();

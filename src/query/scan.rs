@@ -16,7 +16,7 @@ use lance_index::vector::ApproxMode;
 use lance_linalg::distance::DistanceType;
 
 use crate::dataset::lance_compat::{empty_if_zero_limit, nonzero_limit};
-use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT, require_column};
+use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT_CAST, require_column};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
 
@@ -64,7 +64,7 @@ pub struct Nearest {
 
 impl Query {
     pub async fn run(&self, dataset: &Dataset) -> Result<Rows> {
-        self.run_among(dataset, None).await
+        self.run_on_rows(dataset, None).await
     }
 
     /// The schema of the query's result. No row is read.
@@ -84,7 +84,11 @@ impl Query {
     }
 
     /// Runs as if the dataset had only the rows with these ids.
-    pub async fn run_among(&self, dataset: &Dataset, ids: Option<RowAddrTreeMap>) -> Result<Rows> {
+    pub async fn run_on_rows(
+        &self,
+        dataset: &Dataset,
+        ids: Option<RowAddrTreeMap>,
+    ) -> Result<Rows> {
         let mut scanner = self.scanner(dataset).await?;
         if let Some(ids) = ids {
             scanner.with_row_id_prefilter(RowAddrMask::from_allowed(ids));
@@ -234,7 +238,7 @@ impl Nearest {
     fn query_vectors(&self, element: &DataType) -> Result<ArrayRef> {
         let mut values: ArrayRef = Arc::new(Float32Array::from(self.vectors.concat()));
         if !element.is_floating() {
-            values = cast_with_options(&values, element, &STRICT).map_err(|_| {
+            values = cast_with_options(&values, element, &STRICT_CAST).map_err(|_| {
                 Error::invalid(format!("the column holds {element}, and vector has other numbers"))
             })?;
         }

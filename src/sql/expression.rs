@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::limits::Limits;
 
 /// The metadata key that marks a computed column. It is also the prefix of the keys below.
-pub const COMPUTED: &str = "computed_column";
+pub const COMPUTED_KEY: &str = "computed_column";
 const KIND_KEY: &str = "computed_column.kind";
 const EXPRESSION_KEY: &str = "computed_column.expression";
 const INPUTS_KEY: &str = "computed_column.inputs";
@@ -61,7 +61,7 @@ impl Expression {
         let parsed = Planner::new(schema.clone()).parse_expr(self.text())?;
         let inputs = serde_json::json!(Planner::column_names_in_expr(&parsed));
         Ok(HashMap::from([
-            (COMPUTED.into(), "true".into()),
+            (COMPUTED_KEY.into(), "true".into()),
             (KIND_KEY.into(), "sql".into()),
             (EXPRESSION_KEY.into(), self.text().into()),
             (INPUTS_KEY.into(), inputs.to_string()),
@@ -75,7 +75,7 @@ pub fn misfit(column: &str, cause: impl Into<Error>) -> Error {
 }
 
 pub fn is_computed(field: &Field) -> bool {
-    field.metadata.get(COMPUTED).is_some_and(|on| on == "true")
+    field.metadata.get(COMPUTED_KEY).is_some_and(|on| on == "true")
 }
 
 /// The paths of the fields that a computed column reads.

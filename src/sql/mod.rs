@@ -7,6 +7,6 @@ mod filter;
 mod growth;
 mod select;
 
-pub use expression::{COMPUTED, Expression, inputs, is_computed, misfit};
+pub use expression::{COMPUTED_KEY, Expression, inputs, is_computed, misfit};
 pub use filter::Filter;
 pub use select::Select;

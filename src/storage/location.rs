@@ -143,7 +143,7 @@ impl Location {
 
     /// Leaves an empty file directly below. A marker is a hint to other readers of the root and
     /// not a record, so unlike every other write it is not flushed to a local disk.
-    pub async fn leave_marker(&self, name: &'static str) -> Result<()> {
+    pub async fn write_marker(&self, name: &'static str) -> Result<()> {
         let Some(dir) = self.local_dir() else {
             self.area.store.put(self.child(name).path(), PutPayload::new()).await?;
             return Ok(());

@@ -15,7 +15,7 @@ pub enum Access {
 /// Whether a key and a table still exist. The gateway asks on every request, so that a revocation
 /// or a drop takes effect at once.
 #[async_trait]
-pub trait Standing: Send + Sync {
+pub trait LivenessCheck: Send + Sync {
     async fn key_is_valid(&self, key_id: &str) -> Result<bool>;
     async fn table_is_live(&self, location: &Location) -> Result<bool>;
 }

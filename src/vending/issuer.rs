@@ -77,7 +77,7 @@ impl CachingIssuer {
 
     pub async fn vend(&self, session: &Session) -> Result<Arc<HashMap<String, String>>> {
         let cached = self.cache.get(session).await;
-        METRICS.look_up("credentials", cached.is_some());
+        METRICS.record_cache_lookup("credentials", cached.is_some());
         match cached {
             Some(issued) if !issued.fresh_for().is_zero() => return Ok(issued.options),
             // The cache's clock stands still while the machine sleeps.

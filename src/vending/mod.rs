@@ -22,7 +22,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-pub use access::{Access, Standing};
+pub use access::{Access, LivenessCheck};
 pub use gateway::Gateway;
 pub use mapping::Address;
 pub use options::VendingOptions;
@@ -37,7 +37,7 @@ use crate::storage::{Location, Storage};
 
 /// Who is given credentials.
 #[derive(Clone, Copy, Debug)]
-pub struct Holder<'a> {
+pub struct Recipient<'a> {
     pub key_id: &'a str,
     /// The end of the holder's own key or token, which its credentials do not outlive.
     pub expires_at: Option<SystemTime>,
@@ -90,7 +90,7 @@ impl Vendor {
         &self,
         location: &Location,
         access: Access,
-        holder: &Holder<'_>,
+        holder: &Recipient<'_>,
     ) -> Result<Option<Arc<HashMap<String, String>>>> {
         let Some(mapping) = self.mappings.of(location) else {
             return Ok(None);
@@ -161,7 +161,7 @@ impl Vendor {
 
     /// The S3 endpoint, if any area is vended through it. Unless `read_only`, it clears abandoned
     /// uploads in the background for as long as it lives.
-    pub fn gateway(&self, standing: Arc<dyn Standing>, read_only: bool) -> Option<Gateway> {
+    pub fn gateway(&self, standing: Arc<dyn LivenessCheck>, read_only: bool) -> Option<Gateway> {
         self.mappings.iter().any(Mapping::is_gateway).then(|| {
             let mappings = self.mappings.clone();
             let signer = self.signer.clone();

@@ -13,8 +13,8 @@ use rand::rngs::StdRng;
 use super::credentials::epoch_millis;
 use super::*;
 
-const HOLDER: Holder<'static> =
-    Holder { key_id: "k1", expires_at: None, server_url: "http://127.0.0.1:2333/" };
+const HOLDER: Recipient<'static> =
+    Recipient { key_id: "k1", expires_at: None, server_url: "http://127.0.0.1:2333/" };
 
 /// Short text made of what means something in a path, a URI, JSON or an IAM policy.
 pub(super) fn awkward_text(random: &mut StdRng) -> String {
@@ -107,8 +107,8 @@ async fn sts_is_called_once_for_each_set_of_inputs() {
     let others = [
         (table.child("u"), Access::Read, HOLDER),
         (table.clone(), Access::Write, HOLDER),
-        (table.clone(), Access::Read, Holder { key_id: "k2", ..HOLDER }),
-        (table.clone(), Access::Read, Holder { expires_at: Some(soon), ..HOLDER }),
+        (table.clone(), Access::Read, Recipient { key_id: "k2", ..HOLDER }),
+        (table.clone(), Access::Read, Recipient { expires_at: Some(soon), ..HOLDER }),
     ];
     for (call, (table, access, holder)) in (1..).zip(others) {
         let options = vendor.vend(&table, access, &holder).await.unwrap().unwrap();
@@ -170,7 +170,7 @@ async fn credentials_end_with_the_key_and_never_cover_the_catalog() {
     let gateway = (vendor(&storage, "").unwrap(), storage.root().child("t"));
     for (vendor, table) in [gateway, (sts_vendor, sts_table)] {
         let end = SystemTime::now() + Duration::from_mins(1);
-        let holder = Holder { expires_at: Some(end), ..HOLDER };
+        let holder = Recipient { expires_at: Some(end), ..HOLDER };
         let options = vendor.vend(&table, Access::Write, &holder).await.unwrap().unwrap();
         assert_eq!(options["expires_at_millis"], epoch_millis(end).to_string());
         assert!(options["refresh_offset_millis"].parse::<u64>().unwrap() <= 12_000);

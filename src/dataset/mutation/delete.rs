@@ -14,7 +14,7 @@ pub async fn stage_delete(
     pending: &mut PendingCommit,
     filter: Option<&Expr>,
 ) -> Result<RowCounts> {
-    let mut batches = masked.pick(masked.dataset.scan(), filter, |_| false).await?;
+    let mut batches = masked.scan_rows(masked.dataset.scan(), filter, |_| false).await?;
     let mut doomed = RoaringTreemap::new();
     while let Some(batch) = batches.try_next().await? {
         doomed.extend(addresses(&batch)?);

@@ -17,7 +17,7 @@ use roaring::RoaringTreemap;
 
 use super::request::{Merge, RowCounts, When};
 use super::update::Check;
-use crate::dataset::masked::{MaskedDataset, addresses, column, numbers, verdicts};
+use crate::dataset::masked::{MaskedDataset, addresses, column, u64_column, verdicts};
 use crate::dataset::pending::PendingCommit;
 use crate::dataset::rows::{Rows, conform, stored_columns};
 use crate::dataset::schema::require_column;
@@ -162,12 +162,12 @@ impl MergePlan {
     pub async fn find(&self, masked: &MaskedDataset) -> Result<Found> {
         let is_key = |name: &str| self.is_on(name);
         let mut batches =
-            masked.pick(masked.dataset.scan(), self.lookup().as_ref(), is_key).await?;
+            masked.scan_rows(masked.dataset.scan(), self.lookup().as_ref(), is_key).await?;
         let mut found = Found::default();
         while let Some(batch) = batches.try_next().await? {
             let keys = self.encoder.convert_columns(&key_columns(&batch, &self.on)?)?;
             for ((key, id), address) in
-                keys.iter().zip(numbers(&batch, ROW_ID)?).zip(addresses(&batch)?)
+                keys.iter().zip(u64_column(&batch, ROW_ID)?).zip(addresses(&batch)?)
             {
                 let Some(sent @ [first, ..]) = self.by_key.get(key.data()).map(Vec::as_slice)
                 else {
@@ -200,8 +200,9 @@ impl MergePlan {
         if let Some(masked) = masked {
             found = self.find(masked).await?;
             if self.updates && !found.pairs.is_empty() {
-                let mut old =
-                    masked.pick(masked.among(found.pairs.keys().copied()), None, |_| true).await?;
+                let mut old = masked
+                    .scan_rows(masked.scan_ids(found.pairs.keys().copied()), None, |_| true)
+                    .await?;
                 while let Some(old) = old.try_next().await? {
                     let (new, replaced) = self.updated(&old, &found)?;
                     check(&new)?;
@@ -211,8 +212,9 @@ impl MergePlan {
                 counts.updated = removed.len();
             }
             if self.deletes {
-                let mut rest =
-                    masked.pick(masked.dataset.scan(), self.delete_if.as_ref(), |_| false).await?;
+                let mut rest = masked
+                    .scan_rows(masked.dataset.scan(), self.delete_if.as_ref(), |_| false)
+                    .await?;
                 while let Some(rest) = rest.try_next().await? {
                     removed.extend(
                         addresses(&rest)?.iter().filter(|it| !found.addresses.contains(**it)),
@@ -233,7 +235,7 @@ impl MergePlan {
 
     /// The new rows for a batch of matched ones, and those that they replace.
     fn updated(&self, old: &RecordBatch, found: &Found) -> Result<(RecordBatch, RecordBatch)> {
-        let positions = numbers(old, ROW_ID)?.iter().map(|id| found.pairs.get(id).copied());
+        let positions = u64_column(old, ROW_ID)?.iter().map(|id| found.pairs.get(id).copied());
         let sent = take_record_batch(&self.rows, &positions.collect::<UInt64Array>())?;
         let stored = stored_columns(old, &self.schema)?;
         let chosen = match &self.update_if {

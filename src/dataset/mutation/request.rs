@@ -121,7 +121,7 @@ impl Merge {
             .when_not_matched_by_source(unmatched)
             .use_index(self.use_index);
         let merge = merge.try_build().map_err(Error::blame_request)?;
-        let (dataset, stats) = rows.feed(|stream| Box::pin(merge.execute(stream))).await?;
+        let (dataset, stats) = rows.write_with(|stream| Box::pin(merge.execute(stream))).await?;
         let (inserted, updated) = (stats.num_inserted_rows, stats.num_updated_rows);
         Ok((
             CommitInfo::of(&dataset).await,

@@ -18,7 +18,7 @@ use roaring::RoaringTreemap;
 use super::request::{RowCounts, Update};
 use crate::dataset::masked::{MaskedDataset, addresses, evaluate};
 use crate::dataset::pending::PendingCommit;
-use crate::dataset::rows::{Rows, STRICT, conform, encode_json, stored_columns};
+use crate::dataset::rows::{Rows, STRICT_CAST, conform, encode_json, stored_columns};
 use crate::dataset::schema::require_column;
 use crate::error::{Error, Result};
 
@@ -81,11 +81,12 @@ impl UpdatePlan {
                     return Ok(same);
                 };
                 let values = encode_json(&evaluate(value, &old)?, field)?;
-                cast_with_options(&values, field.data_type(), &STRICT).map_err(Error::invalid)
+                cast_with_options(&values, field.data_type(), &STRICT_CAST).map_err(Error::invalid)
             })?;
             check(&new).map(|()| new)
         };
-        let batches = masked.pick(masked.dataset.scan(), self.filter.as_ref(), |_| true).await?;
+        let batches =
+            masked.scan_rows(masked.dataset.scan(), self.filter.as_ref(), |_| true).await?;
         pending
             .write_derived(Rows {
                 schema: self.schema.clone(),

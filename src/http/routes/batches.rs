@@ -166,5 +166,5 @@ async fn resolve_handle(
 ) -> Result<TableHandle> {
     let id = parse_id(caller, segments)?;
     let target = catalog::resolve_target(&caller.app.catalog, &caller.scope, id, role).await?;
-    target.whole().cloned()
+    target.single_handle().cloned()
 }

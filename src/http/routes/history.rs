@@ -41,7 +41,8 @@ async fn restore(call: Call<RestoreTableRequest>) -> Result<Json<RestoreTableRes
     let revision = Revision::new(call.body.branch.as_deref(), Some(call.body.version), None)?;
     let target = call.target(Role::Admin).await?;
     let commit =
-        run_to_completion(async move { data::restore(target.whole()?, &revision).await }).await?;
+        run_to_completion(async move { data::restore(target.single_handle()?, &revision).await })
+            .await?;
     Ok(Json(RestoreTableResponse { transaction_id: commit.transaction_id, ..Default::default() }))
 }
 
@@ -114,7 +115,8 @@ async fn list_branches(
     call: Call<ListTableBranchesRequest>,
 ) -> Result<Json<ListTableBranchesResponse>> {
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
-    let page = data::list_branches(call.target(Role::Reader).await?.whole()?, &paging).await?;
+    let page =
+        data::list_branches(call.target(Role::Reader).await?.single_handle()?, &paging).await?;
     let branches = page.items.into_iter().map(|(name, branch)| {
         let contents = BranchContents {
             parent_branch: branch.parent_branch,
@@ -140,9 +142,10 @@ async fn create_branch(
     let from = Revision::new(call.body.from_branch.as_deref(), call.body.from_version, None)?;
     let target = call.target(Role::Writer).await?;
     let name = call.body.name;
-    let commit =
-        run_to_completion(async move { data::create_branch(target.whole()?, &name, &from).await })
-            .await?;
+    let commit = run_to_completion(async move {
+        data::create_branch(target.single_handle()?, &name, &from).await
+    })
+    .await?;
     Ok(Json(CreateTableBranchResponse {
         transaction_id: commit.transaction_id,
         ..Default::default()
@@ -157,6 +160,7 @@ async fn delete_branch(
 ) -> Result<Json<DeleteTableBranchResponse>> {
     let target = call.target(Role::Admin).await?;
     let name = call.body.name;
-    run_to_completion(async move { data::delete_branch(target.whole()?, &name).await }).await?;
+    run_to_completion(async move { data::delete_branch(target.single_handle()?, &name).await })
+        .await?;
     Ok(Json(DeleteTableBranchResponse::default()))
 }

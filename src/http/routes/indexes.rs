@@ -80,7 +80,7 @@ async fn list(call: Call<ListTableIndicesRequest>) -> Result<Json<ListTableIndic
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let indexes = data::list_indexes(&call.target(Role::Reader).await?, &revision).await?;
     let page = paging
-        .sort_and_cut(indexes.into_iter().map(|index| (index.index_name.clone(), index)).collect());
+        .sorted_page(indexes.into_iter().map(|index| (index.index_name.clone(), index)).collect());
     let page = page.map(|(_, index)| index);
     Ok(Json(ListTableIndicesResponse {
         page_token: page.token,

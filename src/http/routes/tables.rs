@@ -10,7 +10,7 @@ use lance_namespace::models::{
 use utoipa_axum::routes;
 
 use crate::auth::Role;
-use crate::catalog::{self, CreateMode, Removed, TableHandle};
+use crate::catalog::{self, CreateMode, RemovedTable, TableHandle};
 use crate::data::{self, TableDetails};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
@@ -55,7 +55,7 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
 
     let mut reply = DescribeTableResponse::default();
     if !(detailed && target.is_virtual()) {
-        let handle = target.whole()?;
+        let handle = target.single_handle()?;
         reply.location = Some(vend::client_uri(&call.caller, handle.location()));
         reply.table_uri = reply.location.clone().filter(|_| request.with_table_uri == Some(true));
         reply.storage_options = vend::storage_options(
@@ -212,7 +212,7 @@ async fn deregister(call: Call<DeregisterTableRequest>) -> Result<Json<Deregiste
 pub(super) fn deregister_response(
     caller: &Caller,
     id: &Id,
-    removed: Removed,
+    removed: RemovedTable,
 ) -> DeregisterTableResponse {
     DeregisterTableResponse {
         id: Some(id.segments().into()),

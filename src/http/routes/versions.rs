@@ -42,7 +42,7 @@ async fn list(call: Call<ListTableVersionsRequest>) -> Result<Json<ListTableVers
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let target = call.target(Role::Reader).await?;
-    let handle = target.whole()?;
+    let handle = target.single_handle()?;
     let page =
         data::list_versions(handle, &branch, call.body.descending == Some(true), &paging).await?;
     let prefix = manifest_prefix(&call.caller, handle);
@@ -61,7 +61,7 @@ async fn describe(
 ) -> Result<Json<DescribeTableVersionResponse>> {
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
     let target = call.target(Role::Reader).await?;
-    let handle = target.whole()?;
+    let handle = target.single_handle()?;
     let version = data::describe_version(handle, &revision).await?;
     Ok(Json(DescribeTableVersionResponse::new(to_table_version(
         &manifest_prefix(&call.caller, handle),
@@ -74,7 +74,7 @@ async fn describe(
     request_body = doc::CreateTableVersionRequest, responses((status = OK, body = doc::CreateTableVersionResponse)))]
 async fn create(call: Call<CreateTableVersionRequest>) -> Result<Json<CreateTableVersionResponse>> {
     let target = call.target(Role::Writer).await?;
-    let handle = target.whole()?;
+    let handle = target.single_handle()?;
     let prefix = manifest_prefix(&call.caller, handle);
     let version = data::create_version(handle, &parse_staged_version(&prefix, &call.body)?).await?;
     call.caller.app.catalog.written.note(handle);
@@ -93,7 +93,8 @@ async fn delete(
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let ranges = ranges(&call.body)?;
     let deleted =
-        data::delete_versions(call.target(Role::Admin).await?.whole()?, &branch, &ranges).await?;
+        data::delete_versions(call.target(Role::Admin).await?.single_handle()?, &branch, &ranges)
+            .await?;
     Ok(Json(BatchDeleteTableVersionsResponse {
         deleted_count: Some(to_i64(deleted)),
         ..Default::default()

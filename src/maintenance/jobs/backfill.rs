@@ -56,7 +56,7 @@ impl Jobs {
     /// Checks a backfill and queues it. Gives the job's id.
     pub async fn backfill(&self, scope: &Scope, id: Id, task: BackfillTask) -> Result<String> {
         let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
-        let handle = target.whole()?;
+        let handle = target.single_handle()?;
         task.plan(handle, &self.catalog.limits).await?;
         self.submit(scope, &target.id, handle, Task::Backfill(task)).await
     }

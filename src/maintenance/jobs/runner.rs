@@ -171,7 +171,7 @@ impl Run {
     pub async fn handle(&self, scope: &Scope) -> Result<TableHandle> {
         let id = self.jobs.id_of(self.job.table.clone())?;
         let target = catalog::resolve_target(&self.jobs.catalog, scope, id, Role::Writer).await?;
-        let handle = target.whole()?;
+        let handle = target.single_handle()?;
         handle.require_unpinned()?;
         if handle.location().path().as_ref() != self.job.location {
             return Err(replaced());

@@ -107,7 +107,7 @@ impl Jobs {
         }
         let table = Id::new(table.to_vec(), id.selector().clone(), &self.catalog.limits)?;
         let target = catalog::resolve_target(&self.catalog, scope, table, role).await;
-        let handle = match target.and_then(|target| target.whole().cloned()) {
+        let handle = match target.and_then(|target| target.single_handle().cloned()) {
             Err(Error::TableNotFound(_) | Error::NamespaceNotFound(_)) => return Err(missing()),
             handle => handle?,
         };
@@ -131,7 +131,7 @@ impl Jobs {
             return Ok(true);
         }
         match catalog::resolve_target(&self.catalog, scope, id, role).await {
-            Ok(target) => Ok(target.whole().is_ok()),
+            Ok(target) => Ok(target.single_handle().is_ok()),
             Err(fault @ (Error::Unavailable(_) | Error::Internal(_))) => Err(fault),
             Err(_) => Ok(false),
         }

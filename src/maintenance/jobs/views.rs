@@ -148,7 +148,7 @@ impl Jobs {
     /// Checks a refresh and queues it. Gives the job's id.
     pub async fn refresh_view(&self, scope: &Scope, id: Id, task: RefreshTask) -> Result<String> {
         let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
-        let handle = target.whole()?;
+        let handle = target.single_handle()?;
         self.plan_refresh(scope, handle, task, None).await?;
         self.submit(scope, &target.id, handle, Task::Refresh(task)).await
     }
@@ -201,7 +201,7 @@ impl Jobs {
 /// The target's rows as a table for SQL. Without `with_rows`, partitions are left unopened.
 async fn table_provider(target: &Target, revision: &Revision, with_rows: bool) -> Result<Source> {
     let Some(layout) = target.layout().filter(|_| revision.is_latest()) else {
-        let masked = target.whole()?.read(revision).await?.ok_or_else(only_declared)?;
+        let masked = target.single_handle()?.read(revision).await?.ok_or_else(only_declared)?;
         return Ok(Source {
             schema: Arc::new(masked.dataset.schema().into()),
             datasets: [masked].into(),

@@ -25,7 +25,7 @@ use lance_index::scalar::inverted::{
 use lance_table::format::IndexMetadata;
 
 use super::terms::{Document, Terms, WeightedTerms};
-use crate::dataset::{MaskedDataset, TEXT_SETTINGS, column, numbers};
+use crate::dataset::{MaskedDataset, TEXT_SETTINGS, column, u64_column};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -89,8 +89,9 @@ impl Corpus {
             scan.with_fragments(unindexed);
         }
         let names = lance_core::datatypes::parse_field_path(path)?;
-        let mut batches =
-            input.pick(scan, None, |name| names.first().is_some_and(|top| top == name)).await?;
+        let mut batches = input
+            .scan_rows(scan, None, |name| names.first().is_some_and(|top| top == name))
+            .await?;
         while let Some(batch) = batches.try_next().await? {
             let names = names.clone();
             let tokenizer_params = tokenizer_params.clone();
@@ -98,7 +99,7 @@ impl Corpus {
             let add = move || {
                 let texts = texts_at(&batch, &names)?;
                 corpus
-                    .add_rows(numbers(&batch, ROW_ID)?, &texts, &tokenizer_params, &terms)
+                    .add_rows(u64_column(&batch, ROW_ID)?, &texts, &tokenizer_params, &terms)
                     .map(|()| corpus)
             };
             corpus = tokio::task::spawn_blocking(add).await??;

@@ -21,7 +21,7 @@ use s3s::{S3Error, S3Request, S3Result, s3_error};
 use crate::storage::Location;
 use crate::vending::mapping::{Mappings, strip_folder};
 use crate::vending::ticket::{Signer, Ticket};
-use crate::vending::{Access, Standing};
+use crate::vending::{Access, LivenessCheck};
 
 /// Headers that change what a request means, so that passing over them would be wrong.
 const UNSUPPORTED_HEADERS: [&str; 2] =
@@ -78,7 +78,7 @@ fn unknown_key() -> S3Error {
 /// Authorizes a request whose signature `s3s` has checked.
 pub(super) struct Authorizer {
     pub mappings: Arc<Mappings>,
-    pub standing: Arc<dyn Standing>,
+    pub standing: Arc<dyn LivenessCheck>,
     pub read_only: bool,
 }
 
@@ -151,7 +151,7 @@ pub(super) struct TableAccess {
     pub bucket: String,
     pub prefix: String,
     pub key_id: String,
-    standing: Arc<dyn Standing>,
+    standing: Arc<dyn LivenessCheck>,
 }
 
 impl TableAccess {
@@ -233,7 +233,7 @@ mod tests {
     struct AlwaysValid;
 
     #[async_trait]
-    impl Standing for AlwaysValid {
+    impl LivenessCheck for AlwaysValid {
         async fn key_is_valid(&self, _: &str) -> Result<bool> {
             Ok(true)
         }

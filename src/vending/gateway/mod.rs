@@ -28,7 +28,7 @@ use self::auth::Authorizer;
 use self::operations::Operations;
 use self::uploads::Uploads;
 use self::write::Writer;
-use super::Standing;
+use super::LivenessCheck;
 use super::mapping::Mappings;
 use super::ticket::Signer;
 use crate::format::UPLOADS_DIR;
@@ -55,7 +55,7 @@ impl Gateway {
         mappings: Arc<Mappings>,
         signer: Signer,
         storage: &Storage,
-        standing: Arc<dyn Standing>,
+        standing: Arc<dyn LivenessCheck>,
         read_only: bool,
     ) -> Self {
         let writer = Writer::new();

@@ -23,7 +23,7 @@ use super::read::etag;
 use super::write::Writer;
 use crate::error::{Error, Result};
 use crate::storage::Location;
-use crate::vending::Standing;
+use crate::vending::LivenessCheck;
 use crate::vending::credentials::epoch_millis;
 use crate::vending::mapping::Mappings;
 
@@ -109,7 +109,7 @@ impl Uploads {
     }
 
     /// Discards the uploads that are too old, and those whose table is gone.
-    async fn sweep(&self, mappings: &Mappings, standing: &dyn Standing) -> Result<()> {
+    async fn sweep(&self, mappings: &Mappings, standing: &dyn LivenessCheck) -> Result<()> {
         let listing = self.root.store().list_with_delimiter(Some(self.root.path())).await?;
         for id in listing.common_prefixes.iter().filter_map(Path::filename) {
             if let Err(cause) = self.sweep_one(id, mappings, standing).await {
@@ -123,7 +123,7 @@ impl Uploads {
         &self,
         id: &str,
         mappings: &Mappings,
-        standing: &dyn Standing,
+        standing: &dyn LivenessCheck,
     ) -> Result<()> {
         let age = started_at(id).and_then(|start| start.elapsed().ok());
         // A recent upload may be for a table that this replica has not seen yet.
@@ -151,7 +151,7 @@ impl Uploads {
 pub(super) async fn sweep_periodically(
     uploads: Weak<Uploads>,
     mappings: Arc<Mappings>,
-    standing: Arc<dyn Standing>,
+    standing: Arc<dyn LivenessCheck>,
 ) {
     while let Some(uploads) = uploads.upgrade() {
         if let Err(cause) = uploads.sweep(&mappings, &*standing).await {
