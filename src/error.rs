@@ -61,6 +61,9 @@ pub enum Error {
     Internal(String),
     #[error("{0}")]
     InvalidState(String),
+    /// The version that was being read has been collected, or the dataset is damaged.
+    #[error("a file of the table is missing or damaged; the server's log names it")]
+    MissingFile,
     #[error("{0}")]
     SchemaMismatch(String),
     #[error("{0}")]
@@ -77,6 +80,9 @@ pub enum Conflict {
     /// The work was based on a version that is no longer the head, and can be done again.
     #[error("another writer changed the table first; try again")]
     StaleBase,
+    /// Another writer made the next version. The committer tries again with the same work.
+    #[error("another writer changed the table first; try again")]
+    SlotTaken,
     #[error("a batch is being committed to this table; try again")]
     BatchInProgress,
     #[error("a partition is being moved to the newest spec; try again")]
@@ -140,7 +146,7 @@ impl Error {
             Self::Unauthenticated(_) => (16, 401),
             Self::Unavailable(_) | Self::Upstream(_) => (17, 503),
             Self::Internal(_) => (18, 500),
-            Self::InvalidState(_) => (19, 409),
+            Self::InvalidState(_) | Self::MissingFile => (19, 409),
             Self::SchemaMismatch(_) => (20, 400),
             Self::Throttled(_) => (21, 429),
             Self::BranchNotFound(_) => (22, 404),

@@ -56,8 +56,10 @@ pub const TOOK_KEY: &str = "pennon.took";
 pub const MOVING_KEY: &str = "pennon.moving";
 /// No version may follow this one, because its rows are being moved.
 pub const SEALED_KEY: &str = "pennon.sealed";
-/// The version before which an erasure deleted the history.
-pub const ERASED_BEFORE_KEY: &str = "pennon.erased_before";
+/// The fence: older versions have been collected, unless a tag or a branch holds them.
+pub const COLLECTED_BEFORE_KEY: &str = "pennon.collected_before";
+/// The fence: uncommitted files from before this time, in milliseconds, have been swept.
+pub const ORPHANS_BEFORE_KEY: &str = "pennon.orphans_before";
 /// Followed by the id of a write-ahead log's shard: the position of the last merged entry.
 pub const LOG_MERGED_PREFIX: &str = "pennon.log_merged.";
 /// Followed by the id of a write-ahead log's shard: the last flushed generation that was merged.

@@ -25,6 +25,7 @@ mod outbound;
 mod page;
 mod partition;
 mod query;
+mod retry;
 mod runtime;
 mod secret;
 mod sql;

@@ -21,9 +21,7 @@ use super::partitions::{propose_partition, require_room};
 use super::properties::Properties;
 use super::target::{Target, plain_handle};
 use crate::auth::{Role, Scope};
-use crate::dataset::{
-    self, CommitConditions, MaskedDataset, PendingCommit, Revision, RowMask, WriteMode,
-};
+use crate::dataset::{self, MaskedDataset, Revision, RowMask, StagedChange, WalMerge};
 use crate::error::{Error, Result};
 use crate::format::{ADOPTED_KEY, ANCHOR_PREFIX, MOUNTED_AT_KEY, RELEASED_KEY};
 use crate::id::{DELIMITER, Id};
@@ -135,14 +133,12 @@ impl Adoptee {
     async fn merge_wal(&self) -> Result<()> {
         let store = self.handle.store()?;
         loop {
-            let head = self.handle.written(&Revision::default()).await?;
-            let mut pending =
-                PendingCommit::new(store.clone(), Some(head.clone()), WriteMode::Append);
-            pending.guard.exact = true;
-            if !Box::pin(dataset::stage_wal(&store, &head, &mut pending)).await? {
+            let mut merge = WalMerge::new(store.clone());
+            let outcome = dataset::commit(&store, None, &mut merge).await;
+            merge.finish(&outcome).await;
+            if outcome?.is_none() {
                 return Ok(());
             }
-            Box::pin(pending.commit()).await?;
         }
     }
 
@@ -178,22 +174,24 @@ impl Adoptee {
         if dataset::difference(head.schema(), &layout.schema).is_none() {
             return Ok(head.version_id());
         }
-        let guard = CommitConditions {
-            schema: Some(layout.schema.clone()),
-            renumbers: true,
-            exact: true,
-            ..CommitConditions::default()
-        };
-        let mut dataset =
-            dataset::open_with_conditions(&*self.handle.store()?, &head, &guard).await?;
-        if lacking.fields.is_empty() {
-            dataset.update_config([(ADOPTED_KEY, "true")]).await?;
-        } else {
+        let store = self.handle.store()?;
+        let mut staged = StagedChange::new(store.clone(), head, None);
+        staged.conditions.schema = Some(layout.schema.clone());
+        staged.conditions.renumbers = true;
+        let change = |mut dataset: Dataset| async move {
+            if lacking.fields.is_empty() {
+                return Ok(dataset.update_config([(ADOPTED_KEY, "true")]).await.map(drop)?);
+            }
             let added =
                 dataset.add_columns(NewColumnTransform::AllNulls(lacking.into()), None, None);
-            Box::pin(added).await.map_err(Error::blame_request)?;
-        }
-        Ok(dataset.version_id())
+            Box::pin(added).await.map_err(Error::blame_request)
+        };
+        let outcome = match staged.stage(change).await {
+            Ok(()) => dataset::commit(&store, None, &mut staged).await,
+            Err(error) => Err(error),
+        };
+        staged.finish(&outcome).await;
+        Ok(outcome?.ok_or_else(|| Error::internal("adopting committed nothing"))?.version_id())
     }
 
     /// Adds the dataset as the partition of `spec` with these values.

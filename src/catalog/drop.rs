@@ -13,6 +13,7 @@ use super::folder_names::v1_name;
 use super::locations::Claim;
 use super::tombstones::Tombstone;
 use super::v1_tables::evict_v1_listing;
+use crate::dataset;
 use crate::error::{Error, Result};
 use crate::format::MOUNT_KEY;
 use crate::manifest::{Edit, Entry, Kind, Manifest, Snapshot};
@@ -136,9 +137,9 @@ async fn delete_dropped_folder(catalog: &Catalog, folder: &Location) -> Result<O
 /// Deletes every file in `folder`, and evicts it from the caches.
 pub async fn delete_folder(catalog: &Catalog, folder: &Location) -> Result<()> {
     let stored = catalog.stored_location(folder);
-    catalog.datasets.forget(folder).await;
+    catalog.datasets.evict(folder).await;
     catalog.mounts.evict(&stored);
-    folder.delete_all().await?;
+    dataset::delete_folder(folder).await?;
     if v1_name(&stored).is_some() {
         evict_v1_listing(catalog).await;
     }

@@ -1,5 +1,6 @@
 //! One dataset of a target, and the version of it that a caller is to see.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
@@ -10,9 +11,7 @@ use lance_core::datatypes::Schema;
 use super::mount::NamespaceView;
 use super::properties::{Properties, public_properties};
 use crate::auth::Role;
-use crate::dataset::{
-    self, CommitConditions, DatasetCache, DatasetStore, MaskedDataset, Revision, RowMask,
-};
+use crate::dataset::{self, DatasetCache, DatasetStore, Fence, MaskedDataset, Revision, RowMask};
 use crate::error::{Conflict, Error, Result};
 use crate::format::{RESHAPED_KEY, UNPUBLISHED_KEY};
 use crate::id::DELIMITER;
@@ -167,16 +166,32 @@ impl TableHandle {
         })
     }
 
-    /// A test for the versions of the main branch that readers may see.
+    /// A test for the versions of the main branch that readers may see: those that have been
+    /// published and not collected. A collected version's manifest stays in storage for a while.
     pub async fn published(&self) -> Result<impl Fn(u64) -> bool + use<>> {
-        let (mut last, mut skipped) = (u64::MAX, Vec::new());
-        if self.is_atomic() || !self.pinned().is_latest() {
-            let head = self.head().await?;
+        let is_pinned = self.is_atomic() || !self.pinned().is_latest();
+        let head = match self.head().await {
+            // The history of a table whose head is damaged must stay visible, for it to be repaired.
+            Err(Error::InvalidState(_) | Error::MissingFile | Error::Internal(_)) if !is_pinned => {
+                None
+            }
+            head => head?,
+        };
+        let mut last = u64::MAX;
+        let mut skipped = Vec::new();
+        if is_pinned {
             last = head.as_ref().map_or(0, |head| head.version_id());
             skipped = head.as_deref().map(unpublished).unwrap_or_default();
         }
+        let first = head.map_or(0, |head| Fence::of(head.manifest()).collected_before);
+        let mut referenced = HashSet::new();
+        if first > 0 {
+            referenced = dataset::referenced_versions(&*self.store()?, None).await?;
+        }
         Ok(move |version| {
-            version <= last && !skipped.iter().any(|it| (it.0..=it.1).contains(&version))
+            (version >= first || referenced.contains(&version))
+                && version <= last
+                && !skipped.iter().any(|it| (it.0..=it.1).contains(&version))
         })
     }
 
@@ -202,14 +217,6 @@ impl TableHandle {
 
     pub fn masked(&self, dataset: Arc<Dataset>) -> MaskedDataset {
         MaskedDataset { dataset, mask: self.mask() }
-    }
-
-    pub fn guard(&self, exact: bool) -> CommitConditions {
-        CommitConditions {
-            schema: self.required_schema().cloned(),
-            exact,
-            ..CommitConditions::default()
-        }
     }
 
     /// Refuses a version that takes no ordinary change.

@@ -62,7 +62,7 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
         _ => catalog.view_of(&folder).await,
     };
     // The manifest may be unreadable only because a drop is deleting its folder right now.
-    if matches!(view, Err(Error::InvalidState(_)))
+    if matches!(view, Err(Error::InvalidState(_) | Error::MissingFile))
         && find_mount(&*catalog.manifest().latest().await?, path) != Some((depth, folder))
     {
         let namespace = path.get(..depth).unwrap_or(path);

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::terminal::{escape_controls, print_line, progress, table};
 use crate::catalog::{Catalog, CredentialLifetime};
-use crate::dataset::DatasetCache;
+use crate::dataset::{CollectorOptions, DatasetCache};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::maintenance::{self, Finding, Problem};
@@ -50,7 +50,7 @@ impl Root {
         // may still read.
         let retention = Duration::from_hours(24);
         let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
-        let tables = DatasetCache::new(Location::uri);
+        let tables = DatasetCache::new(Location::uri, CollectorOptions::new(retention));
         let catalog = Catalog::new(storage, &options, CredentialLifetime::None, tables, limits)?;
         if !maintenance::catalog_exists(&catalog).await? {
             return Err(Error::invalid(format!(

@@ -15,7 +15,7 @@ use super::terminal::print_line;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
 use crate::catalog::{Catalog, CredentialLifetime};
 use crate::context::{self, ContextService, EmbeddingOptions};
-use crate::dataset::DatasetCache;
+use crate::dataset::{CollectorOptions, DatasetCache};
 use crate::error::{Error, Result};
 use crate::http::{self, Admission, App, AuditLog, TlsOptions};
 use crate::limits::Limits;
@@ -189,7 +189,8 @@ impl Serve {
             &self.oidc,
         )?;
         let root = storage.root().to_string();
-        let tables = DatasetCache::new(vendor.uris());
+        let tables =
+            DatasetCache::new(vendor.uris(), CollectorOptions::new(self.maintenance.orphan_grace));
         let catalog = Arc::new(Catalog::new(storage, &options, credentials, tables, self.limits)?);
         catalog
             .check_ready()

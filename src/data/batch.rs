@@ -21,7 +21,7 @@ use crate::catalog::{
     random_folder, require_free, take_entry, v1_name,
 };
 use crate::dataset::{
-    self, DatasetStore, LARGEST_MANIFEST_BYTES, Revision, StagedVersion, ValidatedVersion, Version,
+    self, DatasetStore, MAX_MANIFEST_BYTES, Revision, StagedVersion, ValidatedVersion, Version,
 };
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -153,10 +153,10 @@ impl Batch {
         handle.require_direct_writes()?;
         let validated = dataset::validate_staged(&table, staged, handle.required_schema()).await?;
         dataset::require_preparable(&table, &validated).await?;
-        self.plan.held.push((chain.clone(), validated.number));
+        self.plan.held.push((chain.clone(), validated.slot.number));
         self.versions.push((chain, table, validated));
         let bytes = self.versions.iter().map(|(.., it)| it.bytes.len() as u64);
-        if bytes.sum::<u64>() > LARGEST_MANIFEST_BYTES {
+        if bytes.sum::<u64>() > MAX_MANIFEST_BYTES {
             return Err(Error::invalid(
                 "the manifests of a batch may take up to 256 MiB together; compact the tables",
             ));

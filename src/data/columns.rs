@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use lance_core::datatypes::Schema;
 
-use super::commit::{commit_with_lance, open_for_lance};
+use super::commit::{commit, open_for_change};
 use crate::catalog::{Properties, TableHandle};
-use crate::dataset::{self, CommitInfo, Revision, SchemaChange, field_at};
-use crate::error::Result;
+use crate::dataset::{CommitInfo, Revision, SchemaChange, SchemaOperation, field_at};
+use crate::error::{Conflict, Error, Result};
 
 /// What a change of schema made.
 pub struct AlteredSchema {
@@ -37,16 +37,16 @@ pub async fn alter_table_schema(
     branch: &Revision,
     change: &SchemaChange,
 ) -> Result<AlteredSchema> {
-    if handle.partition_of.is_some() {
-        let apply = |mut dataset: lance::Dataset| async move {
-            change.apply(&mut dataset).await?;
-            let schema = dataset.schema().clone();
-            Ok((dataset, schema))
-        };
-        let (commit, schema) = commit_with_lance(handle, branch, apply).await?;
-        return Ok(AlteredSchema { commit, schema });
-    }
-    open_for_lance(handle, branch).await?;
-    let dataset = dataset::change_schema(&*handle.store()?, branch, change).await?;
-    Ok(AlteredSchema { commit: CommitInfo::of(&dataset).await, schema: dataset.schema().clone() })
+    let base = open_for_change(handle, branch).await?;
+    let mut operation = SchemaOperation::new(handle.store()?, change);
+    let outcome = match operation.stage_early(base.clone()).await {
+        // These leave nothing staged, and the committer then has it staged on the head.
+        Ok(()) | Err(Error::MissingFile | Error::Conflict(Conflict::StaleBase)) => {
+            commit(handle, branch, &mut operation).await
+        }
+        Err(error) => Err(error),
+    };
+    operation.finish(&outcome).await;
+    let version = outcome?.unwrap_or(base);
+    Ok(AlteredSchema { commit: CommitInfo::of(&version).await, schema: version.schema().clone() })
 }

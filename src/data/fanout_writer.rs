@@ -10,11 +10,11 @@ use arrow::array::RecordBatch;
 use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::commit::commit_together;
+use super::atomic::commit_together;
 use super::open::open_partitions;
 use super::partition_writer::{Change, PartitionWriter};
 use crate::catalog::{self, Partitioned, Properties, TableHandle, Target};
-use crate::dataset::{MergePlan, Revision, RowCounts, Rows, WriteMode, size_of_batch};
+use crate::dataset::{MergePlan, Operation, Revision, RowCounts, Rows, WriteMode, size_of_batch};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::partition::{self, tree};
@@ -72,7 +72,7 @@ impl<'a> FanoutWriter<'a> {
         }
     }
 
-    /// The outlet of a partition of the newest spec.
+    /// The writer of a partition of the newest spec.
     fn writer(&mut self, values: Vec<ScalarValue>) -> Result<&mut PartitionWriter<'a>> {
         use std::collections::hash_map::Entry::{Occupied, Vacant};
         let (view, catalog) = (&self.partitioned.view, &self.target.catalog);
@@ -117,10 +117,10 @@ impl<'a> FanoutWriter<'a> {
                 });
             }
         }
-        if let Change::Merge(matching) = self.change
-            && matching.inserts
+        if let Change::Merge(merge) = self.change
+            && merge.inserts
         {
-            self.place_arrivals(matching).await?;
+            self.route_merge_rows(merge).await?;
         }
         let stages = self.writers.values_mut().map(|writer| Box::pin(writer.stage()));
         join_all_without_cancelling(stages.collect()).await.into_iter().collect::<Result<()>>()?;
@@ -135,7 +135,7 @@ impl<'a> FanoutWriter<'a> {
         // An empty batch first, so that a wrong schema is refused even if no rows follow.
         let mut batches =
             stream::iter([Ok(RecordBatch::new_empty(rows.schema))]).chain(rows.batches);
-        let (mut waiting, limits) = (0, self.target.catalog.limits);
+        let (mut buffered, limits) = (0, self.target.catalog.limits);
         while let Some(batch) = batches.try_next().await? {
             let rules = rules.clone();
             let routed = tokio::task::spawn_blocking(move || {
@@ -144,21 +144,21 @@ impl<'a> FanoutWriter<'a> {
             for (values, batch) in routed.await?? {
                 let bytes = size_of_batch(&batch);
                 let writer = self.writer(values)?;
-                writer.waiting.push(batch);
-                writer.waiting_bytes += bytes;
-                waiting += bytes;
+                writer.buffered.push(batch);
+                writer.buffered_bytes += bytes;
+                buffered += bytes;
             }
-            if waiting > BUFFER_BYTES {
+            if buffered > BUFFER_BYTES {
                 // Those above half the average hold most of the bytes, and make the larger files.
-                self.flush(waiting / self.writers.len().max(1) / 2).await?;
-                waiting = self.writers.values().map(|writer| writer.waiting_bytes).sum();
+                self.flush(buffered / self.writers.len().max(1) / 2).await?;
+                buffered = self.writers.values().map(|writer| writer.buffered_bytes).sum();
             }
         }
         self.flush(0).await
     }
 
     async fn flush(&mut self, least_bytes: usize) -> Result<()> {
-        let due = self.writers.values_mut().filter(|writer| writer.waiting_bytes >= least_bytes);
+        let due = self.writers.values_mut().filter(|writer| writer.buffered_bytes >= least_bytes);
         join_all_without_cancelling(due.map(|writer| Box::pin(writer.flush())).collect())
             .await
             .into_iter()
@@ -166,21 +166,20 @@ impl<'a> FanoutWriter<'a> {
     }
 
     /// Tells each partition which rows of a merge it is to insert, unless it matches them itself.
-    async fn place_arrivals(&mut self, matching: &MergePlan) -> Result<()> {
+    async fn route_merge_rows(&mut self, merge: &MergePlan) -> Result<()> {
         let layout = &self.partitioned.view.layout;
         let mut matched_in = HashMap::new();
-        if layout.has_evolved() || !layout.newest.columns().all(|key| matching.is_on(key)) {
-            let opened = open_partitions(&self.target, matching.reach().as_ref()).await?;
-            let find = |(handle, masked)| async move {
-                Ok((handle, matching.find(&masked).await?.matched))
-            };
+        if layout.has_evolved() || !layout.newest.columns().all(|key| merge.is_on(key)) {
+            let opened = open_partitions(&self.target, merge.reach().as_ref()).await?;
+            let find =
+                |(handle, masked)| async move { Ok((handle, merge.find(&masked).await?.matched)) };
             for (handle, matched) in try_map_concurrently(opened, find).await? {
                 let (_, partition) = TableHandle::partition(&handle)?;
                 let key = Arc::new((partition.spec.id, partition.values));
                 matched_in.extend(matched.into_iter().map(|position| (position, key.clone())));
             }
         }
-        let keys = matching.columns(&layout.newest.columns().collect::<Vec<_>>())?;
+        let keys = merge.columns(&layout.newest.columns().collect::<Vec<_>>())?;
         for (values, mut positions) in partition::groups(&layout.newest, &keys)? {
             let is_here = |key: &Arc<(u32, Vec<_>)>| key.0 == layout.newest.id && key.1 == values;
             positions.retain(|position| matched_in.get(position).is_none_or(is_here));
@@ -226,7 +225,11 @@ impl<'a> FanoutWriter<'a> {
         let (view, mut writers) =
             (&self.partitioned.view, self.writers.into_values().collect::<Vec<_>>());
         let outcomes = if view.layout.settings.atomic && !writers.is_empty() {
-            match commit_together(view, &mut writers).await {
+            let operations = writers
+                .iter_mut()
+                .map(|writer| (writer.handle.clone(), writer as &mut dyn Operation))
+                .collect();
+            match commit_together(operations).await {
                 Ok(versions) => versions.into_iter().map(Ok).collect(),
                 Err(error) => vec![Err(error); writers.len()],
             }
@@ -239,9 +242,9 @@ impl<'a> FanoutWriter<'a> {
         let mut named = Vec::new();
         for (writer, outcome) in writers.into_iter().zip(outcomes) {
             let (handle, counts) = (writer.handle.clone(), writer.counts());
-            let unchanged = writer.staged_on.unwrap_or(1);
+            let unchanged = writer.base().map_or(1, |base| base.version_id());
             self.target.catalog.written.note(&handle);
-            if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown()) {
+            if outcome.as_ref().map_or_else(|error| !error.is_outcome_unknown(), Option::is_none) {
                 writer.abandon().await;
             }
             let (_, partition) = handle.partition()?;
@@ -252,7 +255,7 @@ impl<'a> FanoutWriter<'a> {
                 outcome.map(|version| Written {
                     handle,
                     counts,
-                    version: version.unwrap_or(unchanged),
+                    version: version.map_or(unchanged, |it| it.version_id()),
                 }),
             ));
         }

@@ -1,15 +1,14 @@
-//! Branches and restoring, on one whole dataset.
+//! Restoring, tagging and branching one whole dataset.
 
 use std::sync::Arc;
 
 use lance::Dataset;
 use lance::dataset::refs::BranchContents;
 
-use super::commit::{Base, commit_on_head, commit_with_lance};
+use super::commit::{commit, commit_unchecked};
 use crate::catalog::{TableHandle, only_declared};
-use crate::dataset::{self, CommitInfo, RefKind, Revision};
-use crate::error::{Conflict, Error, Result};
-use crate::format::UNPUBLISHED_KEY;
+use crate::dataset::{self, CommitInfo, Fence, RefKind, Restore, Revision, Safeguard};
+use crate::error::{Error, Result};
 use crate::page::{Page, Paging};
 
 /// Restores a version of a branch. The latest version of a partition need not have the
@@ -26,33 +25,14 @@ pub async fn restore(handle: &TableHandle, revision: &Revision) -> Result<Commit
         )));
     }
     let branch = Revision::on_branch(revision.branch.as_deref())?;
-    if handle.partition_of.is_none() || !branch.is_latest() {
-        let restore = |mut dataset| async move {
-            dataset::restore(&mut dataset, version).await.map(|()| (dataset, ()))
-        };
-        return Ok(commit_with_lance(handle, &branch, restore).await?.0);
-    }
-    let restored = commit_on_head(handle, |base| restore_on(handle, base, version)).await?;
-    let restored =
-        dataset::open_revision(&*handle.store()?, &Revision { version: restored, ..branch })
-            .await?;
+    let mut restore = Restore { store: handle.store()?, version, schema: None };
+    let restored = if branch.is_latest() {
+        restore.schema = handle.required_schema().cloned();
+        commit_unchecked(handle, &mut restore).await?
+    } else {
+        commit(handle, &branch, &mut restore).await?
+    };
     Ok(CommitInfo::of(&*restored.ok_or_else(only_declared)?).await)
-}
-
-/// Restores a version of a partition, but for what the server has noted in it since.
-pub async fn restore_on(
-    handle: &TableHandle,
-    Base { dataset, mut guard, .. }: Base,
-    version: u64,
-) -> Result<Option<u64>> {
-    let head = dataset.ok_or_else(only_declared)?;
-    if dataset::is_sealed(head.manifest()) {
-        return Err(Error::Conflict(Conflict::Sealed));
-    }
-    let noted = head.config().get_key_value(UNPUBLISHED_KEY);
-    guard.notes.extend(noted.map(|(key, value)| (key.clone(), value.clone())));
-    let mut dataset = dataset::open_with_conditions(&*handle.store()?, &head, &guard).await?;
-    dataset::restore(&mut dataset, version).await.map(|()| Some(dataset.version_id()))
 }
 
 pub async fn list_branches(
@@ -69,7 +49,13 @@ pub async fn create_branch(
 ) -> Result<CommitInfo> {
     handle.require_direct_writes()?;
     let source = open_for_ref(handle, from).await?;
-    dataset::create_branch(&*handle.store()?, name, &source).await
+    let store = handle.store()?;
+    let created = dataset::create_branch(&store, name, &source).await?;
+    if let Err(refusal) = require_retained(handle, RefKind::Branch, name, &source).await {
+        dataset::delete_branch(&store, name).await?;
+        return Err(refusal);
+    }
+    Ok(created)
 }
 
 pub async fn delete_branch(handle: &TableHandle, name: &str) -> Result<()> {
@@ -81,4 +67,60 @@ pub async fn delete_branch(handle: &TableHandle, name: &str) -> Result<()> {
 pub async fn open_for_ref(handle: &TableHandle, revision: &Revision) -> Result<Arc<Dataset>> {
     handle.require_unpinned()?;
     handle.written(revision).await
+}
+
+/// Gives a version a new tag.
+pub async fn tag_version(handle: &TableHandle, name: &str, version: &Dataset) -> Result<()> {
+    let store = handle.store()?;
+    dataset::create_tag(&store, name, version).await?;
+    let retained = require_retained(handle, RefKind::Tag, name, version).await;
+    if retained.is_err() {
+        dataset::delete_tag(&store, name).await?;
+    }
+    retained
+}
+
+/// Moves a tag to another version.
+pub async fn retag_version(handle: &TableHandle, name: &str, version: &Dataset) -> Result<()> {
+    let store = handle.store()?;
+    let old = dataset::read_tag(&store, name).await?;
+    if old.version == version.version_id() && old.branch == version.manifest().branch {
+        return Ok(());
+    }
+    dataset::move_tag(&store, name, version).await?;
+    let retained = require_retained(handle, RefKind::Tag, name, version).await;
+    if retained.is_err() {
+        // Its old version may be gone by now too, so the tag cannot be put back.
+        dataset::delete_tag(&store, name).await?;
+    }
+    retained
+}
+
+/// Refuses a tag or branch that has just been written, if the collector may not have seen it. The
+/// collector lists them after committing its fence, so either it sees this one, or this sees that.
+async fn require_retained(
+    handle: &TableHandle,
+    kind: RefKind,
+    name: &str,
+    version: &Dataset,
+) -> Result<()> {
+    let store = handle.store()?;
+    if version.manifest().branch.is_some() || !store.keeps(Safeguard::VersionFence) {
+        return Ok(());
+    }
+    let head = if handle.is_atomic() {
+        handle.refreshed().await?.head().await?
+    } else {
+        handle.head().await?
+    };
+    let number = version.version_id();
+    if head.is_none_or(|head| number >= Fence::of(head.manifest()).collected_before)
+        || dataset::referenced_versions(&store, Some((kind, name))).await?.contains(&number)
+    {
+        return Ok(());
+    }
+    Err(Error::conflict(format!(
+        "version {number} was pruned meanwhile, so there is no {} {name:?} now; create it again",
+        kind.noun()
+    )))
 }

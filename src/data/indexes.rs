@@ -1,13 +1,16 @@
 //! A target's indexes. One that is made for a whole namespace is also given to later partitions.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use lance::Dataset;
 use lance_namespace::models::IndexContent;
 
 use super::commit::commit_with_lance;
 use crate::catalog::{self, TableHandle, Target};
 use crate::dataset::{self, CommitInfo, NewIndex, Revision};
 use crate::error::{Error, Result};
+use crate::retry::Retry;
 use crate::runtime::{run_build, try_map_concurrently};
 
 pub async fn create_index(
@@ -129,24 +132,26 @@ async fn build_index(
     replace: bool,
 ) -> Result<CommitInfo> {
     let handle = handle.clone();
-    let build = async move {
+    run_build(async move {
         let index = &index;
-        let build = |mut dataset| async move {
-            index.clone().build(&mut dataset, replace).await.map(|()| (dataset, ()))
-        };
-        Ok(handle.store()?.rewrite(commit_with_lance(&handle, &branch, build)).await?.0)
-    };
-    run_build(build).await
+        let build = |mut dataset| async move { index.clone().build(&mut dataset, replace).await };
+        described(commit_with_lance(&handle, &branch, Retry::contended(), build).await?.0).await
+    })
+    .await
+}
+
+async fn described(version: Option<Arc<Dataset>>) -> Result<CommitInfo> {
+    let version =
+        version.ok_or_else(|| Error::internal("a change of indexes committed nothing"))?;
+    Ok(CommitInfo::of(&version).await)
 }
 
 async fn drop_index_of(handle: &TableHandle, branch: &Revision, name: &str) -> Result<CommitInfo> {
-    let drop = |mut dataset| async move {
-        dataset::drop_index(&mut dataset, name).await.map(|()| (dataset, ()))
-    };
-    Ok(commit_with_lance(handle, branch, drop).await?.0)
+    let drop = |mut dataset| async move { dataset::drop_index(&mut dataset, name).await };
+    described(commit_with_lance(handle, branch, Retry::contended(), drop).await?.0).await
 }
 
-async fn drop_index_if_any(handle: &TableHandle, name: &str) -> Result<()> {
+pub async fn drop_index_if_any(handle: &TableHandle, name: &str) -> Result<()> {
     let main = Revision::default();
     if let Some(dataset) = handle.open(&main).await?
         && dataset::index_names(&dataset).await?.contains(name)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 
-use super::commit::{begin_write, taken};
+use super::commit::{begin_write, being_created};
 use super::fanout_writer::{FanoutWriter, Written};
 use super::partition_writer::Change;
 use crate::auth::{Role, Scope};
@@ -99,7 +99,7 @@ pub async fn create_plain_table(
         pending.write(rows).await?;
         let named = catalog::unused_v1_folder(catalog, id).await?;
         let row = match catalog::add_table(catalog, id, row, named).await {
-            Err(Error::TableExists(_)) if mode == WriteMode::Create => return Err(taken()),
+            Err(Error::TableExists(_)) if mode == WriteMode::Create => return Err(being_created()),
             Err(Error::TableExists(_)) => {
                 catalog::require_table(catalog, &*catalog.manifest().latest().await?, id).await?
             }
@@ -131,7 +131,7 @@ async fn write_plain_table(
 /// Commits a draft, unless its table was dropped while the rows were arriving.
 pub async fn commit_if_live(catalog: &Catalog, pending: PendingCommit) -> Result<u64> {
     let refusal = match catalog::is_live(catalog, pending.location()).await {
-        Ok(true) => return pending.commit().await,
+        Ok(true) => return Ok(pending.commit_or_abandon().await?.version_id()),
         Ok(false) => catalog::dropped(),
         Err(error) => error,
     };

@@ -2,6 +2,7 @@
 //!
 //! Every function here takes a target, or one of its handles, that the catalog has authorized.
 
+mod atomic;
 mod batch;
 mod batch_journal;
 mod columns;
@@ -19,14 +20,15 @@ mod snapshots;
 mod versions;
 mod wal;
 
+pub use atomic::ensure_first_version;
 pub use batch::Batch;
 pub use batch_journal::recover_batches;
 pub use columns::{AlteredSchema, alter_table_schema};
-pub use commit::{Base, begin_write, commit_on_head, commit_with_lance, ensure_first_version};
+pub use commit::{begin_write, commit, commit_unchecked, commit_with_lance, open_for_change};
 pub use describe::{TableDetails, describe_table};
 pub use fanout_writer::FanoutWriter;
-pub use history::{create_branch, delete_branch, list_branches, restore, restore_on};
-pub use indexes::{create_index, drop_index, list_indexes};
+pub use history::{create_branch, delete_branch, list_branches, restore};
+pub use indexes::{create_index, drop_index, drop_index_if_any, list_indexes};
 pub use insert::{create_plain_table, create_table, insert};
 pub use mutate::{delete, delete_staged, merge, merge_staged, own_rows, update};
 pub use open::open_partitions;

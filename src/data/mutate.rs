@@ -1,36 +1,59 @@
-//! Changing a target's rows. No change may move a row out of its partition.
+//! Update, delete and merge on a target. No change may move a row out of its partition.
 //!
-//! Lance changes one whole dataset by itself. Anything else is staged for each partition first.
+//! A change to one dataset and a change across partitions are staged by the same
+//! [`PartitionWriter`].
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::{FieldRef, Schema as ArrowSchema};
 use futures::StreamExt;
+use lance_core::datatypes::Schema;
 
-use super::commit::open_for_lance;
+use super::commit::begin_write;
 use super::fanout_writer::FanoutWriter;
 use super::insert::write_empty;
-use super::partition_writer::Change;
-use crate::catalog::{Properties, Target, check_properties, set_properties};
+use super::partition_writer::{Change, PartitionWriter};
+use crate::catalog::{Properties, Target, check_properties, only_declared, set_properties};
 use crate::dataset::{
     self, CommitInfo, Merge, MergePlan, Revision, RowCounts, RowMask, Rows, Update, UpdatePlan,
+    WriteMode,
 };
 use crate::error::{Error, Result};
 use crate::partition;
 use crate::sql::Filter;
 
-fn is_staged(target: &Target, branch: &Revision) -> bool {
+/// Whether the change goes through the [`FanoutWriter`], and not to one dataset by itself.
+fn fans_out(target: &Target, branch: &Revision) -> bool {
     let is_atomic = target.layout().is_some_and(|layout| layout.settings.atomic);
     branch.is_latest() && (target.is_virtual() || is_atomic)
 }
 
-async fn open_for_mutation(target: &Target, branch: &Revision) -> Result<Arc<lance::Dataset>> {
+/// Changes the target's one dataset, on which `plan` works the change out. Hanging up cancels it.
+async fn apply_to_dataset(
+    target: &Target,
+    branch: &Revision,
+    plan: impl FnOnce(&Schema) -> Result<(Change, Vec<u64>)>,
+) -> Result<(CommitInfo, RowCounts)> {
     let handle = target.single_handle()?;
-    let dataset = open_for_lance(&handle, branch).await?;
-    dataset::require_merged_wal(&*handle.store()?, &dataset).await?;
+    let pending = begin_write(handle, branch, WriteMode::Append).await?;
+    let (change, arrivals) = plan(pending.base().ok_or_else(only_declared)?.schema())?;
+    let mut writer = PartitionWriter::new(target, &change, handle.clone(), false);
+    writer.pending = Some(pending);
+    writer.branch = branch.clone();
+    writer.arrivals = arrivals;
+    writer.always_commits = true;
+    let outcome = match writer.stage().await {
+        Ok(()) => writer.commit_alone().await,
+        Err(error) => Err(error),
+    };
     target.catalog.written.note(handle);
-    Ok(Arc::new(dataset))
+    let counts = writer.counts();
+    if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown()) {
+        writer.abandon().await;
+    }
+    Ok((CommitInfo::of(&*outcome?.ok_or_else(only_declared)?).await, counts))
 }
 
 /// Runs to its end even if the caller hangs up, which would leave some partitions changed.
@@ -57,35 +80,28 @@ pub async fn update(
     if !target.is_virtual() || !properties.is_empty() {
         target.single_handle()?;
     }
-    let mut staged = None;
     if let Some((layout, selection)) = target.layout().zip(target.selection()) {
-        // Only the staged way sees the new values before they are committed.
         let is_key = |name: &str| {
             let column = layout.schema.field_case_insensitive(name).map(|field| &*field.name);
             column.is_some_and(|column| selection.rows().columns().contains(&column))
         };
-        let sets_a_key = update.values.iter().any(|(name, _)| is_key(name));
-        if sets_a_key && !branch.is_latest() {
+        if !branch.is_latest() && update.values.iter().any(|(name, _)| is_key(name)) {
             return Err(Error::invalid(
                 "key columns cannot be updated on a branch; leave them out",
             ));
         }
-        if sets_a_key || is_staged(target, branch) {
-            staged = Some(UpdatePlan::new(update, &layout.schema)?);
-        }
     }
-    let done = match staged {
-        Some(update) => apply_to_partitions(target, Change::Update(update))
-            .await
-            .map(|(commit, it)| (commit, it.updated))?,
-        None => update.run(open_for_mutation(target, branch).await?).await?,
+    let plan = |schema: &Schema| UpdatePlan::new(update, schema).map(Change::Update);
+    let (commit, counts) = match target.layout().filter(|_| fans_out(target, branch)) {
+        Some(layout) => apply_to_partitions(target, plan(&layout.schema)?).await?,
+        None => apply_to_dataset(target, branch, |schema| Ok((plan(schema)?, Vec::new()))).await?,
     };
     if !properties.is_empty() {
         let manifest =
             target.partitioned.as_ref().map_or(target.catalog.manifest(), |it| &it.view.manifest);
         set_properties(manifest, target.single_handle()?.clone(), properties).await?;
     }
-    Ok(done)
+    Ok((commit, counts.updated))
 }
 
 /// Gives the commit and the number of rows deleted.
@@ -94,8 +110,12 @@ pub async fn delete(
     branch: &Revision,
     filter: &Filter,
 ) -> Result<(CommitInfo, u64)> {
-    if !is_staged(target, branch) {
-        return dataset::delete(open_for_mutation(target, branch).await?, filter).await;
+    if !fans_out(target, branch) {
+        let plan = |schema: &Schema| {
+            Ok((Change::Delete(Some(filter.bind(&Arc::new(schema.into()))?)), Vec::new()))
+        };
+        let (commit, counts) = apply_to_dataset(target, branch, plan).await?;
+        return Ok((commit, counts.deleted));
     }
     target.require_exists(branch).await?;
     delete_staged(target, filter).await
@@ -115,7 +135,7 @@ pub async fn merge(
     merge: &Merge,
     rows: Rows,
 ) -> Result<(CommitInfo, RowCounts)> {
-    if is_staged(target, branch) {
+    if fans_out(target, branch) {
         return merge_staged(target, merge, rows).await;
     }
     let is_unwritten = match target.single_handle() {
@@ -123,10 +143,29 @@ pub async fn merge(
         Err(Error::TableNotFound(_)) if branch.is_latest() => true,
         Err(refusal) => return Err(refusal),
     };
-    if is_unwritten {
-        return merge_into_nothing(target, merge, rows).await;
+    let rows = dataset::gather(own_rows(target, rows)?, usize::MAX).await?;
+    let plan = |schema: &Schema| {
+        let given = |field: &&FieldRef| rows.column_by_name(field.name()).is_some();
+        let fields: Vec<_> =
+            ArrowSchema::from(schema).fields().iter().filter(given).cloned().collect();
+        let rows =
+            dataset::conform(&rows, &Arc::new(ArrowSchema::new(fields)), |_, values| Ok(values))?;
+        let arrivals =
+            if merge.insert_unmatched { (0..rows.num_rows() as u64).collect() } else { Vec::new() };
+        Ok((Change::Merge(Box::new(MergePlan::new(merge, schema, rows)?)), arrivals))
+    };
+    if !is_unwritten {
+        return apply_to_dataset(target, branch, plan).await;
     }
-    merge.run(open_for_mutation(target, branch).await?, own_rows(target, rows)?).await
+    // Planned first, so that a merge that cannot work creates nothing.
+    match target.layout() {
+        Some(layout) => plan(&layout.schema)?,
+        None => plan(&Schema::try_from(rows.schema_ref().as_ref())?)?,
+    };
+    // The first version has no rows, so that merges which race for it still match.
+    write_empty(target, rows.schema()).await?;
+    let target = if target.partitioned.is_some() { &target.refreshed().await? } else { target };
+    apply_to_dataset(target, branch, plan).await
 }
 
 /// A merge into partitions that is worked out again whenever another writer came first.
@@ -143,21 +182,6 @@ pub async fn merge_staged(
         Change::Merge(Box::new(MergePlan::new(merge, &layout.schema, rows)?)),
     )
     .await
-}
-
-/// Writes the first version with no rows, so that merges which race for it still match.
-async fn merge_into_nothing(
-    target: &Target,
-    merge: &Merge,
-    rows: Rows,
-) -> Result<(CommitInfo, RowCounts)> {
-    let rows = own_rows(target, rows)?;
-    // A dry run first, so that a merge that cannot work creates nothing.
-    let schema = target.layout().map_or(&rows.schema, |layout| &layout.arrow_schema);
-    let no_rows = Rows::of(rows.schema.clone(), Vec::new());
-    merge.run(Arc::new(dataset::empty_dataset(schema).await?), no_rows).await?;
-    let handle = write_empty(target, rows.schema.clone()).await?;
-    merge.run(Arc::new(open_for_lance(&handle, &Revision::default()).await?), rows).await
 }
 
 /// Fills in and checks the key columns of rows, and adds no other column.

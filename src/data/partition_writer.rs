@@ -1,20 +1,26 @@
-//! One partition's share of a write: the rows routed to it, and what the write does to its own.
+//! One dataset's share of a write: the rows routed to it, and what the write does to its own rows.
+//!
+//! The change is staged without a lock. Under the commit lock it is checked against the head, and
+//! staged again only if another writer has touched what it depends on. A plain table is written as
+//! if it were its own only partition.
 
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use datafusion::logical_expr::Expr;
+use lance::Dataset;
 
-use super::commit::{Base, Work, begin_write, commit_alone, taken};
+use super::commit::{begin_write, being_created, commit, open_for_change};
 use crate::catalog::{self, TableHandle, Target, dropped};
 use crate::dataset::{
-    self, Check, MergePlan, PendingCommit, Revision, RowCounts, RowMask, Rows, UpdatePlan,
-    WriteMode,
+    self, Check, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Revision, RowCounts,
+    RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
 };
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
 use crate::partition::Selection;
+use crate::retry::Retry;
 
 pub enum Change {
     Append,
@@ -25,7 +31,7 @@ pub enum Change {
     Delete(Option<Expr>),
     Update(UpdatePlan),
     Merge(Box<MergePlan>),
-    /// Appends the rows of the partition that is being moved, once.
+    /// Appends, exactly once, the rows of the partition that a repartition is moving.
     Take {
         source: String,
     },
@@ -40,7 +46,7 @@ impl Change {
             Self::Replace => Some(None),
             Self::Delete(filter) => Some(filter.clone()),
             Self::Update(update) => Some(update.filter.clone()),
-            Self::Merge(matching) => Some(matching.reach()),
+            Self::Merge(merge) => Some(merge.reach()),
         }
     }
 }
@@ -49,18 +55,20 @@ pub struct PartitionWriter<'a> {
     target: &'a Target,
     change: &'a Change,
     pub handle: TableHandle,
-    /// Whether `part` is only proposed, in a folder that no manifest names.
+    /// Whether the partition is only proposed, in a folder that no manifest names.
     pub is_new: bool,
+    /// Whether the partition is created even if it gets no rows.
     pub is_required: bool,
+    /// Whether a version is made even if no row changes.
+    pub always_commits: bool,
     pub branch: Revision,
     pub mode: WriteMode,
     pub pending: Option<PendingCommit>,
-    pub waiting: Vec<RecordBatch>,
-    pub waiting_bytes: usize,
-    /// The positions of the rows of a merge that belong here.
+    /// Routed rows that are not yet in a file.
+    pub buffered: Vec<RecordBatch>,
+    pub buffered_bytes: usize,
+    /// The positions of the rows of a merge that are inserted here unless they match.
     pub arrivals: Vec<u64>,
-    /// The version that the change was worked out on.
-    pub staged_on: Option<u64>,
     routed: u64,
     staged: RowCounts,
 }
@@ -73,13 +81,13 @@ impl<'a> PartitionWriter<'a> {
             handle,
             is_new,
             is_required: false,
+            always_commits: false,
             branch: Revision::default(),
             mode: WriteMode::Append,
             pending: None,
-            waiting: Vec::new(),
-            waiting_bytes: 0,
+            buffered: Vec::new(),
+            buffered_bytes: 0,
             arrivals: Vec::new(),
-            staged_on: None,
             routed: 0,
             staged: RowCounts::default(),
         }
@@ -93,69 +101,131 @@ impl<'a> PartitionWriter<'a> {
         self.is_required || self.pending.as_ref().is_some_and(|pending| !pending.is_empty())
     }
 
+    /// The version that the change was last staged on.
+    pub fn base(&self) -> Option<&Arc<Dataset>> {
+        self.pending.as_ref()?.base()
+    }
+
     pub async fn begin(&mut self) -> Result<&mut PendingCommit> {
-        let pending = if let Some(pending) = self.pending.take() {
-            pending
-        } else {
-            let pending = begin_write(&self.handle, &self.branch, self.mode).await;
-            // Upkeep finishes or undoes a change of schema that was cut short.
-            let pending =
-                pending.inspect_err(|_| self.target.catalog.written.note(&self.handle))?;
-            self.staged_on = pending.base().map(|base| base.version_id());
-            pending
+        let pending = match self.pending.take() {
+            Some(pending) => pending,
+            None => {
+                let pending = begin_write(&self.handle, &self.branch, self.mode).await;
+                // Maintenance finishes or undoes a change of schema that was cut short.
+                pending.inspect_err(|_| self.target.catalog.written.note(&self.handle))?
+            }
         };
         Ok(self.pending.insert(pending))
     }
 
+    /// Writes the buffered rows to a file.
     pub async fn flush(&mut self) -> Result<()> {
         let schema = self.handle.partition()?.0.layout.arrow_schema.clone();
-        let batches = std::mem::take(&mut self.waiting);
+        let batches = std::mem::take(&mut self.buffered);
         self.routed += batches.iter().map(|batch| batch.num_rows() as u64).sum::<u64>();
-        self.waiting_bytes = 0;
+        self.buffered_bytes = 0;
         self.begin().await?.write(Rows::of(schema, batches)).await
     }
 
-    /// Works out what the change does to the rows of the draft's base.
+    /// Works out what the change does to the dataset's rows.
     pub async fn stage(&mut self) -> Result<()> {
-        let (handle, change, check) = (self.handle.clone(), self.change, self.check()?);
+        let mut retry = Retry::contended();
+        loop {
+            match self.stage_on_base().await {
+                Err(Error::MissingFile) => {}
+                outcome => return outcome,
+            }
+            // Either the base has been replaced and collected, or the dataset is damaged.
+            let head = open_for_change(&self.handle, &self.branch).await?;
+            if self.base().is_none_or(|base| base.version_id() >= head.version_id()) {
+                return Err(Error::MissingFile);
+            }
+            retry.pause(Error::Conflict(Conflict::StaleBase)).await?;
+            self.restart(Some(head)).await?;
+        }
+    }
+
+    async fn restart(&mut self, head: Option<Arc<Dataset>>) -> Result<()> {
+        // The change's expressions are bound to the columns of the base.
+        if let Some((base, head)) = self.base().zip(head.as_ref())
+            && dataset::difference(head.schema(), base.schema()).is_some()
+        {
+            return Err(dataset::schema_changed());
+        }
+        self.begin().await?.restart(head).await;
+        Ok(())
+    }
+
+    async fn stage_on_base(&mut self) -> Result<()> {
+        let change = self.change;
+        let check = self.check()?;
+        let mask = self.handle.mask();
         let arrivals = self.arrivals.clone();
         let pending = self.begin().await?;
-        let masked = pending.base().cloned().map(|dataset| handle.masked(dataset));
-        if let Some(masked) = masked.as_ref().filter(|_| change.reach().is_some()) {
-            dataset::require_merged_wal(&*handle.store()?, &masked.dataset).await?;
+        pending.is_delete = matches!(change, Change::Delete(_)) && pending.base().is_some();
+        let rows = pending.base().cloned().map(|dataset| MaskedDataset { dataset, mask });
+        if let Some(rows) = rows.as_ref().filter(|_| change.reach().is_some()) {
+            dataset::require_merged_wal(pending.store(), &rows.dataset).await?;
         }
-        let staged = match (change, &masked) {
-            (Change::Merge(matching), _) => {
-                matching.stage(masked.as_ref(), pending, &arrivals, check).await?
+        let staged = match (change, &rows) {
+            (Change::Merge(merge), _) => {
+                Box::pin(merge.stage(rows.as_ref(), pending, &arrivals, check)).await?
             }
-            (Change::Create, Some(masked)) if masked.dataset.version_id() > 1 => {
-                return Err(taken());
+            (Change::Create, Some(rows)) if rows.dataset.version_id() > 1 => {
+                return Err(being_created());
             }
-            (Change::Replace, Some(masked)) => {
-                dataset::stage_delete(&masked, pending, None).await?
+            (Change::Replace, Some(rows)) => dataset::stage_delete(rows, pending, None).await?,
+            (Change::Delete(filter), Some(rows)) => {
+                dataset::stage_delete(rows, pending, filter.as_ref()).await?
             }
-            (Change::Delete(filter), Some(masked)) => {
-                dataset::stage_delete(&masked, pending, filter.as_ref()).await?
-            }
-            (Change::Update(update), Some(masked)) => update.stage(masked, pending, check).await?,
+            (Change::Update(update), Some(rows)) => update.stage(rows, pending, check).await?,
             _ => RowCounts::default(),
         };
-        if !pending.is_empty()
-            && masked.is_some_and(|masked| dataset::is_sealed(masked.dataset.manifest()))
-        {
+        if !pending.is_empty() && rows.is_some_and(|it| dataset::is_sealed(it.dataset.manifest())) {
             return Err(Error::Conflict(Conflict::Sealed));
         }
         self.staged = staged;
         Ok(())
     }
 
-    /// Refuses changed rows that would leave this partition or the caller's grants.
+    /// Whether what was staged can be committed on `head` as it is. Rows that others have added
+    /// meanwhile count as written after this change, except where that would leave a key twice.
+    async fn holds_on(&self, head: Option<&Arc<Dataset>>) -> Result<bool> {
+        let Some(pending) = &self.pending else {
+            return Ok(false);
+        };
+        let (base, head) = match (self.change, pending.base(), head) {
+            (Change::Append | Change::Take { .. }, ..) | (_, _, None) => return Ok(true),
+            (_, None, Some(_)) => return Ok(false),
+            (_, Some(base), Some(head)) => (base, head),
+        };
+        if dataset::is_same_version(base, head) {
+            return Ok(true);
+        }
+        if !pending.removals_hold_on(head) || base.schema() != head.schema() {
+            return Ok(false);
+        }
+        let arrived = dataset::arrived_fragments(base, head);
+        Ok(match self.change {
+            Change::Create => false,
+            Change::Replace => arrived.is_empty(),
+            Change::Merge(merge) if pending.store().keeps(Safeguard::KeyCondition) => {
+                !merge.matches_any(&self.handle.masked(head.clone()), arrived).await?
+            }
+            _ => true,
+        })
+    }
+
+    /// A test that refuses changed rows which would leave this partition or the caller's grants.
     fn check(&self) -> Result<Check> {
-        let own = Selection::of(&self.handle.partition()?.1).rows().clone().of_columns();
-        let mut bounds = vec![own, self.target.partitioned()?.selection.granted()];
+        let mut bounds = Vec::new();
+        if let Some(selection) = self.target.selection() {
+            bounds.push(Selection::of(&self.handle.partition()?.1).rows().clone().of_columns());
+            bounds.push(selection.granted());
+        }
         bounds.retain(|bound| match self.change {
             Change::Update(update) => bound.columns().into_iter().any(|name| update.sets(name)),
-            Change::Merge(matching) => bound.columns().into_iter().any(|name| matching.sets(name)),
+            Change::Merge(merge) => bound.columns().into_iter().any(|name| merge.sets(name)),
             _ => false,
         });
         Ok(Arc::new(move |rows| {
@@ -171,17 +241,20 @@ impl<'a> PartitionWriter<'a> {
         }))
     }
 
-    pub async fn commit_alone(&mut self) -> Result<Option<u64>> {
+    /// Commits to this dataset by itself. Returns the new version, if there was anything to commit.
+    pub async fn commit_alone(&mut self) -> Result<Option<Arc<Dataset>>> {
         if !catalog::is_live(&self.target.catalog, self.handle.location()).await? {
             return Err(dropped());
         }
-        if !matches!(self.change, Change::Append) {
-            return commit_alone(self).await;
+        if matches!(self.change, Change::Append) {
+            return self.begin().await?.commit().await.map(Some);
         }
-        let _turn = self.handle.store()?.mutation_lock.clone().lock_owned().await;
-        Box::pin(self.begin().await?.attempt()).await.map(Some)
+        let handle = self.handle.clone();
+        let branch = self.branch.clone();
+        commit(&handle, &branch, self).await
     }
 
+    /// Deletes the files of a write that will not be committed.
     pub async fn abandon(self) {
         if let Some(pending) = self.pending {
             pending.abandon().await;
@@ -190,36 +263,32 @@ impl<'a> PartitionWriter<'a> {
 }
 
 #[async_trait]
-impl Work for PartitionWriter<'_> {
-    fn handle(&self) -> &TableHandle {
-        &self.handle
-    }
-
-    async fn commit(&mut self, Base { dataset, content, mut guard }: Base) -> Result<Option<u64>> {
-        if let Some(dataset) = &dataset {
-            self.handle.require_changeable(dataset)?;
+impl Operation for PartitionWriter<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if let Some(head) = head.filter(|_| self.branch.is_latest()) {
+            self.handle.require_changeable(head)?;
         }
         if let Change::Take { source } = self.change {
-            if dataset.as_ref().is_some_and(|it| it.config().get(TOOK_KEY) == Some(source)) {
+            if head.is_some_and(|head| head.config().get(TOOK_KEY) == Some(source)) {
                 return Ok(None);
             }
-            // Asked after the base was opened, so that no other mover can have come in between.
+            // Asked after the head was read, so that no other mover can have come in between.
             catalog::require_moving(self.handle.partition()?.0, source).await?;
-            guard.notes.insert(TOOK_KEY.into(), source.clone());
+            self.begin().await?.conditions.notes.insert(TOOK_KEY.into(), source.clone());
         }
-        let (is_stale, is_unwritten) = (self.staged_on != content, dataset.is_none());
-        let pending = self.begin().await?;
-        pending.guard = guard;
-        pending.rebase(dataset);
-        if is_stale {
-            pending.restart().await;
-            self.stage().await?;
-            self.staged_on = content;
+        if !self.holds_on(head).await? {
+            self.restart(head.cloned()).await?;
+            if let Err(error) = Box::pin(self.stage_on_base()).await {
+                // What is half staged holds on no later head.
+                self.begin().await?.restart(None).await;
+                return Err(error);
+            }
         }
+        let always_commits = self.always_commits;
         let pending = self.begin().await?;
-        if pending.is_empty() && !is_unwritten {
+        if pending.is_empty() && head.is_some() && !always_commits {
             return Ok(None);
         }
-        Box::pin(pending.attempt()).await.map(Some)
+        pending.prepare(head).await
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use arrow::datatypes::DataType;
 use lance::dataset::refs::TagContents;
 
-use super::history::open_for_ref;
+use super::history::{open_for_ref, retag_version, tag_version};
 use super::open::open_partitions;
 use crate::catalog::{NamespaceView, TableHandle, Target, Task, require_unchanged};
 use crate::dataset::{self, MaskedDataset, RefKind, Revision};
@@ -108,7 +108,7 @@ pub async fn create_tag(target: &Target, name: &str, at: &Revision) -> Result<()
     if !target.is_virtual() || at.branch.is_some() {
         let handle = target.single_handle()?;
         let dataset = open_for_ref(&handle, at).await?;
-        return dataset::create_tag(&*handle.store()?, name, &dataset).await;
+        return tag_version(handle, name, &dataset).await;
     }
     if snapshot_members(target, name).is_ok() {
         return Err(Error::TagExists(name.into()));
@@ -128,7 +128,7 @@ pub async fn move_tag(target: &Target, name: &str, to: &Revision) -> Result<()> 
         )));
     }
     let dataset = open_for_ref(&handle, to).await?;
-    dataset::move_tag(&*handle.store()?, name, &dataset).await
+    retag_version(handle, name, &dataset).await
 }
 
 pub async fn delete_tag(target: &Target, name: &str) -> Result<()> {
@@ -160,9 +160,8 @@ async fn take_snapshot(target: &Target, name: &str) -> Result<()> {
         return Err(Error::InvalidState("there is no partition to tag; insert rows first".into()));
     }
     let tag = |(handle, masked): (TableHandle, MaskedDataset)| async move {
-        let table = handle.store()?;
-        match dataset::create_tag(&table, name, &masked.dataset).await {
-            Err(Error::TagExists(_)) => dataset::move_tag(&table, name, &masked.dataset).await?,
+        match tag_version(&handle, name, &masked.dataset).await {
+            Err(Error::TagExists(_)) => retag_version(&handle, name, &masked.dataset).await?,
             outcome => outcome?,
         }
         Ok((handle.entry, Some(masked.dataset.version_id())))

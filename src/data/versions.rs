@@ -14,7 +14,7 @@ async fn last_visible(handle: &TableHandle, branch: &Revision) -> Result<Option<
     }
     // A partition with a schema of its own is listed as it is, so that it can be restored.
     let shown = match handle.open(branch).await {
-        Err(Error::InvalidState(_)) => handle.head().await?,
+        Err(Error::InvalidState(_) | Error::MissingFile) => handle.head().await?,
         shown => shown?,
     };
     Ok(Some(shown.map_or(0, |dataset| dataset.version_id())))

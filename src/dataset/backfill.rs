@@ -9,24 +9,28 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast_with_options, filter_record_batch, interleave, is_not_null};
 use arrow::datatypes::{Schema as ArrowSchema, SchemaRef};
+use async_trait::async_trait;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::PhysicalExpr;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
-use lance::dataset::CommitBuilder;
 use lance::dataset::fragment::FileFragment;
-use lance::dataset::transaction::{DataReplacementGroup, Operation, Transaction};
+use lance::dataset::transaction as lance_transaction;
+use lance::dataset::transaction::DataReplacementGroup;
 use lance_core::ROW_ID;
 use lance_core::datatypes::Schema;
 use lance_datafusion::planner::Planner;
-use object_store::ObjectStoreExt;
 
-use super::masked::read_stored;
+use super::collector::discard_files;
+use super::committer::replaced;
+use super::conflicts::holds_on;
+use super::lance_compat::read_stored;
+use super::operation::{Operation, Proposal};
 use super::rows::STRICT_CAST;
 use super::schema::field_at;
 use super::store::DatasetStore;
-use crate::error::{Error, Result};
+use crate::error::{Conflict, Error, Result};
 use crate::limits::Limits;
 use crate::sql::{Expression, Filter, is_computed, misfit};
 
@@ -35,6 +39,7 @@ const ROWS_PER_ROUND: usize = 1 << 20;
 
 /// How to compute one column of one version.
 pub struct Backfill {
+    store: Arc<DatasetStore>,
     dataset: Arc<Dataset>,
     /// The column alone.
     column: Schema,
@@ -65,6 +70,7 @@ impl Round {
 
 impl Backfill {
     pub fn new(
+        store: Arc<DatasetStore>,
         dataset: Arc<Dataset>,
         path: &str,
         filter: Option<&Filter>,
@@ -112,6 +118,7 @@ impl Backfill {
             filter: filter.map(physical).transpose()?,
             column: schema.project_by_ids(&[field.id], true),
             read,
+            store,
             dataset,
         })
     }
@@ -143,27 +150,16 @@ impl Backfill {
         Ok(round)
     }
 
-    /// Commits a round, and gives the new version.
-    pub async fn commit(&self, table: &DatasetStore, round: &Round) -> Result<u64> {
-        let operation = Operation::DataReplacement { replacements: round.files.clone() };
-        let transaction = Transaction::new(self.dataset.version_id(), operation, None);
-        let _turn = table.commit_lock.lock().await;
-        let commit = CommitBuilder::new(self.dataset.clone()).with_skip_auto_cleanup(true);
-        let dataset = Box::pin(commit.execute(transaction)).await?;
-        Ok(table.keep(dataset)?.version_id())
+    /// The commit of a round. It fails with [`Conflict::StaleBase`] if a fragment has changed since.
+    pub fn operation<'a>(&'a self, round: &'a Round) -> impl Operation + 'a {
+        RoundCommit { base: &self.dataset, round }
     }
 
-    /// Deletes the files of a round that will not be committed. What stays is never read.
+    /// Deletes the files of a round that will not be committed.
     pub async fn abandon(&self, round: &Round) {
-        let Ok(store) = self.dataset.object_store(None).await else {
-            return;
-        };
-        for DataReplacementGroup(_, file) in &round.files {
-            let path = self.dataset.data_dir().join(file.path.as_str());
-            if let Err(cause) = store.inner.delete(&path).await {
-                tracing::warn!(%cause, "an uncommitted file stays in storage");
-            }
-        }
+        let path =
+            |group: &DataReplacementGroup| self.dataset.data_dir().join(group.1.path.as_str());
+        discard_files(&self.store, round.files.iter().map(path).collect()).await;
     }
 
     async fn rewrite(&self, fragment: &FileFragment) -> Result<Option<DataReplacementGroup>> {
@@ -250,5 +246,22 @@ impl Backfill {
         }
         let new = interleave(&[&old, &computed], &picks)?;
         Ok((old, new))
+    }
+}
+
+struct RoundCommit<'a> {
+    base: &'a Arc<Dataset>,
+    round: &'a Round,
+}
+
+#[async_trait]
+impl Operation for RoundCommit<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let replacements = self.round.files.clone();
+        let operation = lance_transaction::Operation::DataReplacement { replacements };
+        if !holds_on(&operation, self.base, head.ok_or_else(replaced)?).await? {
+            return Err(Error::Conflict(Conflict::StaleBase));
+        }
+        Ok(Some(Proposal { staged_on: Some(self.base.clone()), ..Proposal::of(operation) }))
     }
 }

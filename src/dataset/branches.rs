@@ -3,45 +3,46 @@
 //! The file is written first and deleted last. So one of several racing creators wins, and whatever
 //! a crash leaves is listed and can be deleted.
 
-use chrono::Utc;
-use futures::{StreamExt, TryStreamExt, stream};
-use lance::Dataset;
-use lance::dataset::CommitBuilder;
-use lance::dataset::refs::{BranchContents, BranchIdentifier, TagContents};
-use lance::dataset::transaction::{Operation, Transaction};
-use lance_table::io::commit::VERSIONS_DIR;
-use serde::de::DeserializeOwned;
+use std::collections::HashMap;
+use std::sync::Arc;
 
+use async_trait::async_trait;
+use chrono::Utc;
+use lance::Dataset;
+use lance::dataset::refs::{BranchContents, BranchIdentifier, TagContents};
+use lance::dataset::transaction as lance_transaction;
+use lance_table::io::commit::VERSIONS_DIR;
+
+use super::collector::delete_folder;
 use super::commit_info::CommitInfo;
-use super::refs::{READS_AT_ONCE, has_ref, read_ref, ref_names, ref_path, remove_ref};
-use super::revision::{RefKind, is_lance_folder};
+use super::committer::{commit, replaced};
+use super::lance_compat::is_lance_folder;
+use super::operation::{Operation, Proposal};
+use super::refs::{all_refs, create_ref, has_ref, manifest_size, read_ref, remove_ref};
+use super::revision::RefKind;
 use super::store::DatasetStore;
 use crate::error::{Error, Result};
-use crate::storage::LanceAccess;
 
 pub async fn create_branch(
-    store: &DatasetStore,
+    store: &Arc<DatasetStore>,
     name: &str,
     source: &Dataset,
 ) -> Result<CommitInfo> {
     RefKind::Branch.check_new(name)?;
-    let has_versions = store.head(&store.chain(Some(name))?).await?.is_some();
+    let has_versions = store.find_head(Some(name)).await?.is_some();
     if has_versions && !has_ref(store, RefKind::Branch, name).await? {
         return Err(Error::InvalidState(format!(
             "a client has left files of a branch {name:?}; clear them with DeleteTableBranch"
         )));
     }
-    let contents = serde_json::to_vec_pretty(&branch_contents(store, source).await?);
-    let file = ref_path(store, RefKind::Branch, name);
-    if !store.create(&file, contents.map_err(Error::internal)?).await? {
+    if !create_ref(store, RefKind::Branch, name, &branch_contents(store, source).await?).await? {
         return Err(Error::BranchExists(name.into()));
     }
-    match shallow_clone(store, name, source).await {
-        Ok(dataset) => Ok(CommitInfo::of(&dataset).await),
-        Err(error) => {
-            remove_ref(store, RefKind::Branch, name).await?;
-            Err(error)
-        }
+    match commit(store, Some(name), &mut ShallowClone { name, source }).await {
+        Ok(version) => Ok(CommitInfo::of(&*version.ok_or_else(replaced)?).await),
+        // The branch may have its first version, and then must stay listed.
+        Err(error) if error.is_outcome_unknown() => Err(error),
+        Err(error) => remove_ref(store, RefKind::Branch, name).await.and(Err(error)),
     }
 }
 
@@ -53,35 +54,35 @@ async fn branch_contents(store: &DatasetStore, source: &Dataset) -> Result<Branc
         contents.ok_or_else(|| RefKind::Branch.not_found(name))?;
     }
     let lineage = source.branches().get_identifier(parent).await?;
-    let size = store.access.store.size(&source.manifest_location().path).await?;
     Ok(BranchContents {
         parent_branch: parent.map(str::to_owned),
         identifier: BranchIdentifier::new(&lineage, source.version_id()),
         parent_version: source.version_id(),
         create_at: Utc::now().timestamp().unsigned_abs(),
-        manifest_size: size.try_into().map_err(Error::internal)?,
-        metadata: std::collections::HashMap::new(),
+        manifest_size: manifest_size(store, source).await?,
+        metadata: HashMap::new(),
     })
 }
 
-/// Lance's own `create_branch` would do this in a default session, outside the confined store.
-async fn shallow_clone(store: &DatasetStore, name: &str, source: &Dataset) -> Result<Dataset> {
-    let operation = Operation::Clone {
-        is_shallow: true,
-        ref_name: source.manifest().branch.clone(),
-        ref_version: source.version_id(),
-        ref_path: source.uri().into(),
-        branch_name: Some(name.into()),
-    };
-    let uri = format!("{}/tree/{name}", store.access.uri);
-    let commit = CommitBuilder::new(uri.as_str())
-        .with_session(store.access.session.clone())
-        .with_commit_handler(LanceAccess::commit_handler())
-        .with_skip_auto_cleanup(true);
-    let transaction = Transaction::new(source.version_id(), operation, None);
-    match commit.execute(transaction).await {
-        Err(lance::Error::DatasetAlreadyExists { .. }) => Err(Error::BranchExists(name.into())),
-        outcome => Ok(outcome?),
+/// A branch's first version, which borrows every file of its source.
+struct ShallowClone<'a> {
+    name: &'a str,
+    source: &'a Dataset,
+}
+
+#[async_trait]
+impl Operation for ShallowClone<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if head.is_some() {
+            return Err(Error::BranchExists(self.name.into()));
+        }
+        Ok(Some(Proposal::of(lance_transaction::Operation::Clone {
+            is_shallow: true,
+            ref_name: self.source.manifest().branch.clone(),
+            ref_version: self.source.version_id(),
+            ref_path: self.source.uri().into(),
+            branch_name: Some(self.name.into()),
+        })))
     }
 }
 
@@ -90,41 +91,27 @@ pub async fn delete_branch(store: &DatasetStore, name: &str) -> Result<()> {
     if !has_ref(store, RefKind::Branch, name).await? {
         store.require_branch(Some(name)).await?;
     }
-    let (children, tags) = tokio::try_join!(
-        refs_on(store, name, RefKind::Branch, |it: BranchContents| it.parent_branch),
-        refs_on(store, name, RefKind::Tag, |it: TagContents| it.branch),
+    let (mut children, mut tags) = tokio::try_join!(
+        all_refs::<BranchContents>(store, RefKind::Branch),
+        all_refs::<TagContents>(store, RefKind::Tag)
     )?;
+    children.retain(|(_, child)| child.parent_branch.as_deref() == Some(name));
+    tags.retain(|(_, tag)| tag.branch.as_deref() == Some(name));
     if !children.is_empty() || !tags.is_empty() {
+        let children: Vec<_> = children.iter().map(|(name, _)| name).collect();
+        let tags: Vec<_> = tags.iter().map(|(name, _)| name).collect();
         return Err(Error::InvalidState(format!(
             "branch {name:?} is needed by the branches {children:?} and the tags {tags:?}; delete those first"
         )));
     }
+    let folder = store.branch_folder(Some(name))?;
+    delete_folder(&folder.child(VERSIONS_DIR)).await?;
     // The other folders here are branches with longer names.
-    let (chain, objects) = (store.chain(Some(name))?, &store.access.store.inner);
-    chain.child(VERSIONS_DIR).delete_all().await?;
-    let listed = objects.list_with_delimiter(Some(chain.path())).await?;
-    for folder in &listed.common_prefixes {
-        if let Some(folder) = folder.filename().filter(|it| is_lance_folder(it)) {
-            chain.join(folder)?.delete_all().await?;
+    let listed = store.access.store.inner.list_with_delimiter(Some(folder.path())).await?;
+    for path in &listed.common_prefixes {
+        if let Some(own) = path.filename().filter(|it| is_lance_folder(it)) {
+            delete_folder(&folder.join(own)?).await?;
         }
     }
     remove_ref(store, RefKind::Branch, name).await
-}
-
-/// The tags or branches that rest on `branch`. A damaged one rests on nothing.
-async fn refs_on<T: DeserializeOwned>(
-    store: &DatasetStore,
-    branch: &str,
-    kind: RefKind,
-    base: fn(T) -> Option<String>,
-) -> Result<Vec<String>> {
-    let reads = stream::iter(ref_names(store, kind).await?).map(|name| async move {
-        match read_ref(store, kind, &name).await {
-            Ok(it) => Ok((it.and_then(base).as_deref() == Some(branch)).then_some(name)),
-            Err(Error::InvalidState(_)) => Ok(None),
-            Err(error) => Err(error),
-        }
-    });
-    let names: Vec<_> = reads.buffered(READS_AT_ONCE).try_collect().await?;
-    Ok(names.into_iter().flatten().collect())
 }

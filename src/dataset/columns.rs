@@ -6,23 +6,23 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema};
+use async_trait::async_trait;
 use lance::Dataset;
 use lance::dataset::{ColumnAlteration, NewColumnTransform};
 use lance_core::datatypes::{Field, Schema};
 use lance_datafusion::planner::Planner;
 use serde::{Deserialize, Serialize};
 
+use super::committer::replaced;
 use super::conditions::id_map;
 use super::field_metadata::{FieldUpdate, update};
-use super::open::open_revision;
-use super::revision::Revision;
+use super::operation::{Operation, Proposal};
 use super::rows::empty_dataset;
 use super::schema::field_at;
+use super::staged::StagedChange;
 use super::store::DatasetStore;
-use crate::error::{Error, Result};
+use crate::error::{Conflict, Error, Result};
 use crate::sql::{Expression, inputs, is_computed, misfit};
-
-const ATTEMPTS: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum SchemaChange {
@@ -111,27 +111,57 @@ impl SchemaChange {
     }
 }
 
-/// Applies a change to the latest version of a branch, and gives the version that it made.
-pub async fn change_schema(
-    store: &DatasetStore,
-    branch: &Revision,
-    change: &SchemaChange,
-) -> Result<Arc<Dataset>> {
-    let mut attempt = 1;
-    loop {
-        // Any write makes a change of columns start over. One that takes long holds this
-        // process's writers back only once it has lost to them.
-        let _turn = if attempt > 1 || !change.writes_rows() {
-            Some(store.commit_lock.lock().await)
-        } else {
-            None
-        };
-        let latest = open_revision(store, branch).await?;
-        let mut dataset = Arc::unwrap_or_clone(latest.ok_or_else(|| branch.not_found())?);
-        match Box::pin(change.apply(&mut dataset)).await {
-            Err(Error::Conflict(_)) if attempt < ATTEMPTS => attempt += 1,
-            outcome => return outcome.and_then(|()| store.keep(dataset)),
+/// A change of schema on its way to the committer. [`SchemaOperation::finish`] must be called.
+///
+/// Most such changes hold only on the very rows that they were staged on. So one that has lost to
+/// another write is staged again under the commit lock, where this process's writers wait for it.
+pub struct SchemaOperation<'a> {
+    store: Arc<DatasetStore>,
+    change: &'a SchemaChange,
+    staged: Option<StagedChange>,
+}
+
+impl<'a> SchemaOperation<'a> {
+    pub fn new(store: Arc<DatasetStore>, change: &'a SchemaChange) -> Self {
+        Self { store, change, staged: None }
+    }
+
+    /// Stages a change that writes rows, which takes long, before the lock is taken.
+    pub async fn stage_early(&mut self, base: Arc<Dataset>) -> Result<()> {
+        if self.change.writes_rows() {
+            self.stage(base).await?;
         }
+        Ok(())
+    }
+
+    async fn stage(&mut self, base: Arc<Dataset>) -> Result<&mut StagedChange> {
+        if let Some(stale) = self.staged.take() {
+            stale.finish::<()>(&Err(Error::Conflict(Conflict::StaleBase))).await;
+        }
+        let change = self.change;
+        let staged = self.staged.insert(StagedChange::new(self.store.clone(), base, None));
+        staged.stage(|mut dataset| async move { change.apply(&mut dataset).await }).await?;
+        Ok(staged)
+    }
+
+    pub async fn finish<T>(self, outcome: &Result<T>) {
+        if let Some(staged) = self.staged {
+            staged.finish(outcome).await;
+        }
+    }
+}
+
+#[async_trait]
+impl Operation for SchemaOperation<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if let Some(staged) = &mut self.staged {
+            match staged.prepare(head).await {
+                // Nothing was recorded if the staging failed on a version that had been collected.
+                Err(Error::Conflict(Conflict::StaleBase)) | Ok(None) => {}
+                proposal => return proposal,
+            }
+        }
+        self.stage(head.ok_or_else(replaced)?.clone()).await?.prepare(head).await
     }
 }
 

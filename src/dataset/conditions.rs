@@ -1,26 +1,15 @@
-//! Conditions on a commit, checked on the very manifest that Lance is about to write.
-//!
-//! Lance rebases a commit over those that came first. A guard sees the outcome, and can refuse it.
+//! Conditions on a commit that are checked, and marks that are set, on the very manifest that is
+//! about to be stored.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use async_trait::async_trait;
-use lance::Dataset;
 use lance_core::datatypes::{Field, Schema};
-use lance_io::object_store::ObjectStore;
-use lance_table::format::{self, Fragment, IndexMetadata, Manifest};
-use lance_table::io::commit::{
-    CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
-};
-use object_store::path::Path;
+use lance_table::format::{Fragment, IndexMetadata, Manifest};
 
 use super::schema::difference;
-use super::store::DatasetStore;
 use crate::error::{Conflict, Error, Result};
 use crate::format::{SEALED_FLAG, SEALED_KEY};
-use crate::storage::LanceAccess;
 
 /// Lance's id for a column of a data file that the schema no longer has.
 const DROPPED: i32 = -2;
@@ -31,8 +20,6 @@ pub struct CommitConditions {
     pub schema: Option<Schema>,
     /// Whether its fields are first given the ids and the order that they have in `schema`.
     pub renumbers: bool,
-    /// Whether the commit must directly follow the version that it was made for.
-    pub exact: bool,
     /// Keys to set in the dataset's config.
     pub notes: HashMap<String, String>,
     pub seal: Option<Seal>,
@@ -50,11 +37,7 @@ pub fn is_sealed(manifest: &Manifest) -> bool {
 }
 
 impl CommitConditions {
-    pub fn handler(&self, base: u64) -> Arc<dyn CommitHandler> {
-        Arc::new(ConditionalHandler { guard: self.clone(), last: AtomicU64::new(base) })
-    }
-
-    fn apply(&self, manifest: &mut Manifest, indices: &mut [IndexMetadata]) -> Result<()> {
+    pub fn apply(&self, manifest: &mut Manifest, indices: &mut [IndexMetadata]) -> Result<()> {
         if is_sealed(manifest) {
             return Err(Error::Conflict(Conflict::Sealed));
         }
@@ -72,51 +55,6 @@ impl CommitConditions {
             manifest.writer_feature_flags |= if seal == Seal::Everyone { SEALED_FLAG } else { 0 };
         }
         Ok(())
-    }
-}
-
-/// A copy of a version of the main branch, for Lance to change under a guard.
-pub async fn open_with_conditions(
-    store: &DatasetStore,
-    base: &Dataset,
-    guard: &CommitConditions,
-) -> Result<Dataset> {
-    store.location().require_conditional_writes().await?;
-    let version = base.version_id();
-    let builder = store.access.builder().with_commit_handler(guard.handler(version));
-    let dataset = Box::pin(builder.with_version(version).load()).await?;
-    store.confine(dataset.manifest()).map(|()| dataset)
-}
-
-#[derive(Debug)]
-struct ConditionalHandler {
-    guard: CommitConditions,
-    /// The base, or this handler's latest commit: compaction makes two.
-    last: AtomicU64,
-}
-
-#[async_trait]
-impl CommitHandler for ConditionalHandler {
-    async fn commit(
-        &self,
-        manifest: &mut Manifest,
-        mut indices: Option<Vec<IndexMetadata>>,
-        base: &Path,
-        store: &ObjectStore,
-        writer: ManifestWriter,
-        naming: ManifestNamingScheme,
-        transaction: Option<format::Transaction>,
-    ) -> Result<ManifestLocation, CommitError> {
-        let refuse = |error: Error| CommitError::OtherError(lance::Error::io_source(error.into()));
-        if self.guard.exact && manifest.version != self.last.load(Ordering::Relaxed) + 1 {
-            return Err(refuse(Error::Conflict(Conflict::StaleBase)));
-        }
-        self.guard.apply(manifest, indices.as_deref_mut().unwrap_or_default()).map_err(refuse)?;
-        let handler = LanceAccess::commit_handler();
-        let done =
-            handler.commit(manifest, indices, base, store, writer, naming, transaction).await?;
-        self.last.store(done.version, Ordering::Relaxed);
-        Ok(done)
     }
 }
 

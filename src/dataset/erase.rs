@@ -1,12 +1,10 @@
-//! Removing every trace of deleted rows from a dataset that others go on using.
+//! The steps of an erasure that work on one version: rewriting fragments and rebuilding indexes.
 //!
-//! A deleted row stays in its data file, in the dictionaries and centroids of indexes, in older
-//! versions, in predicates of their transactions, and in files of writes that never committed.
+//! `maintenance/erase_partition.rs` commits them, and has the collector delete what they replace.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::optimize::{CompactionOptions, compact_files};
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
@@ -15,20 +13,17 @@ use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
 use lance_index::scalar::InvertedIndexParams;
 use lance_table::format::Fragment;
-use object_store::ObjectStoreExt;
 
+use super::collector::delete_folder;
 use super::indexes::{index_names, list_indexes, metric_of};
-use super::lance_compat::found;
 use super::masked::{MaskedDataset, RowMask};
 use super::open::open_revision;
-use super::optimize::{compaction, prune_before};
+use super::optimize::compaction;
 use super::refs::ref_names;
 use super::revision::{RefKind, Revision};
 use super::store::DatasetStore;
-use super::versions::list_versions;
 use super::wal::WAL_DIR;
 use crate::error::{Error, Result};
-use crate::format::{ERASED_BEFORE_KEY, LOG_MERGED_PREFIX};
 
 /// A tag or branch that may hold rows of `mask`, or any if there is none, as text.
 pub async fn ref_holding(
@@ -52,84 +47,53 @@ pub async fn ref_holding(
 }
 
 pub async fn delete_wal(store: &DatasetStore) -> Result<()> {
-    store.location().child(WAL_DIR).delete_all().await
+    delete_folder(&store.location().child(WAL_DIR)).await
 }
 
-/// Deletes the versions before `clean`, and the files from before it that no version needs.
-/// A write that began earlier can then no longer commit, since its base is gone.
-pub async fn erase_history(store: &DatasetStore, clean: &Dataset) -> Result<()> {
-    let _turn = store.commit_lock.lock().await;
-    prune_before(clean, clean.version_id()).await?;
-    let objects = &store.access.store.inner;
-    let made = objects.head(&clean.manifest_location().path).await?.last_modified;
-    let files: Vec<_> = objects.list(Some(store.location().path())).try_collect().await?;
-
-    let mut needed = HashSet::new();
-    for version in list_versions(store, None).await? {
-        let Some(dataset) = found(Box::pin(clean.checkout_version(version.number)).await)? else {
-            continue;
-        };
-        let data = dataset.iter_fragments().flat_map(Fragment::referenced_lance_files);
-        needed.extend(data.map(|file| stem(&file.path).to_owned()));
-        needed.extend(dataset.load_indices().await?.iter().map(|index| index.uuid.to_string()));
-        needed.extend(
-            dataset.manifest().transaction_file.as_deref().map(|file| stem(file).to_owned()),
-        );
-    }
-    for file in files.into_iter().filter(|file| file.last_modified < made) {
-        let parts: Vec<_> =
-            file.location.prefix_match(store.location().path()).into_iter().flatten().collect();
-        let is_stray = match parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
-            ["data" | "_indices" | "_transactions", name, ..] => !needed.contains(stem(name)),
-            ["_versions", name] => name.contains(".manifest-"),
-            _ => false,
-        };
-        if is_stray {
-            found(objects.delete(&file.location).await.map_err(Into::into))?;
-        }
-    }
-    Ok(())
+fn first_file(fragment: &Fragment) -> Option<&String> {
+    fragment.files.first().map(|file| &file.path)
 }
 
-/// Blobs lie in a folder that is named after their data file.
-fn stem(name: &str) -> &str {
-    name.split(['.', '/']).next().unwrap_or(name)
+/// One data file of each fragment that has deleted rows, by which to know it in later versions.
+pub fn files_with_deleted_rows(dataset: &Dataset) -> HashSet<String> {
+    let fragments = dataset.iter_fragments().filter(|fragment| fragment.deletion_file.is_some());
+    fragments.filter_map(first_file).cloned().collect()
 }
 
-/// Commits a version in whose files no deleted row is left. The log must have been deleted.
-pub async fn rewrite_clean(dataset: &mut Dataset) -> Result<()> {
-    let untouched = dataset.iter_fragments().filter(|fragment| fragment.deletion_file.is_none());
+/// Rewrites the fragments that have one of these data files, without their deleted rows.
+pub async fn rewrite_fragments(mut dataset: Dataset, files: &HashSet<String>) -> Result<()> {
+    let is_other = |fragment: &&Fragment| first_file(fragment).is_none_or(|it| !files.contains(it));
+    let others = dataset.iter_fragments().filter(is_other);
     let options = CompactionOptions {
         materialize_deletions_threshold: 0.0,
-        excluded_fragment_ids: untouched
-            .filter_map(|fragment| fragment.id.try_into().ok())
-            .collect(),
+        excluded_fragment_ids: others.filter_map(|it| it.id.try_into().ok()).collect(),
         ..compaction()
     };
-    Box::pin(compact_files(dataset, options, None)).await?;
-    for index in list_indexes(dataset).await? {
+    Ok(Box::pin(compact_files(&mut dataset, options, None)).await.map(drop)?)
+}
+
+/// Builds an index anew from the live rows, and says whether nothing of the old one is left.
+pub async fn rebuild_index(mut dataset: Dataset, name: &str) -> Result<bool> {
+    let Some(index) = list_indexes(&dataset).await?.into_iter().find(|it| it.index_name == name)
+    else {
+        return Ok(true);
+    };
+    if metric_of(&index).is_none() {
         let column = index.columns.first().cloned().unwrap_or_default();
-        if metric_of(&index).is_none() {
-            Box::pin(rebuild_scalar(dataset, index.index_name, &column)).await?;
-            continue;
+        return Box::pin(rebuild_scalar(&mut dataset, name.into(), &column)).await.map(|()| true);
+    }
+    let before = dataset.load_indices_by_name(name).await?;
+    let retrain = OptimizeOptions::retrain().index_names(vec![name.into()]);
+    match dataset.optimize_indices(&retrain).await.map_err(Error::from) {
+        Err(error @ (Error::Conflict(_) | Error::Unavailable(_) | Error::MissingFile)) => {
+            Err(error)
         }
-        let before = dataset.load_indices_by_name(&index.index_name).await?;
-        let retrain = OptimizeOptions::retrain().index_names(vec![index.index_name.clone()]);
-        let retrained = dataset.optimize_indices(&retrain).await.map_err(Error::from);
-        if matches!(retrained, Err(Error::Conflict(_) | Error::Unavailable(_))) {
-            return retrained;
-        }
-        // Too few rows may be left to train on.
-        let after = dataset.load_indices_by_name(&index.index_name).await?;
-        if after.iter().any(|new| before.iter().any(|old| old.uuid == new.uuid)) {
-            dataset.drop_index(&index.index_name).await?;
+        Err(_) => Ok(false),
+        Ok(()) => {
+            let after = dataset.load_indices_by_name(name).await?;
+            Ok(after.iter().all(|new| before.iter().all(|old| old.uuid != new.uuid)))
         }
     }
-    // Also a commit of its own, so that the last transaction is not one that quotes a predicate.
-    let merged = dataset.config().keys().filter(|key| key.starts_with(LOG_MERGED_PREFIX)).cloned();
-    let mut notes: Vec<(String, Option<String>)> = merged.map(|key| (key, None)).collect();
-    notes.push((ERASED_BEFORE_KEY.into(), Some(dataset.version_id().to_string())));
-    Ok(dataset.update_config(notes).await.map(drop)?)
 }
 
 async fn rebuild_scalar(dataset: &mut Dataset, name: String, column: &str) -> Result<()> {

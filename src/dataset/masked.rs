@@ -18,7 +18,7 @@ use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
 use lance_core::{ROW_ADDR, ROW_ID};
 use lance_datafusion::planner::Planner;
 
-pub use super::lance_compat::read_stored;
+use super::lance_compat::read_stored;
 use crate::error::{Error, Result};
 
 /// The rows of a dataset that belong to the caller's selector and grant.

@@ -1,66 +1,92 @@
-//! Operations on Lance datasets, one or many at once, and the cache of open datasets.
+//! One Lance dataset: its versions, rows, schema, indexes and history.
 //!
-//! Nothing here knows who is calling: a [`Table`] is handed out by the catalog, once authorized.
+//! `committer` alone makes a version, and `collector` alone deletes files. Nothing here knows who
+//! is calling: the catalog hands out a [`DatasetStore`] once it has authorized the caller.
 
+mod append;
 mod backfill;
 mod branches;
+mod cache;
+mod collector;
 mod columns;
 mod commit_info;
+mod committer;
 mod conditions;
+mod conflicts;
+mod direct;
 mod erase;
+mod fence;
 mod field_metadata;
+mod head;
 mod index_params;
 mod indexes;
 pub mod lance_compat;
+mod manifest_file;
 mod masked;
 mod mutation;
+mod new_files;
 mod open;
+mod operation;
 mod optimize;
+mod pacing;
 mod pending;
 mod prepared;
 mod refs;
 mod restore;
 mod revision;
 mod rows;
+mod safeguard;
 mod schema;
 mod size;
+mod staged;
 mod stats;
 mod store;
 mod transactions;
 mod versions;
 mod wal;
 
+pub use append::schema_changed;
 pub use backfill::Backfill;
 pub use branches::{create_branch, delete_branch};
-pub use columns::{Alteration, SchemaChange, change_schema};
+pub use cache::DatasetCache;
+pub use collector::{Garbage, delete_folder};
+pub use columns::{Alteration, SchemaChange, SchemaOperation};
 pub use commit_info::CommitInfo;
-pub use conditions::{CommitConditions, Seal, is_sealed, open_with_conditions, renumber_schema};
-pub use erase::{delete_wal, erase_history, ref_holding, rewrite_clean};
+pub use committer::{Committer, Head, commit};
+pub use conditions::{Seal, is_sealed, renumber_schema};
+pub use conflicts::{arrived_fragments, has_same_content, has_same_fragments, is_same_version};
+pub use direct::{
+    StagedVersion, ValidatedVersion, finish_publishing, publish_version, validate_staged,
+};
+pub use erase::{
+    delete_wal, files_with_deleted_rows, rebuild_index, ref_holding, rewrite_fragments,
+};
+pub use fence::Fence;
 pub use field_metadata::FieldUpdate;
 pub use index_params::{TEXT_SETTINGS, distance_type, index_type};
 pub use indexes::{NewIndex, drop_index, index_names, list_indexes, metric_of};
 pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, u64_column};
 pub use mutation::delete::stage_delete;
 pub use mutation::merge::{MergePlan, gather};
-pub use mutation::request::{Merge, RowCounts, Update, When, delete};
+pub use mutation::request::{Merge, RowCounts, Update, When};
 pub use mutation::update::{Check, UpdatePlan};
 pub use open::open_revision;
-pub use optimize::{Effort, OptimizePlan, Optimized, prune};
+pub use operation::{Operation, Proposal};
+pub use optimize::{Effort, OptimizePlan, Optimized, compact, update_indexes};
 pub use pending::{PendingCommit, WriteMode};
 pub use prepared::{prepare_version, require_not_prepared, require_preparable, resolve_prepared};
-pub use refs::{create_tag, delete_tag, list_refs, move_tag, read_tag};
-pub use restore::restore;
+pub use refs::{create_tag, delete_tag, list_refs, move_tag, read_tag, referenced_versions};
+pub use restore::Restore;
 pub use revision::{RefKind, Revision};
 pub use rows::{Rows, STRICT_CAST, cast_columns, conform, empty_dataset, stored_columns};
+pub use safeguard::Safeguard;
 pub use schema::{
     difference, field_at, from_ipc, from_json, require_column, to_ipc, to_json_with_ids,
 };
 pub use size::{conformed_size, size_of_batch};
+pub use staged::{Reserve, StagedChange};
 pub use stats::Stats;
-pub use store::{DatasetCache, DatasetStore, LARGEST_MANIFEST_BYTES};
+pub use store::{CollectorOptions, DatasetStore, MAX_MANIFEST_BYTES};
 pub use transactions::find_transaction;
-pub use versions::{
-    StagedVersion, ValidatedVersion, Version, delete_versions, find_version, finish_publishing,
-    list_versions, publish_version, require_version, validate_staged,
-};
-pub use wal::{has_unmerged_wal, require_merged_wal, stage_wal};
+pub use versions::{Version, delete_versions, find_version, list_versions, require_version};
+pub use wal::{WalMerge, has_unmerged_wal, require_merged_wal};

@@ -16,6 +16,10 @@ pub async fn open_revision(
     store: &DatasetStore,
     revision: &Revision,
 ) -> Result<Option<Arc<Dataset>>> {
+    if revision.branch.is_some() && revision.version.is_none() {
+        let head = store.latest_of(revision.branch.as_deref()).await?;
+        return head.ok_or_else(|| revision.not_found()).map(Some);
+    }
     let latest = store.latest().await?;
     if revision.is_latest() {
         return Ok(latest);

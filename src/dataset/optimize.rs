@@ -1,11 +1,8 @@
-//! Keeping one dataset fast: compaction, indexes that follow its rows, and pruning of old versions.
+//! Keeping one dataset fast: which fragments to compact, and which indexes to update or build.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
-use chrono::Utc;
 use lance::Dataset;
-use lance::dataset::cleanup::{CleanupPolicy, cleanup_old_versions};
 use lance::dataset::optimize::{CompactionOptions, compact_files};
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_index::optimize::OptimizeOptions;
@@ -14,15 +11,13 @@ use serde::Serialize;
 
 use super::indexes::{NewIndex, index_names};
 use super::masked::READ_AHEAD_BYTES;
-use super::store::DatasetStore;
-use super::versions::list_versions;
 use crate::error::Result;
 
-/// Background upkeep waits for this many small fragments, since a rewrite costs more than a few.
+/// Background maintenance waits for this many small fragments, since a rewrite costs more than a few.
 const MAX_SMALL_FRAGMENTS: usize = 8;
 /// A fragment is rewritten when it has this many more deleted rows than live ones.
 const MAX_DELETED_ROWS: usize = 1000;
-/// Upkeep waits for this many rows outside an index, or for a tenth of the dataset if that is more.
+/// It waits for this many rows outside an index, or for a tenth of the dataset if that is more.
 const MAX_UNINDEXED_ROWS: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,12 +49,13 @@ impl std::iter::Sum for Optimized {
     }
 }
 
-/// What a version needs.
+/// The maintenance that a version needs.
 pub struct OptimizePlan {
-    /// The fragments to leave alone, if any are to be compacted.
-    compact_but: Option<Vec<u32>>,
-    behind: Vec<String>,
-    missing: Vec<NewIndex>,
+    pub compacts: bool,
+    /// The indexes that lack many rows.
+    pub behind: Vec<String>,
+    /// The indexes that are wanted and not built.
+    pub missing: Vec<NewIndex>,
 }
 
 impl OptimizePlan {
@@ -76,40 +72,42 @@ impl OptimizePlan {
             }
         }
         let is_missing = |index: &&NewIndex| !present.contains(&index.name) && index.suits(rows);
-        let compact_but = match effort {
-            Effort::Due => settled_fragments(dataset.fragments()),
-            Effort::Everything => Some(Vec::new()),
-        };
+
         Ok(Self {
-            compact_but,
+            compacts: fragments_to_leave(dataset, effort).is_some(),
             behind,
             missing: wanted.iter().filter(is_missing).cloned().collect(),
         })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.compact_but.is_none() && self.behind.is_empty() && self.missing.is_empty()
+        !self.compacts && self.behind.is_empty() && self.missing.is_empty()
     }
+}
 
-    pub async fn run(self, dataset: &mut Dataset) -> Result<Optimized> {
-        let mut done = Optimized {
-            indexes_updated: self.behind.len() + self.missing.len(),
-            ..Optimized::default()
-        };
-        // Lance joins only fragments that the same indexes cover, so those are updated first.
-        if !self.behind.is_empty() {
-            dataset.optimize_indices(&OptimizeOptions::merge(1).index_names(self.behind)).await?;
-        }
-        if let Some(excluded_fragment_ids) = self.compact_but {
-            let options = CompactionOptions { excluded_fragment_ids, ..compaction() };
-            let metrics = Box::pin(compact_files(dataset, options, None)).await?;
-            (done.fragments_removed, done.fragments_added) =
-                (metrics.fragments_removed, metrics.fragments_added);
-        }
-        for index in self.missing {
-            index.build(dataset, false).await?;
-        }
-        Ok(done)
+/// Adds the rows that these indexes lack.
+pub async fn update_indexes(mut dataset: Dataset, names: Vec<String>) -> Result<()> {
+    Ok(dataset.optimize_indices(&OptimizeOptions::merge(1).index_names(names)).await?)
+}
+
+pub async fn compact(mut dataset: Dataset, effort: Effort) -> Result<Optimized> {
+    let Some(excluded_fragment_ids) = fragments_to_leave(&dataset, effort) else {
+        return Ok(Optimized::default());
+    };
+    let options = CompactionOptions { excluded_fragment_ids, ..compaction() };
+    let metrics = Box::pin(compact_files(&mut dataset, options, None)).await?;
+    Ok(Optimized {
+        fragments_removed: metrics.fragments_removed,
+        fragments_added: metrics.fragments_added,
+        ..Optimized::default()
+    })
+}
+
+/// The fragments that a compaction leaves alone, or `None` if none is due.
+fn fragments_to_leave(dataset: &Dataset, effort: Effort) -> Option<Vec<u32>> {
+    match effort {
+        Effort::Due => settled_fragments(dataset.fragments()),
+        Effort::Everything => Some(Vec::new()),
     }
 }
 
@@ -141,38 +139,4 @@ fn settled_fragments(fragments: &[Fragment]) -> Option<Vec<u32>> {
     let is_due =
         fragments.len() - settled.len() >= MAX_SMALL_FRAGMENTS || fragments.iter().any(is_wasteful);
     is_due.then(|| settled.into_iter().filter_map(|id| id.try_into().ok()).collect())
-}
-
-/// Deletes the versions before `current` that were replaced longer than `retention` ago, and
-/// the files that only they need. Tagged versions stay.
-pub async fn prune(
-    store: &DatasetStore,
-    current: &Dataset,
-    retention: Duration,
-) -> Result<Optimized> {
-    let cutoff = Utc::now()
-        .timestamp_millis()
-        .saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX));
-    let versions = list_versions(store, None).await?;
-    let old = versions
-        .iter()
-        .take_while(|it| it.timestamp_millis <= cutoff && it.number <= current.version_id());
-    match old.skip(1).last() {
-        Some(first_kept) => prune_before(current, first_kept.number).await,
-        None => Ok(Optimized::default()),
-    }
-}
-
-pub async fn prune_before(dataset: &Dataset, version: u64) -> Result<Optimized> {
-    let policy = CleanupPolicy {
-        before_version: Some(version),
-        error_if_tagged_old_versions: false,
-        ..CleanupPolicy::default()
-    };
-    let removed = Box::pin(cleanup_old_versions(dataset, policy)).await?;
-    Ok(Optimized {
-        versions_removed: removed.old_versions,
-        bytes_removed: removed.bytes_removed,
-        ..Optimized::default()
-    })
 }

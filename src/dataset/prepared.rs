@@ -1,8 +1,8 @@
-//! Held versions: published for a batch that may yet fail, and so not to be built on.
+//! Prepared versions: committed for a batch that may yet fail, and so not to be built on.
 //!
-//! A held manifest carries a writer feature flag that no Lance knows. So even a client that commits
-//! straight to storage cannot add the next version, and that place stays free for taking the held
-//! one back. No version is ever deleted or given other content, which clients' caches rely on.
+//! A prepared manifest carries a writer feature flag that no Lance knows. So even a client that commits
+//! straight to storage cannot add the next version, and that place stays free for taking the prepared
+//! one back. No version is deleted or given other rows, which clients' caches rely on.
 //!
 //! The flag is part of a mark at the end of the manifest's protobuf message:
 //!
@@ -10,27 +10,25 @@
 //! key of an unknown field | length | id of the batch | key of the writer flags | flags
 //! ```
 //!
-//! While the version is held the length covers the id alone, and the flags override the manifest's
+//! While the version is prepared the length covers the id alone, and the flags override the manifest's
 //! own. Releasing it makes the length cover the flags too. The file thus keeps its size, which
 //! readers and tags may have noted.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use chrono::Utc;
 use lance::dataset::transaction::{Operation, Transaction};
-use lance_io::object_store::ObjectStore;
 use lance_table::format::{IndexMetadata, Manifest};
-use lance_table::io::commit::{
-    ManifestLocation, ManifestNamingScheme, write_manifest_file_to_path,
-};
-use lance_table::io::manifest::read_manifest_indexes;
 use object_store::ObjectStoreExt;
-use object_store::path::Path;
 use uuid::Uuid;
 
+use super::committer::{Slot, put_version};
+use super::direct::{ValidatedVersion, put_validated};
+use super::lance_compat::encode_manifest;
+use super::manifest_file::ManifestFile;
 use super::store::{DatasetStore, is_prepared};
-use super::versions::{ValidatedVersion, decode, put_validated};
 use crate::error::{Conflict, Error, Result};
 use crate::format::PREPARED_FLAG;
 
@@ -38,15 +36,16 @@ use crate::format::PREPARED_FLAG;
 const FOOTER_BYTES: usize = 16;
 /// Field 2047, which has a length.
 const UNKNOWN_KEY: [u8; 2] = [0xfa, 0x7f];
-/// Field 10, which is a varint. With `HELD_FLAG` as its highest bit it takes nine bytes.
+/// Field 10, which is a varint. With `PREPARED_FLAG` as its highest bit it takes nine bytes.
 const FLAGS_KEY: u8 = 0x50;
-const LENGTH_HELD: u8 = 16;
-const LENGTH_RELEASED: u8 = LENGTH_HELD + 1 + 9;
+const LENGTH_PREPARED: u8 = 16;
+const LENGTH_RELEASED: u8 = LENGTH_PREPARED + 1 + 9;
 
 fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
     let (body, footer) = manifest.split_last_chunk::<FOOTER_BYTES>()?;
     let start = usize::try_from(u64::from_le_bytes(*footer.first_chunk()?)).ok()?;
-    let mut bytes = [body, &UNKNOWN_KEY, &[LENGTH_HELD], batch.as_bytes(), &[FLAGS_KEY]].concat();
+    let mut bytes =
+        [body, &UNKNOWN_KEY, &[LENGTH_PREPARED], batch.as_bytes(), &[FLAGS_KEY]].concat();
     prost::encoding::encode_varint((flags % PREPARED_FLAG) | PREPARED_FLAG, &mut bytes);
     let (length, message) = bytes.get_mut(start..)?.split_first_chunk_mut()?;
     *length = u32::try_from(message.len()).ok()?.to_le_bytes();
@@ -54,38 +53,42 @@ fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
     Some(bytes.into())
 }
 
-/// The same manifest without its hold, if it is held and by this batch.
+/// The same manifest without its flag, if this batch prepared it.
 fn released(manifest: &[u8], batch: Uuid) -> Option<Bytes> {
     let at = manifest.len().checked_sub(FOOTER_BYTES + usize::from(LENGTH_RELEASED) + 1)?;
     let (before, mark) = manifest.split_at_checked(at)?;
-    let rest = mark.strip_prefix(&[LENGTH_HELD])?;
+    let rest = mark.strip_prefix(&[LENGTH_PREPARED])?;
     rest.starts_with(batch.as_bytes()).then(|| [before, &[LENGTH_RELEASED], rest].concat().into())
 }
 
-/// Refuses a branch whose latest version a batch holds.
+/// Refuses a branch whose latest version a batch has prepared.
 pub async fn require_not_prepared(store: &DatasetStore, branch: Option<&str>) -> Result<()> {
-    let Some(head) = store.head(&store.chain(branch)?).await? else {
+    let Some(head) = store.find_head(branch).await? else {
         return Ok(());
     };
-    // A damaged manifest is not held, and must stay deletable.
+    // A damaged manifest is not prepared, and must stay deletable.
     match store.read(&head.path).await? {
-        Some((_, bytes)) if decode(&bytes).await.is_ok_and(|it| is_prepared(&it)) => {
+        Some((_, bytes))
+            if ManifestFile::decode(bytes.clone())
+                .await
+                .is_ok_and(|it| is_prepared(&it.manifest)) =>
+        {
             Err(Error::Conflict(Conflict::BatchInProgress))
         }
         _ => Ok(()),
     }
 }
 
-/// Refuses a version that could not be held now, or not be taken back.
+/// Refuses a version that could not be prepared now, or not be taken back.
 pub async fn require_preparable(store: &DatasetStore, validated: &ValidatedVersion) -> Result<()> {
     if !validated.is_next {
         return Err(validated.taken());
     }
-    store.require_branch(validated.branch.as_deref()).await?;
-    require_not_prepared(store, validated.branch.as_deref()).await
+    store.require_branch(validated.slot.branch.as_deref()).await?;
+    require_not_prepared(store, validated.slot.branch.as_deref()).await
 }
 
-/// Publishes a version for `batch`, which must go on to [`Table::release`] it.
+/// Commits a version for `batch`, which must go on to [`resolve_prepared`].
 pub async fn prepare_version(
     store: &DatasetStore,
     validated: &ValidatedVersion,
@@ -96,7 +99,7 @@ pub async fn prepare_version(
     put_validated(store, validated, bytes).await
 }
 
-/// Lets go of a version, if `batch` holds it. Unless it is to `stand`, it is first followed by
+/// Releases a version, if `batch` prepared it. Unless it is to `stand`, it is first followed by
 /// one that takes it back. Any number of processes may do this at once.
 pub async fn resolve_prepared(
     store: &DatasetStore,
@@ -105,11 +108,12 @@ pub async fn resolve_prepared(
     batch: Uuid,
     stand: bool,
 ) -> Result<()> {
-    let chain = store.chain(branch)?;
-    let Some(head) = store.head(&chain).await? else {
+    let folder = store.branch_folder(branch)?;
+    let seen_at = Instant::now();
+    let Some(head) = store.find_head(branch).await? else {
         return Ok(());
     };
-    let path = |number| head.naming_scheme.manifest_path(chain.path(), number);
+    let path = |number| head.naming_scheme.manifest_path(folder.path(), number);
     let stored = store.read(&path(number)).await?;
     let Some(bytes) = stored.and_then(|(_, bytes)| released(&bytes, batch)) else {
         return Ok(());
@@ -119,9 +123,18 @@ pub async fn resolve_prepared(
         // A client can have put anything there, and Lance may panic on it.
         let undo = tokio::spawn(undoing(bytes.clone(), before.map(|(_, bytes)| bytes)));
         match undo.await.map_err(Error::from).flatten() {
-            Ok(undo) => drop(store.create(&path(number.saturating_add(1)), undo).await?),
+            Ok(undo) => {
+                let number = number.saturating_add(1);
+                let branch = branch.map(str::to_owned);
+                let slot = Slot { branch, number, path: path(number), seen_at, new_file: None };
+                match put_version(store, &slot, undo).await {
+                    // Only another process that settles this batch can have taken the slot.
+                    Ok(_) | Err(Error::Conflict(Conflict::SlotTaken)) => {}
+                    Err(error) => return Err(error),
+                }
+            }
             Err(cause) => {
-                tracing::error!(%cause, table = %chain, number, "a failed batch's version stands");
+                tracing::error!(%cause, table = %folder, number, "a failed batch's version stands");
             }
         }
     }
@@ -129,49 +142,34 @@ pub async fn resolve_prepared(
     Ok(())
 }
 
-/// The manifest that follows `held` and has the content of the one `before` it. Before the first
+/// The manifest that follows `prepared` and has the content of the one `before` it. Before the first
 /// version there were no rows.
-async fn undoing(held: Bytes, before: Option<Bytes>) -> Result<Bytes> {
-    let mut held = decode(&held).await?;
-    let number = held.version;
+async fn undoing(prepared: Bytes, before: Option<Bytes>) -> Result<Bytes> {
+    let mut prepared = ManifestFile::decode(prepared).await?.manifest;
+    let number = prepared.version;
     if number == 1 {
         let operation = Operation::Overwrite {
             fragments: Vec::new(),
-            schema: held.schema.clone(),
+            schema: prepared.schema.clone(),
             config_upsert_values: None,
             initial_bases: None,
         };
-        held.fragments = Arc::default();
-        return encode_after(number, held, Vec::new(), operation).await;
+        prepared.fragments = Arc::default();
+        return encode_after(number, prepared, Vec::new(), operation).await;
     }
     let before = before.ok_or_else(|| Error::internal("a client deleted the version before"))?;
-    let mut manifest = decode(&before).await?;
-    let indices = indices_of(before, &manifest).await?;
-    // Ids that the held version gave out are not used again.
-    manifest.max_fragment_id = manifest.max_fragment_id.max(held.max_fragment_id);
-    manifest.next_row_id = manifest.next_row_id.max(held.next_row_id);
+    let ManifestFile { mut manifest, indices, .. } = ManifestFile::decode(before).await?;
+    // Ids that the prepared version gave out are not used again.
+    manifest.max_fragment_id = manifest.max_fragment_id.max(prepared.max_fragment_id);
+    manifest.next_row_id = manifest.next_row_id.max(prepared.next_row_id);
     if let Some(id) = &mut manifest.max_allocated_field_id {
-        *id = held.max_field_id().max(*id);
+        *id = prepared.max_field_id().max(*id);
     }
     let version = manifest.version;
     encode_after(number, manifest, indices, Operation::Restore { version }).await
 }
 
-async fn indices_of(file: Bytes, manifest: &Manifest) -> Result<Vec<IndexMetadata>> {
-    let (memory, path) = (ObjectStore::memory(), Path::from("manifest"));
-    memory.inner.put(&path, file.into()).await?;
-    let location = ManifestLocation {
-        version: manifest.version,
-        path,
-        size: None,
-        naming_scheme: ManifestNamingScheme::V2,
-        e_tag: None,
-        identity: None,
-    };
-    Ok(read_manifest_indexes(&memory, &location, manifest).await?)
-}
-
-/// Encodes `manifest` as the version after `number`. A commit through Lance would refuse the hold.
+/// Encodes `manifest` as the version after `number`. A commit through Lance would refuse the flag.
 async fn encode_after(
     number: u64,
     mut manifest: Manifest,
@@ -181,12 +179,10 @@ async fn encode_after(
     let now = Utc::now().timestamp_nanos_opt().unwrap_or_default();
     manifest.version = number.saturating_add(1);
     manifest.set_timestamp(now.unsigned_abs().into());
-    (manifest.index_section, manifest.transaction_file) = (None, None);
-    let indices = Some(indices).filter(|indices| !indices.is_empty());
-    let transaction = Some((&Transaction::new(number, operation, None)).try_into()?);
-    let (memory, path) = (ObjectStore::memory(), Path::from("manifest"));
-    write_manifest_file_to_path(&memory, &mut manifest, indices, &path, transaction).await?;
-    Ok(memory.read_one_all(&path).await?)
+    manifest.index_section = None;
+    manifest.transaction_file = None;
+    let transaction = (&Transaction::new(number, operation, None)).try_into()?;
+    encode_manifest(&mut manifest, indices, Some(transaction)).await
 }
 
 #[cfg(test)]
@@ -199,6 +195,10 @@ mod tests {
 
     use super::*;
 
+    async fn decode(bytes: &Bytes) -> Result<Manifest> {
+        Ok(ManifestFile::decode(bytes.clone()).await?.manifest)
+    }
+
     #[tokio::test]
     async fn only_its_own_batch_releases_a_manifest_and_lance_writes_on_it_only_then() {
         let schema = Schema::new(vec![Field::new("id", DataType::Int64, true)]);
@@ -209,13 +209,13 @@ mod tests {
         let plain = encode_after(1, manifest, Vec::new(), restore).await.unwrap();
         let batch = Uuid::new_v4();
 
-        let held = marked(&plain, 1, batch).unwrap();
-        let refusal = ensure_can_write_manifest(&decode(&held).await.unwrap()).unwrap_err();
+        let prepared = marked(&plain, 1, batch).unwrap();
+        let refusal = ensure_can_write_manifest(&decode(&prepared).await.unwrap()).unwrap_err();
         assert_eq!(Error::from(refusal), Error::Conflict(Conflict::BatchInProgress));
-        assert_eq!(released(&held, Uuid::new_v4()), None);
+        assert_eq!(released(&prepared, Uuid::new_v4()), None);
 
-        let free = released(&held, batch).unwrap();
-        assert_eq!(free.len(), held.len());
+        let free = released(&prepared, batch).unwrap();
+        assert_eq!(free.len(), prepared.len());
         assert_eq!(decode(&free).await, decode(&plain).await);
         assert_eq!(released(&free, batch), None);
     }

@@ -2,16 +2,47 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use lance::Dataset;
-use lance::dataset::CommitBuilder;
-use lance::dataset::transaction::{Operation, Transaction};
+use lance::dataset::transaction as lance_transaction;
+use lance_core::datatypes::Schema;
 
-use crate::error::Result;
+use super::committer::replaced;
+use super::conditions::is_sealed;
+use super::fence::Fence;
+use super::operation::{Operation, Proposal};
+use super::refs::is_collected;
+use super::revision::Revision;
+use super::store::DatasetStore;
+use crate::error::{Conflict, Error, Result};
+use crate::format::UNPUBLISHED_KEY;
 
-/// Commits a version that holds what `version` of the dataset's branch held.
-pub async fn restore(dataset: &mut Dataset, version: u64) -> Result<()> {
-    let transaction = Transaction::new(dataset.version_id(), Operation::Restore { version }, None);
-    let commit = CommitBuilder::new(Arc::new(dataset.clone())).with_skip_auto_cleanup(true);
-    *dataset = Box::pin(commit.execute(transaction)).await?;
-    Ok(())
+pub struct Restore {
+    pub store: Arc<DatasetStore>,
+    pub version: u64,
+    /// The schema that the restored version must have.
+    pub schema: Option<Schema>,
+}
+
+#[async_trait]
+impl Operation for Restore {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let head = head.ok_or_else(replaced)?;
+        if is_sealed(head.manifest()) {
+            return Err(Error::Conflict(Conflict::Sealed));
+        }
+        if is_collected(&self.store, head, self.version).await? {
+            return Err(Revision::at(self.version).not_found());
+        }
+        let mut proposal =
+            Proposal::of(lance_transaction::Operation::Restore { version: self.version });
+        proposal.conditions.schema.clone_from(&self.schema);
+        // Lance restores the config too, but these keys describe the history and not the rows.
+        let notes = &mut proposal.conditions.notes;
+        notes.extend(Fence::of(head.manifest()).to_config());
+        notes.extend(
+            head.config().get(UNPUBLISHED_KEY).map(|it| (UNPUBLISHED_KEY.into(), it.clone())),
+        );
+        Ok(Some(proposal))
+    }
 }

@@ -3,7 +3,6 @@
 use lance::dataset::refs;
 use object_store::path::PathPart;
 
-pub use super::lance_compat::is_lance_folder;
 use super::lance_compat::{can_list_tag, collides_with_branch_files, has_dot_segment};
 use crate::error::{Error, Result};
 

@@ -1,7 +1,7 @@
-//! Opening a dataset through its confined store, and keeping it open.
+//! The dataset at one location: its confined store, its latest version and its commit lock.
 //!
-//! Clients commit to storage behind the server's back, so every open asks storage for the latest
-//! version. What the cache saves is reading and decoding that version again.
+//! Clients commit to storage behind the server's back, so every open asks storage for the head.
+//! What is kept here saves reading and decoding that version again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,153 +9,223 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use lance::Dataset;
-use lance_table::format::Manifest;
+use lance_table::format::{Fragment, Manifest};
 use lance_table::io::commit::ManifestLocation;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStoreExt, PutMode, PutPayload};
-use tokio::sync::{Mutex, Notify, RwLock, RwLockWriteGuard};
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode};
+use tokio::sync::{Mutex, oneshot};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::lance_compat::found;
+use super::conditions::CommitConditions;
+use super::head::HeadFinder;
+use super::lance_compat::{VersionSink, found, pinned_handler};
+use super::pacing::Pacing;
 use super::revision::RefKind;
+use super::safeguard::Safeguard;
 use crate::error::{Error, Result};
 use crate::format::PREPARED_FLAG;
 use crate::metrics::METRICS;
-use crate::storage::{LanceAccess, LanceCaches, Location};
+use crate::retry::Retry;
+use crate::storage::{LanceAccess, Location};
 
-const OPEN_TABLES: u64 = 16_384;
-const INDEX_CACHE_BYTES: usize = 1 << 30;
-const METADATA_CACHE_BYTES: usize = 256 << 20;
+pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 
-/// How often, and how long each time, an open waits for a batch to let go of the table.
+/// How often, and how long each time, an open waits for a batch to settle a prepared version.
 const PREPARED_POLLS: usize = 20;
 const PREPARED_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// The storage client retries by itself, so these come on top of its own.
+const PUT_ATTEMPTS: u32 = 3;
 
-#[derive(Clone)]
-pub struct DatasetCache {
-    open: moka::sync::Cache<Location, Arc<DatasetStore>>,
-    caches: LanceCaches,
-    uri_of: Arc<dyn Fn(&Location) -> String + Send + Sync>,
+/// How long the collector waits for slow writers.
+#[derive(Debug, Clone, Copy)]
+pub struct CollectorOptions {
+    /// How long a replaced version's slot stays occupied. It must be the same on every replica.
+    pub slot_lease: Duration,
+    /// How long a file that no version names is left for the write that may yet commit it.
+    pub orphan_grace: Duration,
+    #[cfg(test)]
+    pub without: Option<Safeguard>,
 }
 
-/// The dataset at one location, which may not have been written yet.
+impl CollectorOptions {
+    pub fn new(orphan_grace: Duration) -> Self {
+        Self {
+            slot_lease: Duration::from_mins(5),
+            orphan_grace,
+            #[cfg(test)]
+            without: None,
+        }
+    }
+}
+
+/// The dataset may not have been written yet.
 pub struct DatasetStore {
     pub access: LanceAccess,
+    pub options: CollectorOptions,
+    heads: HeadFinder,
     latest: ArcSwapOption<Dataset>,
-    /// Commits of this process take turns, which is cheaper than losing a race and rebasing.
-    pub commit_lock: Mutex<()>,
-    /// Taken before that, by a change that must be worked out again whenever it loses.
-    pub mutation_lock: Arc<Mutex<()>>,
-    /// Held by upkeep, two runs of which would rewrite the same fragments.
+    pub(super) commit_lock: Arc<Mutex<Pacing>>,
+    /// Appends that wait for the commit lock. `--max-requests` bounds them.
+    pub(super) appends: parking_lot::Mutex<Vec<WaitingAppend>>,
+    /// Held by a compaction or an erasure, two of which would rewrite the same fragments.
     pub optimize_lock: Arc<Mutex<()>>,
-    /// Work that writes rows anew holds this for reading, and gives way to whoever erases them.
-    rewriting: RwLock<()>,
-    erasing: Notify,
+    rewrites: parking_lot::Mutex<(CancellationToken, TaskTracker)>,
 }
 
-impl DatasetCache {
-    /// `uri_of` gives a location as clients know it.
-    pub fn new(uri_of: impl Fn(&Location) -> String + Send + Sync + 'static) -> Self {
-        Self {
-            open: moka::sync::Cache::new(OPEN_TABLES),
-            caches: LanceCaches::new(INDEX_CACHE_BYTES, METADATA_CACHE_BYTES),
-            uri_of: Arc::new(uri_of),
-        }
-    }
+pub(super) struct WaitingAppend {
+    pub base: Arc<Dataset>,
+    pub fragments: Vec<Fragment>,
+    pub conditions: CommitConditions,
+    pub reply: oneshot::Sender<Result<Arc<Dataset>>>,
+}
 
-    pub fn at(&self, location: &Location) -> Result<Arc<DatasetStore>> {
-        let table = self.open.try_get_with_by_ref(location, || {
-            Ok(Arc::new(DatasetStore {
-                access: LanceAccess::known_as(location, (self.uri_of)(location), &self.caches)?,
-                latest: ArcSwapOption::empty(),
-                commit_lock: Mutex::default(),
-                mutation_lock: Arc::default(),
-                optimize_lock: Arc::default(),
-                rewriting: RwLock::default(),
-                erasing: Notify::new(),
-            }))
-        });
-        table.map_err(Arc::unwrap_or_clone)
-    }
-
-    /// For a table that is about to be deleted.
-    pub async fn forget(&self, location: &Location) {
-        if let Some(table) = self.open.remove(location) {
-            drop(table.stop_rewrites().await);
-        }
-    }
+/// The outcome of [`DatasetStore::put_if_absent`].
+pub enum Put {
+    /// The file holds these bytes, under this ETag.
+    Stored(Option<String>),
+    /// It holds others. Unless the put said so `at_once`, an earlier try may have landed there.
+    Taken { at_once: bool },
 }
 
 impl DatasetStore {
+    pub(super) fn new(access: LanceAccess, options: CollectorOptions) -> Self {
+        Self {
+            access,
+            options,
+            heads: HeadFinder::new(options.slot_lease),
+            latest: ArcSwapOption::empty(),
+            commit_lock: Arc::default(),
+            appends: parking_lot::Mutex::default(),
+            optimize_lock: Arc::default(),
+            rewrites: parking_lot::Mutex::default(),
+        }
+    }
+
     pub fn location(&self) -> &Location {
         &self.access.location
     }
 
-    /// Runs a compaction or an index build, which would otherwise write erased rows back.
-    pub async fn rewrite<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let _running = self.rewriting.read().await;
-        tokio::select! {
-            outcome = work => outcome,
-            () = self.erasing.notified() => {
-                Err(Error::conflict("rows of the table were erased meanwhile; try again"))
-            }
+    /// The folder that holds the files of a branch.
+    pub fn branch_folder(&self, branch: Option<&str>) -> Result<Location> {
+        match branch {
+            Some(name) => self.location().child("tree").join(name),
+            None => Ok(self.location().clone()),
         }
     }
 
-    /// Cancels this process's rewrites, and holds new ones back for as long as the guard lives.
-    pub async fn stop_rewrites(&self) -> RwLockWriteGuard<'_, ()> {
-        self.erasing.notify_waiters();
-        self.rewriting.write().await
+    /// The URI of that folder, as clients know it.
+    pub fn uri_of(&self, branch: Option<&str>) -> String {
+        let uri = &self.access.uri;
+        branch.map_or_else(|| uri.clone(), |name| format!("{uri}/tree/{name}"))
+    }
+
+    #[cfg(not(test))]
+    #[expect(clippy::unused_self, reason = "only the simulation switches a safeguard off")]
+    pub fn keeps(&self, _: Safeguard) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    pub fn keeps(&self, safeguard: Safeguard) -> bool {
+        self.options.without != Some(safeguard)
+    }
+
+    /// Registers a change that copies rows. It must stop when the token is cancelled.
+    pub(super) fn begin_rewrite(&self) -> (CancellationToken, TaskTrackerToken) {
+        let rewrites = self.rewrites.lock();
+        (rewrites.0.clone(), rewrites.1.token())
+    }
+
+    /// Stops this process's rewrites, and waits until they have deleted their files.
+    pub async fn cancel_rewrites(&self) {
+        let (cancel, running) = std::mem::take(&mut *self.rewrites.lock());
+        cancel.cancel();
+        running.close();
+        running.wait().await;
     }
 
     /// Whether a version has been committed, which is not so for a table that is only declared.
     pub async fn is_written(&self) -> Result<bool> {
-        Ok(self.head(self.location()).await?.is_some())
+        Ok(self.find_head(None).await?.is_some())
     }
 
-    /// The newest manifest of the branch whose files are in `chain`.
-    pub async fn head(&self, chain: &Location) -> Result<Option<ManifestLocation>> {
-        let handler = LanceAccess::commit_handler();
-        found(handler.resolve_latest_location(chain.path(), &self.access.store).await)
+    pub async fn require_branch(&self, branch: Option<&str>) -> Result<()> {
+        match branch {
+            Some(name) if self.find_head(branch).await?.is_none() => {
+                Err(RefKind::Branch.not_found(name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The newest manifest of a branch.
+    pub async fn find_head(&self, branch: Option<&str>) -> Result<Option<ManifestLocation>> {
+        self.heads.find(&self.access, &self.branch_folder(branch)?).await
     }
 
     /// The latest version of the main branch, if there is one.
     pub async fn latest(&self) -> Result<Option<Arc<Dataset>>> {
+        self.latest_of(None).await
+    }
+
+    /// The latest version of a branch. If a batch has prepared it, this waits a little for the
+    /// batch's outcome.
+    pub async fn latest_of(&self, branch: Option<&str>) -> Result<Option<Arc<Dataset>>> {
         for _ in 0..PREPARED_POLLS {
-            match self.newest().await? {
+            match self.load_head(branch).await? {
                 Some(dataset) if is_prepared(dataset.manifest()) => {
-                    tokio::time::sleep(PREPARED_POLL_INTERVAL).await
+                    tokio::time::sleep(PREPARED_POLL_INTERVAL).await;
                 }
                 settled => return Ok(settled),
             }
         }
-        self.newest().await
+        self.load_head(branch).await
     }
 
-    async fn newest(&self) -> Result<Option<Arc<Dataset>>> {
-        let cached = self.latest.load_full();
+    async fn load_head(&self, branch: Option<&str>) -> Result<Option<Arc<Dataset>>> {
+        let cached = self.latest.load_full().filter(|_| branch.is_none());
         METRICS.record_cache_lookup("datasets", cached.is_some());
-        if let Some(held) = cached {
-            let Some(head) = self.head(self.location()).await? else {
-                return Ok(None);
-            };
-            let known = held.manifest_location();
-            if (known.version, &known.e_tag) == (head.version, &head.e_tag) {
-                return Ok(Some(held));
+        let mut missing = None;
+        while let Some(head) = self.find_head(branch).await? {
+            if let Some(cached) = &cached {
+                let known = cached.manifest_location();
+                if known.version == head.version && known.e_tag == head.e_tag {
+                    return Ok(Some(cached.clone()));
+                }
+            }
+            let version = head.version;
+            match self.load(branch, head, None).await {
+                // It was replaced and deleted since the listing, or its table was dropped.
+                Err(Error::MissingFile) if missing != Some(version) => missing = Some(version),
+                loaded => return self.keep(loaded?).map(Some),
             }
         }
-        let loaded = found(Box::pin(self.access.builder().load()).await)?;
-        loaded.map(|dataset| self.keep(dataset)).transpose()
+        Ok(None)
     }
 
-    /// Vets a dataset that was loaded or committed, and remembers it if it is the newest seen.
-    pub fn keep(&self, dataset: Dataset) -> Result<Arc<Dataset>> {
+    /// Loads one version. Lance commits on it go to `sink`, and fail if there is none.
+    pub(super) async fn load(
+        &self,
+        branch: Option<&str>,
+        version: ManifestLocation,
+        sink: Option<Arc<dyn VersionSink>>,
+    ) -> Result<Dataset> {
+        let builder = self.access.builder_at(&self.uri_of(branch));
+        let builder = builder.with_commit_handler(pinned_handler(Some(version), sink));
+        found(Box::pin(builder.load()).await)?.ok_or(Error::MissingFile)
+    }
+
+    /// Checks a dataset that was loaded or committed, and remembers it if it is the newest seen.
+    pub(super) fn keep(&self, dataset: Dataset) -> Result<Arc<Dataset>> {
         self.confine(dataset.manifest())?;
         let dataset = Arc::new(dataset);
         if dataset.manifest().branch.is_none() {
-            let newer = |held: &Arc<Dataset>| {
-                held.manifest().timestamp_nanos > dataset.manifest().timestamp_nanos
+            let is_newer = |kept: &Arc<Dataset>| {
+                kept.manifest().timestamp_nanos > dataset.manifest().timestamp_nanos
             };
-            if !self.latest.load().as_ref().is_some_and(newer) {
+            if !self.latest.load().as_ref().is_some_and(is_newer) {
                 self.latest.store(Some(dataset.clone()));
             }
         }
@@ -163,51 +233,58 @@ impl DatasetStore {
     }
 
     /// Refuses a manifest that borrows files from elsewhere, before even its row count is used.
-    pub fn confine(&self, manifest: &lance_table::format::Manifest) -> Result<()> {
+    pub fn confine(&self, manifest: &Manifest) -> Result<()> {
         let mut bases = manifest.base_paths.values();
         bases.try_for_each(|base| self.access.confine(&base.path))
     }
 
-    /// The folder that holds the files of a branch.
-    pub fn chain(&self, branch: Option<&str>) -> Result<Location> {
-        match branch {
-            Some(name) => self.location().child("tree").join(name),
-            None => Ok(self.location().clone()),
-        }
-    }
+    /// Writes a file unless there is one. A put whose reply was lost finds itself in the way when it
+    /// is retried, so a file with the same bytes counts as stored. If the outcome cannot be learned,
+    /// the error is [`Error::Unavailable`].
+    pub(super) async fn put_if_absent(&self, path: &Path, bytes: Bytes) -> Result<Put> {
+        use object_store::Error::{AlreadyExists, Precondition};
 
-    pub async fn require_branch(&self, branch: Option<&str>) -> Result<()> {
-        match branch {
-            Some(name) if self.head(&self.chain(branch)?).await?.is_none() => {
-                Err(RefKind::Branch.not_found(name))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Writes a file unless there is one, and says whether it did.
-    pub async fn create(&self, path: &Path, content: impl Into<PutPayload>) -> Result<bool> {
         self.location().require_conditional_writes().await?;
-        let store = &self.access.store.inner;
-        match store.put_opts(path, content.into(), PutMode::Create.into()).await {
-            Ok(_) => Ok(true),
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-            Err(error) => Err(error.into()),
+        let objects = &self.access.store.inner;
+        let mut retry = Retry::attempts(PUT_ATTEMPTS);
+        let mut at_once = true;
+        loop {
+            let began = std::time::Instant::now();
+            let put = objects.put_opts(path, bytes.clone().into(), PutMode::Create.into());
+            let failure = match put.await {
+                Ok(stored) => return Ok(Put::Stored(stored.e_tag)),
+                Err(AlreadyExists { .. } | Precondition { .. }) => match self.read(path).await {
+                    Ok(Some((file, found)))
+                        if found == bytes && self.keeps(Safeguard::OutcomeLookup) =>
+                    {
+                        return Ok(Put::Stored(file.e_tag));
+                    }
+                    Ok(Some(_)) => {
+                        at_once &= began.elapsed() < self.options.slot_lease / 2;
+                        return Ok(Put::Taken { at_once });
+                    }
+                    // S3 also refuses a put while another to the same key is under way.
+                    Ok(None) => format!("{path} is taken and cannot be read"),
+                    Err(cause) => cause.to_string(),
+                },
+                Err(cause) => cause.to_string(),
+            };
+            at_once = false;
+            retry.pause(Error::Unavailable(failure)).await?;
         }
     }
 
-    pub async fn read(&self, path: &Path) -> Result<Option<(ObjectMeta, Bytes)>> {
+    /// Reads a manifest, or a file of at most that size.
+    pub(super) async fn read(&self, path: &Path) -> Result<Option<(ObjectMeta, Bytes)>> {
         let Some(file) = found(self.access.store.inner.get(path).await.map_err(Into::into))? else {
             return Ok(None);
         };
-        if file.meta.size > LARGEST_MANIFEST_BYTES {
+        if file.meta.size > MAX_MANIFEST_BYTES {
             return Err(Error::invalid("a manifest may take up to 256 MiB; compact the table"));
         }
         Ok(Some((file.meta.clone(), file.bytes().await?)))
     }
 }
-
-pub const LARGEST_MANIFEST_BYTES: u64 = 256 << 20;
 
 pub fn is_prepared(manifest: &Manifest) -> bool {
     manifest.writer_feature_flags & PREPARED_FLAG != 0

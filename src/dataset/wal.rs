@@ -10,6 +10,7 @@ use arrow::array::{AsArray, RecordBatch, UInt64Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::datatypes::SchemaRef;
 use arrow::row::{RowConverter, SortField};
+use async_trait::async_trait;
 use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::mem_wal::{DatasetMemWalExt, ShardManifestStore, TOMBSTONE, WalTailer};
@@ -18,7 +19,8 @@ use uuid::Uuid;
 use super::masked::{MaskedDataset, column};
 use super::mutation::merge::MergePlan;
 use super::mutation::request::{Merge, When};
-use super::pending::PendingCommit;
+use super::operation::{Operation, Proposal};
+use super::pending::{PendingCommit, WriteMode};
 use super::rows::{Rows, conform};
 use super::size::size_of_batch;
 use super::store::DatasetStore;
@@ -118,7 +120,7 @@ async fn read_shard(
 }
 
 /// Stages some of the log, by primary key and the newest row first. Tells whether there was any.
-pub async fn stage_wal(
+async fn stage_wal(
     store: &DatasetStore,
     dataset: &Arc<Dataset>,
     pending: &mut PendingCommit,
@@ -141,7 +143,7 @@ pub async fn stage_wal(
     let replaced = replaced.find(&MaskedDataset::unmasked(dataset.clone())).await?.addresses;
     pending.write_derived(Rows::of(schema, live)).await?;
     pending.remove(replaced).await?;
-    pending.guard.notes.extend(backlog.notes);
+    pending.conditions.notes.extend(backlog.notes);
     Ok(true)
 }
 
@@ -176,4 +178,40 @@ fn newest(
     }
     live.reverse();
     Ok((concat_batches(&key_schema, &keys)?, live))
+}
+
+/// The commit of the next part of the log. [`WalMerge::finish`] must be called after it.
+pub struct WalMerge {
+    store: Arc<DatasetStore>,
+    pending: Option<PendingCommit>,
+}
+
+impl WalMerge {
+    pub fn new(store: Arc<DatasetStore>) -> Self {
+        Self { store, pending: None }
+    }
+
+    /// Deletes the files if the commit has failed for certain.
+    pub async fn finish<T>(self, outcome: &Result<T>) {
+        let has_failed = outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown());
+        if let Some(pending) = self.pending.filter(|_| has_failed) {
+            pending.abandon().await;
+        }
+    }
+}
+
+#[async_trait]
+impl Operation for WalMerge {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if let Some(stale) = self.pending.take() {
+            stale.abandon().await;
+        }
+        let Some(head) = head else { return Ok(None) };
+        let pending = PendingCommit::new(self.store.clone(), Some(head.clone()), WriteMode::Append);
+        let pending = self.pending.insert(pending);
+        if !Box::pin(stage_wal(&self.store, head, pending)).await? {
+            return Ok(None);
+        }
+        pending.prepare(Some(head)).await
+    }
 }

@@ -6,14 +6,18 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use async_trait::async_trait;
+use lance::Dataset;
 use lance_core::datatypes::Schema;
 
 use super::tasks::run_task;
 use crate::catalog::{
     self, AlterSchema, Catalog, NamespaceView, TableHandle, Target, Task, reshaped,
 };
-use crate::data::{self, AlteredSchema, Base};
-use crate::dataset::{self, CommitConditions, CommitInfo, Revision, SchemaChange};
+use crate::data::{self, AlteredSchema};
+use crate::dataset::{
+    self, CommitInfo, Operation, Proposal, Restore, Revision, SchemaChange, SchemaOperation,
+};
 use crate::error::{Error, Result};
 use crate::format::RESHAPED_KEY;
 use crate::manifest::Kind;
@@ -86,22 +90,39 @@ pub async fn run_alter_task(
 async fn alter_partition(handle: &TableHandle, task: &AlterSchema, schema: &Schema) -> Result<()> {
     data::ensure_first_version(handle).await?;
     roll_back_alter(handle).await?;
-    let step = |base: Base| async move {
-        let Some(head) = base.dataset.filter(|it| reshaped(it).is_none_or(|(id, _)| id != task.id))
-        else {
-            return Ok(None);
-        };
-        handle.require_schema(&head)?;
-        let table = handle.store()?;
-        dataset::require_merged_wal(&table, &head).await?;
-        let notes =
-            [(RESHAPED_KEY.into(), format!("{} {}", task.id, base.content.unwrap_or(1)))].into();
-        let guard =
-            CommitConditions { schema: Some(schema.clone()), renumbers: true, notes, ..base.guard };
-        let mut dataset = dataset::open_with_conditions(&table, &head, &guard).await?;
-        Box::pin(task.change.apply(&mut dataset)).await.map(|()| Some(dataset.version_id()))
-    };
-    data::commit_on_head(handle, step).await.map(drop)
+    let change = SchemaOperation::new(handle.store()?, &task.change);
+    let mut alter = AlterPartition { handle, task_id: &task.id, schema, change };
+    let outcome = data::commit_unchecked(handle, &mut alter).await;
+    alter.change.finish(&outcome).await;
+    outcome.map(drop)
+}
+
+/// One partition's commit of a change of schema, unless it has taken that change already.
+struct AlterPartition<'a> {
+    handle: &'a TableHandle,
+    task_id: &'a str,
+    /// The namespace's schema after the change.
+    schema: &'a Schema,
+    change: SchemaOperation<'a>,
+}
+
+#[async_trait]
+impl Operation for AlterPartition<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let is_unchanged =
+            |head: &&Arc<Dataset>| reshaped(head).is_none_or(|(id, _)| id != self.task_id);
+        let Some(head) = head.filter(is_unchanged) else { return Ok(None) };
+        self.handle.require_schema(head)?;
+        dataset::require_merged_wal(&*self.handle.store()?, head).await?;
+        let Some(mut proposal) = self.change.prepare(Some(head)).await? else { return Ok(None) };
+        let conditions = &mut proposal.conditions;
+        conditions.schema = Some(self.schema.clone());
+        conditions.renumbers = true;
+        conditions
+            .notes
+            .insert(RESHAPED_KEY.into(), format!("{} {}", self.task_id, head.version_id()));
+        Ok(Some(proposal))
+    }
 }
 
 /// Takes back a change of schema that reached this partition and was then given up.
@@ -109,9 +130,17 @@ pub async fn roll_back_alter(handle: &TableHandle) -> Result<()> {
     if handle.head().await?.is_none_or(|head| handle.require_schema(&head).is_ok()) {
         return Ok(());
     }
-    let step = |base: Base| async move {
-        let changed = base.dataset.as_deref().filter(|it| handle.require_schema(it).is_err());
-        let Some((id, before)) = changed.and_then(reshaped) else {
+    data::commit_unchecked(handle, &mut RollBack(handle)).await.map(drop)
+}
+
+struct RollBack<'a>(&'a TableHandle);
+
+#[async_trait]
+impl Operation for RollBack<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let handle = self.0;
+        let changed = head.filter(|head| handle.require_schema(head).is_err());
+        let Some((id, before)) = changed.and_then(|head| reshaped(head)) else {
             return Ok(None);
         };
         let view = handle.partition()?.0;
@@ -121,9 +150,9 @@ pub async fn roll_back_alter(handle: &TableHandle) -> Result<()> {
             return Ok(None);
         }
         handle.require_schema(&*handle.written(&Revision::at(before)).await?)?;
-        data::restore_on(handle, base, before).await
-    };
-    data::commit_on_head(handle, step).await.map(drop)
+        let schema = handle.required_schema().cloned();
+        Restore { store: handle.store()?, version: before, schema }.prepare(head).await
+    }
 }
 
 /// Changes the schema of a table or of a whole namespace, even if the caller stops waiting.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::alter_schema::roll_back_alter;
+use super::erase_partition::{erase_deleted_rows, require_no_ref};
 use super::gc::delete_moved_partitions;
 use super::tasks::run_task;
 use crate::auth::{Role, Scope};
@@ -10,13 +11,11 @@ use crate::catalog::{
     self, Catalog, NamespaceView, Partitioned, RemovedTable, Resolved, TableHandle, Target, Task,
     require_none_moving, require_still_v1,
 };
-use crate::data::{self, Change, FanoutWriter, held_by, require_in_no_snapshot};
-use crate::dataset::{self, Revision};
+use crate::data::{self, Change, FanoutWriter, require_in_no_snapshot};
 use crate::error::{Conflict, Error, Result};
 use crate::id::Id;
 use crate::manifest::{Entry, Kind, Snapshot};
 use crate::partition::{FilterText, Selection};
-use crate::runtime::run_build;
 use crate::sql::Filter;
 
 pub async fn drop_selection(target: &Target) -> Result<RemovedTable> {
@@ -60,6 +59,7 @@ pub async fn purge<T>(
         selection,
         Some(&filter.bind(&view.layout.arrow_schema)?),
     )?;
+    let mut versions_before = Vec::new();
     for handle in &handles {
         if handle.role.is_none() && !selection.is_admin() {
             return Err(Error::Denied(
@@ -67,14 +67,13 @@ pub async fn purge<T>(
                     .into(),
             ));
         }
-        if let Some(reference) = dataset::ref_holding(&*handle.store()?, handle.mask()).await? {
-            return Err(held_by(&describe_ref(&handle, reference)));
-        }
+        require_no_ref(handle).await?;
+        versions_before.push(handle.head().await?.map(|head| head.version_id()));
     }
     require_none_moving(&view.snapshot)?;
     let outcome = delete.await?;
-    for handle in handles {
-        erase_deleted_rows(&handle).await?;
+    for (handle, before) in handles.iter().zip(versions_before) {
+        erase_deleted_rows(handle, before).await?;
     }
     delete_moved_partitions(&target.catalog).await.map(|()| outcome)
 }
@@ -83,10 +82,8 @@ async fn require_unreferenced(handles: &[TableHandle]) -> Result<()> {
     for handle in handles {
         if handle.filter.is_none() {
             require_in_no_snapshot(&handle.entry)?;
-        } else if let Some(reference) =
-            dataset::ref_holding(&*handle.store()?, handle.mask()).await?
-        {
-            return Err(held_by(&describe_ref(&handle, reference)));
+        } else {
+            require_no_ref(handle).await?;
         }
     }
     Ok(())
@@ -106,10 +103,15 @@ pub async fn run_erase_task(
             roll_back_alter(&handle).await?;
             data::merge_wal(&handle).await?;
         }
+        let mut versions_before = Vec::new();
+        for handle in &shared {
+            versions_before
+                .push(handle.refreshed().await?.head().await?.map(|head| head.version_id()));
+        }
         let rest = catalog::system_target(catalog, view.refreshed().await?, selection.clone());
         FanoutWriter::new(&rest, &Change::Delete(None))?.write(None).await?;
-        for handle in &shared {
-            erase_deleted_rows(&handle).await?;
+        for (handle, before) in shared.iter().zip(versions_before) {
+            erase_deleted_rows(handle, before).await?;
         }
         Ok(())
     };
@@ -145,31 +147,6 @@ async fn drop_whole_partitions(
         delete_moved_partitions(catalog).await?;
     }
     Ok(removed)
-}
-
-/// A tag or branch of a shared partition may be named after another tenant.
-fn describe_ref(handle: &TableHandle, reference: String) -> String {
-    if handle.role.is_some() { reference } else { "tag or branch of a shared partition".into() }
-}
-
-/// Removes every trace of the rows that have been deleted.
-async fn erase_deleted_rows(handle: &TableHandle) -> Result<()> {
-    let (handle, table) = (handle.refreshed().await?, handle.store()?);
-    if handle.head().await?.is_none() {
-        return Ok(());
-    }
-    data::merge_wal(&handle).await?;
-    dataset::delete_wal(&table).await?;
-    let erase = async move {
-        let _alone = table.stop_rewrites().await;
-        let rewrite = |mut dataset| async move {
-            dataset::rewrite_clean(&mut dataset).await.map(|()| (dataset, ()))
-        };
-        let (commit, ()) = data::commit_with_lance(&handle, &Revision::default(), rewrite).await?;
-        let clean = dataset::open_revision(&table, &Revision::at(commit.version)).await?;
-        dataset::erase_history(&table, &*clean.ok_or_else(catalog::dropped)?).await
-    };
-    run_build(erase).await
 }
 
 /// Deletes a table, or the partitions that a selector names, with all their files.

@@ -105,7 +105,7 @@ async fn is_in_use(
         Ok(inner) => Ok(is_mounted(root, top, &inner)
             && (partition.is_empty() || inner.table_at(partition).is_some())),
         // A half-deleted manifest cannot say which row mounted it, so every row is asked.
-        Err(Error::InvalidState(_)) => {
+        Err(Error::InvalidState(_) | Error::MissingFile) => {
             let (root, top) = (root.clone(), Some(top.to_owned()));
             let is_mounted =
                 move || root.descendants("", None).any(|row| row.property(MOUNT_KEY) == top);

@@ -5,7 +5,9 @@
 
 mod alter_schema;
 mod check;
+mod collect;
 mod erase;
+mod erase_partition;
 mod gc;
 mod jobs;
 mod migrations;

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use lance::Dataset;
+
+use super::collect::prune_versions;
 use crate::catalog::{TableHandle, Target};
 use crate::data;
 use crate::dataset::{self, Effort, OptimizePlan, Optimized, Revision};
 use crate::error::Result;
+use crate::retry::Retry;
 use crate::runtime::run_build;
 
 /// Merges logs, compacts, updates indexes and prunes versions older than `retention`.
@@ -20,15 +24,15 @@ pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized>
 }
 
 pub async fn compact_and_index(handle: &TableHandle, effort: Effort) -> Result<Optimized> {
-    let turn = handle.store()?.optimize_lock.clone();
-    let turn = match effort {
+    let lock = handle.store()?.optimize_lock.clone();
+    let lock = match effort {
         Effort::Everything => {
             data::merge_wal(handle).await?;
-            turn.lock_owned().await
+            lock.lock_owned().await
         }
         Effort::Due => {
-            let Ok(turn) = turn.try_lock_owned() else { return Ok(Optimized::default()) };
-            turn
+            let Ok(lock) = lock.try_lock_owned() else { return Ok(Optimized::default()) };
+            lock
         }
     };
     let handle = handle.refreshed().await?;
@@ -36,32 +40,40 @@ pub async fn compact_and_index(handle: &TableHandle, effort: Effort) -> Result<O
     let Some(head) = handle.head().await?.filter(|it| !dataset::is_sealed(it.manifest())) else {
         return Ok(Optimized::default());
     };
-    if handle.require_unpinned().is_err()
-        || OptimizePlan::of(&head, &wanted, effort).await?.is_empty()
-    {
+    let plan = OptimizePlan::of(&head, &wanted, effort).await?;
+    if handle.require_unpinned().is_err() || plan.is_empty() {
         return Ok(Optimized::default());
     }
-    let work = async move {
-        let (wanted, _turn) = (&wanted, turn);
-        let run = |mut dataset| async move {
-            let done = OptimizePlan::of(&dataset, wanted, effort).await?.run(&mut dataset).await?;
-            Ok((dataset, done))
-        };
-        Ok(handle
-            .store()?
-            .rewrite(data::commit_with_lance(&handle, &Revision::default(), run))
-            .await?
-            .1)
-    };
-    run_build(work).await
+    run_build(async move {
+        let _lock = lock;
+        run_plan(&handle, plan, effort).await
+    })
+    .await
 }
 
-pub async fn prune_versions(handle: &TableHandle, retention: Duration) -> Result<Optimized> {
-    let handle = handle.refreshed().await?;
-    match handle.open(&Revision::default()).await? {
-        Some(current) if handle.require_unpinned().is_ok() => {
-            dataset::prune(&*handle.store()?, &current, retention).await
-        }
-        _ => Ok(Optimized::default()),
+async fn run_plan(handle: &TableHandle, plan: OptimizePlan, effort: Effort) -> Result<Optimized> {
+    let main = &Revision::default();
+    // Background work comes round again by itself.
+    let retry = || if effort == Effort::Due { Retry::attempts(1) } else { Retry::contended() };
+    let mut done = Optimized::default();
+    // Lance joins only fragments that the same indexes cover, so those are updated first.
+    if !plan.behind.is_empty() {
+        let update = |dataset| dataset::update_indexes(dataset, plan.behind.clone());
+        data::commit_with_lance(handle, main, retry(), update).await?;
     }
+    if plan.compacts {
+        let compact = |dataset| dataset::compact(dataset, effort);
+        done = data::commit_with_lance(handle, main, retry(), compact).await?.1;
+    }
+    for index in &plan.missing {
+        let build = |mut dataset: Dataset| async move {
+            // Another replica may have built it meanwhile.
+            if dataset::index_names(&dataset).await?.contains(&index.name) {
+                return Ok(());
+            }
+            index.clone().build(&mut dataset, false).await
+        };
+        data::commit_with_lance(handle, main, retry(), build).await?;
+    }
+    Ok(Optimized { indexes_updated: plan.behind.len() + plan.missing.len(), ..done })
 }

@@ -5,20 +5,20 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use futures::StreamExt;
+use lance::Dataset;
 
 use super::tasks::run_task;
 use crate::auth::{Role, denied};
 use crate::catalog::{self, Catalog, NamespaceView, TableHandle, Target, Task};
-use crate::data::{self, Base, Change, FanoutWriter, held_by, require_in_no_snapshot};
-use crate::dataset::{self, CommitConditions, Revision, Rows, Seal};
+use crate::data::{self, Change, FanoutWriter, held_by, require_in_no_snapshot};
+use crate::dataset::{self, Operation, Proposal, Revision, Rows, Seal};
 use crate::error::{Conflict, Error, Result};
 use crate::format::MOVING_KEY;
 use crate::manifest::{Edit, Snapshot};
 use crate::partition::{FilterText, Origin, Selection, Selector};
-
-/// How often a source may be written to between the staging of its rows and its sealing.
-const ATTEMPTS: usize = 8;
+use crate::retry::Retry;
 
 /// Moves every partition of an older spec that the selector reaches, and gives their number.
 pub async fn repartition(target: &Target) -> Result<usize> {
@@ -93,16 +93,16 @@ async fn move_rows(
     }
     data::ensure_first_version(&source).await?;
     data::merge_wal(&source).await?;
-    for _ in 0..ATTEMPTS {
+    let mut retry = Retry::contended();
+    loop {
         match Box::pin(copy_rows(catalog, &view.refreshed().await?, &source)).await {
-            Err(Error::Conflict(Conflict::StaleBase)) => {}
+            Err(stale @ Error::Conflict(Conflict::StaleBase)) => retry.pause(stale).await?,
             outcome => {
                 outcome.map_err(cannot)?;
                 return remove_source(catalog, view, source.entry.id()).await;
             }
         }
     }
-    Err(Error::Conflict(Conflict::StaleBase))
 }
 
 /// The rows are staged before the source is sealed, so that a row which fits nowhere stops nothing.
@@ -118,13 +118,14 @@ async fn copy_rows(
     let (id, (_, partition)) = (source.entry.id().to_owned(), source.partition()?);
     let origin = Origin::new(view.layout.clone(), partition.spec.id, &partition.values)?;
     let schema = view.layout.arrow_schema.clone();
-    let (mut rows, mut version) = (Rows::of(schema.clone(), Vec::new()), 1);
+    let mut rows = Rows::of(schema.clone(), Vec::new());
+    let mut copied = None;
     if let Some(masked) = source.read(&Revision::default()).await? {
         let batches = masked.scan_rows(masked.dataset.scan(), None, |_| true).await?;
         rows.batches = batches
             .map(move |batch| origin.rows(&dataset::stored_columns(&batch?, &schema)?))
             .boxed();
-        version = masked.dataset.version_id();
+        copied = Some(masked.dataset);
     }
 
     let everything =
@@ -134,7 +135,9 @@ async fn copy_rows(
     let sealed = async {
         router.stage(Some(rows)).await?;
         view.manifest.commit(move |edit| set_moving(edit, Some(&id))).await?;
-        seal(&source, version).await
+        // An atomic namespace has no direct writers, and must be able to restore over a seal.
+        let seal = if source.is_atomic() { Seal::Server } else { Seal::Everyone };
+        data::commit(&source, &Revision::default(), &mut SealSource { copied, seal }).await
     };
     if let Err(error) = sealed.await {
         router.abandon().await;
@@ -169,32 +172,29 @@ fn set_moving(edit: &mut Edit, source: Option<&str>) -> Result<()> {
     }
 }
 
-/// Makes `version` the last with new rows. Fails as overtaken if it is not the latest.
-async fn seal(handle: &TableHandle, version: u64) -> Result<()> {
-    let is_stale = &std::sync::atomic::AtomicBool::new(false);
-    let step = |base: Base| async move {
-        let Some(head) = base.dataset else { return Ok(None) };
-        let is_sealed = dataset::is_sealed(head.manifest());
-        let stale = base.content != Some(version);
-        is_stale.store(stale, std::sync::atomic::Ordering::Relaxed);
-        if is_sealed || stale {
+/// The commit after which a source takes no more writes. It fails with [`Conflict::StaleBase`] if
+/// the source's rows are no longer those that were copied.
+struct SealSource {
+    copied: Option<Arc<Dataset>>,
+    seal: Seal,
+}
+
+#[async_trait]
+impl Operation for SealSource {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let Some(head) = head else { return Ok(None) };
+        let is_copied = match &self.copied {
+            Some(copied) => dataset::has_same_fragments(copied, head),
+            None => head.fragments().is_empty(),
+        };
+        if !is_copied {
+            return Err(Error::Conflict(Conflict::StaleBase));
+        }
+        if dataset::is_sealed(head.manifest()) {
             return Ok(None);
         }
-        // An atomic namespace has no direct writers, and must be able to restore over a seal.
-        let seal = Some(if handle.is_atomic() { Seal::Server } else { Seal::Everyone });
-        let mut dataset = dataset::open_with_conditions(
-            &*handle.store()?,
-            &head,
-            &CommitConditions { seal, ..base.guard },
-        )
-        .await?;
-        dataset.update_config([(MOVING_KEY, "true")]).await?;
-        Ok(Some(dataset.version_id()))
-    };
-    data::commit_on_head(handle, step).await?;
-    if is_stale.load(std::sync::atomic::Ordering::Relaxed) {
-        Err(Error::Conflict(Conflict::StaleBase))
-    } else {
-        Ok(())
+        let mut proposal = Proposal::config([(MOVING_KEY.into(), Some("true".into()))].into());
+        proposal.conditions.seal = Some(self.seal);
+        Ok(Some(proposal))
     }
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 
 use super::alter_schema::roll_back_alter;
-use super::optimize::{compact_and_index, prune_versions};
+use super::collect::prune_versions;
+use super::optimize::compact_and_index;
 use super::tasks::finish_tasks;
 use crate::catalog::{self, Catalog, NamespaceView, TableHandle, Target, Task};
 use crate::data;
@@ -34,6 +35,9 @@ pub struct MaintenanceOptions {
     /// How long a replaced version of a partition is kept
     #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = humantime::parse_duration)]
     pub version_retention: Duration,
+    /// How long an erasure leaves uncommitted files, which may belong to a write that is under way
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
+    pub orphan_grace: Duration,
 }
 
 /// Further work on a partition in each round, which a higher layer knows of.

@@ -284,7 +284,9 @@ impl Tracker {
         match load(&self.folder, from, file).await {
             Ok(version) => Ok(Arc::new(version)),
             // What looks like damage may be pruning by now.
-            Err(Error::InvalidState(_)) if !self.within_lease(began) => Err(pruned_while_reading()),
+            Err(Error::InvalidState(_) | Error::MissingFile) if !self.within_lease(began) => {
+                Err(pruned_while_reading())
+            }
             Err(error) => Err(error),
         }
     }

@@ -22,6 +22,17 @@ use crate::error::Error;
 pub(super) struct ConfinedStore {
     inner: Arc<dyn ObjectStore>,
     prefix: Path,
+    written: Option<WrittenFiles>,
+}
+
+/// The paths that a store has been asked to write, for deleting them if the work is given up.
+#[derive(Debug, Clone, Default)]
+pub struct WrittenFiles(Arc<parking_lot::Mutex<Vec<Path>>>);
+
+impl WrittenFiles {
+    pub fn take(&self) -> Vec<Path> {
+        std::mem::take(&mut self.0.lock())
+    }
 }
 
 /// The error for a dataset whose manifest refers to a path outside its location.
@@ -35,7 +46,19 @@ pub(super) fn points_outside() -> Error {
 
 impl ConfinedStore {
     pub(super) fn new(inner: Arc<dyn ObjectStore>, prefix: Path) -> Self {
-        Self { inner, prefix }
+        Self { inner, prefix, written: None }
+    }
+
+    pub(super) fn recording(self, written: &WrittenFiles) -> Self {
+        Self { written: Some(written.clone()), ..self }
+    }
+
+    fn check_write<'a>(&self, path: &'a Path) -> Result<&'a Path> {
+        let path = self.check_path(Some(path))?;
+        if let Some(written) = &self.written {
+            written.0.lock().push(path.clone());
+        }
+        Ok(path)
     }
 
     pub(super) fn check_path<'a>(&self, path: Option<&'a Path>) -> Result<&'a Path> {
@@ -57,7 +80,7 @@ impl fmt::Display for ConfinedStore {
 #[async_trait]
 impl ObjectStore for ConfinedStore {
     async fn put_opts(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
-        let path = self.check_path(Some(path))?;
+        let path = self.check_write(path)?;
         self.inner.put_opts(path, data, opts).await
     }
 
@@ -66,7 +89,7 @@ impl ObjectStore for ConfinedStore {
         path: &Path,
         opts: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        let path = self.check_path(Some(path))?;
+        let path = self.check_write(path)?;
         self.inner.put_multipart_opts(path, opts).await
     }
 
@@ -112,13 +135,13 @@ impl ObjectStore for ConfinedStore {
 
     async fn copy_opts(&self, from: &Path, to: &Path, opts: CopyOptions) -> Result<()> {
         let from = self.check_path(Some(from))?;
-        let to = self.check_path(Some(to))?;
+        let to = self.check_write(to)?;
         self.inner.copy_opts(from, to, opts).await
     }
 
     async fn rename_opts(&self, from: &Path, to: &Path, opts: RenameOptions) -> Result<()> {
         let from = self.check_path(Some(from))?;
-        let to = self.check_path(Some(to))?;
+        let to = self.check_write(to)?;
         self.inner.rename_opts(from, to, opts).await
     }
 }

@@ -23,7 +23,7 @@ use object_store::path::Path;
 use url::Url;
 
 use super::area::{Backend, origin_of, split_uri};
-use super::confined::points_outside;
+use super::confined::{WrittenFiles, points_outside};
 use super::location::Location;
 use crate::error::{Error, Result};
 
@@ -102,6 +102,13 @@ impl LanceAccess {
         DatasetBuilder::from_uri(uri)
             .with_session(self.session.clone())
             .with_commit_handler(Self::commit_handler())
+    }
+
+    /// The same store, which also notes each file that is written through it.
+    pub fn recording_store(&self, written: &WrittenFiles) -> Arc<ObjectStore> {
+        let mut store = self.store.as_ref().clone();
+        store.inner = Arc::new(self.location.confined().recording(written));
+        Arc::new(store)
     }
 
     pub fn write_params(&self) -> WriteParams {

@@ -11,6 +11,7 @@ mod listing;
 mod location;
 mod multipart;
 mod options;
+mod unfinished;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::format::STATE_DIR;
 
 pub use area::{Area, Backend};
+pub use confined::WrittenFiles;
 pub use lance_access::{LanceAccess, LanceCaches};
 pub use listing::{Page, PageRequest, is_unfinished};
 pub use location::{Location, escape_path};

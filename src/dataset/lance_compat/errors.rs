@@ -57,7 +57,11 @@ fn from_lance(error: &lance::Error) -> Error {
         | Lance::RetryableCommitConflict { .. }
         | Lance::IncompatibleTransaction { .. }
         | Lance::TooMuchWriteContention { .. } => Error::Conflict(Conflict::StaleBase),
-        Lance::CorruptFile { .. } | Lance::NotFound { .. } => {
+        Lance::NotFound { .. } => {
+            tracing::warn!(cause = message, "a file of a dataset is missing");
+            Error::MissingFile
+        }
+        Lance::CorruptFile { .. } => {
             tracing::warn!(cause = message, "a dataset is damaged");
             Error::InvalidState(
                 "a file of the table is missing or damaged; the server's log names it".into(),

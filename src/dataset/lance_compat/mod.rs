@@ -8,6 +8,7 @@ mod error_canaries;
 mod errors;
 #[cfg(test)]
 mod fixtures;
+mod handler;
 mod input_errors;
 #[cfg(test)]
 mod lower_layer_canaries;
@@ -16,6 +17,7 @@ mod stored_types;
 mod zero_limit;
 
 pub use errors::{found, without_source_locations};
+pub use handler::{BuiltVersion, VersionSink, encode_manifest, pinned_handler};
 pub use input_errors::write_keeping_input_error;
 pub use ref_names::{can_list_tag, collides_with_branch_files, has_dot_segment, is_lance_folder};
 pub use stored_types::read_stored;

@@ -11,8 +11,10 @@ use datafusion::logical_expr::{Expr, ident, lit};
 use datafusion::physical_plan::PhysicalExpr;
 use datafusion::scalar::ScalarValue;
 use futures::TryStreamExt;
+use lance::dataset::scanner::Scanner;
 use lance_core::ROW_ID;
 use lance_datafusion::planner::Planner;
+use lance_table::format::Fragment;
 use roaring::RoaringTreemap;
 
 use super::request::{Merge, RowCounts, When};
@@ -160,9 +162,26 @@ impl MergePlan {
     }
 
     pub async fn find(&self, masked: &MaskedDataset) -> Result<Found> {
+        self.find_in(masked, masked.dataset.scan()).await
+    }
+
+    /// Whether a row in these fragments has the key of a row that was sent.
+    pub async fn matches_any(
+        &self,
+        masked: &MaskedDataset,
+        fragments: Vec<Fragment>,
+    ) -> Result<bool> {
+        if fragments.is_empty() {
+            return Ok(false);
+        }
+        let mut scan = masked.dataset.scan();
+        scan.with_fragments(fragments).use_scalar_index(false);
+        Ok(!self.find_in(masked, scan).await?.matched.is_empty())
+    }
+
+    async fn find_in(&self, masked: &MaskedDataset, scan: Scanner) -> Result<Found> {
         let is_key = |name: &str| self.is_on(name);
-        let mut batches =
-            masked.scan_rows(masked.dataset.scan(), self.lookup().as_ref(), is_key).await?;
+        let mut batches = masked.scan_rows(scan, self.lookup().as_ref(), is_key).await?;
         let mut found = Found::default();
         while let Some(batch) = batches.try_next().await? {
             let keys = self.encoder.convert_columns(&key_columns(&batch, &self.on)?)?;

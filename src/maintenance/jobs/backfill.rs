@@ -10,6 +10,7 @@ use super::record::Task;
 use super::runner::Run;
 use crate::auth::{Role, Scope};
 use crate::catalog::{self, TableHandle};
+use crate::data;
 use crate::dataset::{Backfill, Revision, field_at};
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -44,7 +45,7 @@ impl BackfillTask {
                 self.column
             )));
         }
-        Backfill::new(dataset, &self.column, filter.as_ref(), limits)
+        Backfill::new(handle.store()?, dataset, &self.column, filter.as_ref(), limits)
     }
 }
 
@@ -85,7 +86,9 @@ impl Run {
                 backfill.abandon(&round).await;
                 return Err(refusal);
             }
-            match backfill.commit(&*handle.store()?, &round).await {
+            let branch = Revision::on_branch(task.branch.as_deref())?;
+            let committed = data::commit(&handle, &branch, &mut backfill.operation(&round)).await;
+            match committed.map(|version| version.map_or(0, |it| it.version_id())) {
                 Ok(version) => {
                     (written, conflicts) = (written + round.fragments(), 0);
                     let is_last = round.is_last || round.fragments() == left;

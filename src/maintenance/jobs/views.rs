@@ -256,7 +256,10 @@ impl Run {
             return Err(refusal);
         }
         let rows = pending.num_rows() as u64;
-        let figures = vec![("rows_written", rows), ("version", pending.commit().await?)];
+        let figures = vec![
+            ("rows_written", rows),
+            ("version", pending.commit_or_abandon().await?.version_id()),
+        ];
         self.committed(figures, true).await
     }
 }
