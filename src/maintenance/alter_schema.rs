@@ -1,159 +1,15 @@
-//! Changing the schema of every partition of a namespace, all or nothing.
-//!
-//! Each partition takes the change as one commit that notes the version before. Readers step back
-//! to that version until the manifest gets the new schema, and a failure restores it.
+//! The request that changes a schema: one commit for a table, and a task for a partitioned
+//! namespace.
 
-use std::collections::HashSet;
-use std::sync::Arc;
-
-use async_trait::async_trait;
-use lance::Dataset;
 use lance_core::datatypes::Schema;
 
 use super::tasks::run_task;
-use crate::catalog::{
-    self, AlterSchema, Catalog, NamespaceView, TableHandle, Target, Task, reshaped,
-};
+use crate::catalog::{AlterSchema, Target, Task};
 use crate::data::{self, AlteredSchema};
-use crate::dataset::{
-    self, CommitInfo, Operation, Proposal, Restore, Revision, SchemaChange, SchemaOperation,
-};
+use crate::dataset::{CommitInfo, Revision, SchemaChange};
 use crate::error::{Error, Result};
-use crate::format::RESHAPED_KEY;
-use crate::manifest::Kind;
 use crate::partition::Layout;
-use crate::runtime::{join_all_without_cancelling, spawn_on_own_thread};
-
-/// Gives the new schema.
-pub async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result<Schema> {
-    let view = &target.whole_namespace("columns change")?.view;
-    let schema = change.outcome(&view.layout.schema, view.layout.last_field_id()).await?;
-    let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
-    let expected = Layout::read(&next)?;
-    let id = uuid::Uuid::new_v4().simple().to_string();
-    run_task(&target.catalog, view, Task::Reshape(AlterSchema { id, change, next })).await?;
-    if !expected.is_current(view.manifest.latest().await?.metadata())? {
-        return Err(Error::conflict(
-            "another replica ended this change; describe the table, and try again",
-        ));
-    }
-    Ok(schema)
-}
-
-pub async fn run_alter_task(
-    catalog: &Arc<Catalog>,
-    mut view: NamespaceView,
-    task: AlterSchema,
-) -> Result<()> {
-    let (next, mut done) = (Arc::new(Layout::read(&task.next)?), HashSet::new());
-    let id = task.id.clone();
-    let is_mine = move |task: &Task| matches!(task, Task::Reshape(it) if it.id == id);
-    while Task::of(&view.snapshot)?.as_ref().is_some_and(&is_mine) {
-        let mut handles = catalog::all_handles(catalog, &view)?;
-        handles.retain(|handle| !done.contains(handle.entry.id()));
-        let changes =
-            handles.iter().map(|handle| Box::pin(alter_partition(&handle, &task, &next.schema)));
-        let outcome = join_all_without_cancelling(changes.collect())
-            .await
-            .into_iter()
-            .collect::<Result<()>>();
-        match outcome {
-            Ok(()) => done.extend(handles.iter().map(|handle| handle.entry.id().to_owned())),
-            // These pass, and upkeep then goes on.
-            Err(error @ (Error::Unavailable(_) | Error::Conflict(_) | Error::Throttled(_))) => {
-                return Err(error);
-            }
-            Err(refusal) => {
-                view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
-                let handles = catalog::all_handles(catalog, &view.refreshed().await?)?;
-                join_all_without_cancelling(
-                    handles.iter().map(|handle| Box::pin(roll_back_alter(&handle))).collect(),
-                )
-                .await;
-                return Err(refusal);
-            }
-        }
-        let (next, done, is_mine) = (next.clone(), done.clone(), is_mine.clone());
-        let finish = view.manifest.commit(move |edit| {
-            let is_complete = edit.all(Kind::Table).all(|row| done.contains(row.id()));
-            if is_complete && Task::end(edit, &is_mine)? {
-                next.record(edit)?;
-            }
-            Ok(())
-        });
-        finish.await?;
-        view = view.refreshed().await?;
-    }
-    Ok(())
-}
-
-async fn alter_partition(handle: &TableHandle, task: &AlterSchema, schema: &Schema) -> Result<()> {
-    data::ensure_first_version(handle).await?;
-    roll_back_alter(handle).await?;
-    let change = SchemaOperation::new(handle.store()?, &task.change);
-    let mut alter = AlterPartition { handle, task_id: &task.id, schema, change };
-    let outcome = data::commit_unchecked(handle, &mut alter).await;
-    alter.change.finish(&outcome).await;
-    outcome.map(drop)
-}
-
-/// One partition's commit of a change of schema, unless it has taken that change already.
-struct AlterPartition<'a> {
-    handle: &'a TableHandle,
-    task_id: &'a str,
-    /// The namespace's schema after the change.
-    schema: &'a Schema,
-    change: SchemaOperation<'a>,
-}
-
-#[async_trait]
-impl Operation for AlterPartition<'_> {
-    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
-        let is_unchanged =
-            |head: &&Arc<Dataset>| reshaped(head).is_none_or(|(id, _)| id != self.task_id);
-        let Some(head) = head.filter(is_unchanged) else { return Ok(None) };
-        self.handle.require_schema(head)?;
-        dataset::require_merged_wal(&*self.handle.store()?, head).await?;
-        let Some(mut proposal) = self.change.prepare(Some(head)).await? else { return Ok(None) };
-        let conditions = &mut proposal.conditions;
-        conditions.schema = Some(self.schema.clone());
-        conditions.renumbers = true;
-        conditions
-            .notes
-            .insert(RESHAPED_KEY.into(), format!("{} {}", self.task_id, head.version_id()));
-        Ok(Some(proposal))
-    }
-}
-
-/// Takes back a change of schema that reached this partition and was then given up.
-pub async fn roll_back_alter(handle: &TableHandle) -> Result<()> {
-    if handle.head().await?.is_none_or(|head| handle.require_schema(&head).is_ok()) {
-        return Ok(());
-    }
-    data::commit_unchecked(handle, &mut RollBack(handle)).await.map(drop)
-}
-
-struct RollBack<'a>(&'a TableHandle);
-
-#[async_trait]
-impl Operation for RollBack<'_> {
-    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
-        let handle = self.0;
-        let changed = head.filter(|head| handle.require_schema(head).is_err());
-        let Some((id, before)) = changed.and_then(|head| reshaped(head)) else {
-            return Ok(None);
-        };
-        let view = handle.partition()?.0;
-        let now = view.manifest.latest().await?;
-        let is_pending = matches!(Task::of(&now)?, Some(Task::Reshape(task)) if task.id == id);
-        if is_pending || !view.layout.is_current(now.metadata())? {
-            return Ok(None);
-        }
-        handle.require_schema(&*handle.written(&Revision::at(before)).await?)?;
-        let schema = handle.required_schema().cloned();
-        Restore { store: handle.store()?, version: before, schema }.prepare(head).await
-    }
-}
+use crate::runtime::spawn_on_own_thread;
 
 /// Changes the schema of a table or of a whole namespace, even if the caller stops waiting.
 pub async fn alter_schema(
@@ -173,4 +29,20 @@ pub async fn alter_schema(
         Ok(AlteredSchema { commit, schema: alter_namespace_schema(&target, change).await? })
     };
     spawn_on_own_thread(alter).await?
+}
+
+/// Returns the new schema.
+async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result<Schema> {
+    let view = &target.whole_namespace("columns change")?.view;
+    let schema = change.outcome(&view.layout.schema, view.layout.last_field_id()).await?;
+    let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
+    let expected = Layout::read(&next)?;
+    let id = uuid::Uuid::new_v4().simple().to_string();
+    run_task(&target.catalog, view, Task::Reshape(AlterSchema { id, change, next })).await?;
+    if !expected.is_current(view.manifest.latest().await?.metadata())? {
+        return Err(Error::conflict(
+            "another replica ended this change; describe the table, and try again",
+        ));
+    }
+    Ok(schema)
 }

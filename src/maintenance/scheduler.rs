@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 
-use super::alter_schema::roll_back_alter;
 use super::collect::prune_versions;
 use super::optimize::compact_and_index;
-use super::tasks::finish_tasks;
+use super::tasks::{finish_tasks, roll_back_alter};
 use crate::catalog::{self, Catalog, NamespaceView, TableHandle, Target, Task};
 use crate::data;
 use crate::dataset::Effort;

@@ -3,11 +3,9 @@
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
-use serde::{Deserialize, Serialize};
-
 use super::Jobs;
-use super::record::Task;
 use super::runner::Run;
+use super::task::{BackfillTask, Task};
 use crate::auth::{Role, Scope};
 use crate::catalog::{self, TableHandle};
 use crate::data;
@@ -20,16 +18,6 @@ use crate::sql::Filter;
 /// How many rounds in a row may lose to other writers.
 const MAX_CONFLICTS: usize = 10;
 const FRAGMENTS: &str = "fragments_written";
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct BackfillTask {
-    pub branch: Option<String>,
-    pub column: String,
-    pub filter: Option<String>,
-    /// The job ends once it has rewritten this many fragments.
-    pub most_fragments: Option<NonZeroUsize>,
-    pub fragments_per_commit: Option<NonZeroUsize>,
-}
 
 impl BackfillTask {
     /// Binds the task to the latest version.

@@ -6,6 +6,7 @@
 mod backfill;
 mod record;
 mod runner;
+mod task;
 mod transactions;
 mod views;
 
@@ -15,7 +16,8 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use self::record::{Job, Order, Task};
+use self::record::{Job, Order};
+use self::task::Task;
 use crate::auth::{Authenticator, Role, Scope};
 use crate::catalog::{self, Catalog, Resolved, TableHandle};
 use crate::error::{Error, Result};
@@ -23,10 +25,10 @@ use crate::format::JOBS_DIR;
 use crate::id::{Id, SelectorText, segments_of};
 use crate::manifest::{Manifest, ManifestOptions, Snapshot};
 
-pub use backfill::BackfillTask;
 pub use record::Status;
+pub use task::{BackfillTask, RefreshTask};
 pub use transactions::{Action, IfPresent};
-pub use views::{NewView, RefreshTask};
+pub use views::NewView;
 
 /// One key may fill this part of the queue, so that it cannot shut the others out.
 const SHARES_OF_QUEUE: usize = 4;

@@ -9,8 +9,7 @@ use chrono::{DateTime, SubsecRound, Utc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::backfill::BackfillTask;
-use super::views::RefreshTask;
+use super::task::Task;
 use crate::auth::{Grant, Scope};
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
@@ -40,13 +39,6 @@ impl std::fmt::Display for Status {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{self:?}")
     }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(tag = "operation")]
-pub enum Task {
-    Backfill(BackfillTask),
-    Refresh(RefreshTask),
 }
 
 /// What a job is to do, and with which of its key's grants. Only whoever runs it reads this.

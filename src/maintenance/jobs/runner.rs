@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Jobs;
-use super::record::{Job, Status, Task, expired, now};
+use super::record::{Job, Status, expired, now};
+use super::task::Task;
 use crate::auth::{Role, Scope};
 use crate::catalog::{self, TableHandle};
 use crate::error::{Error, Result};

@@ -5,7 +5,7 @@
 //! could define a view, and have an administrator's refresh fill it with its neighbours' rows.
 
 use std::collections::HashMap;
-use std::num::{NonZeroU64, NonZeroUsize};
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -14,8 +14,8 @@ use datafusion::common::TableReference;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::record::Task;
 use super::runner::{Run, replaced};
+use super::task::{RefreshTask, Task};
 use super::{Jobs, require_room};
 use crate::auth::{Grant, Role, Scope};
 use crate::catalog::{self, Properties, Resolved, TableHandle, Target, only_declared};
@@ -33,13 +33,6 @@ pub struct NewView {
     /// Without it, the view has the columns of its query.
     pub schema: Option<Schema>,
     pub refresh: bool,
-}
-
-#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
-pub struct RefreshTask {
-    /// The version to read of the query's only table.
-    pub source_version: Option<NonZeroU64>,
-    pub rows_per_fragment: Option<NonZeroUsize>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]

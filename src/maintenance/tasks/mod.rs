@@ -3,11 +3,18 @@
 //! The manifest's metadata records one task at a time. Every step can be repeated, also by two
 //! replicas at once, so whoever finds a task can finish it.
 
+mod alter;
+mod erase;
+mod repartition;
+
 use std::sync::Arc;
 
-use super::alter_schema::run_alter_task;
-use super::erase::run_erase_task;
-use super::repartition::run_repartition_task;
+pub use alter::roll_back_alter;
+pub use erase::drop_whole_partitions;
+
+use self::alter::run_alter_task;
+use self::erase::run_erase_task;
+use self::repartition::run_repartition_task;
 use crate::catalog::{self, Catalog, NamespaceView, Task};
 use crate::error::{Conflict, Error, Result};
 use crate::partition::Layout;

@@ -1,0 +1,74 @@
+//! The task that erases a selector's rows from storage, with their history, in every spec.
+//!
+//! A partition that holds only selected rows is dropped. One that is shared is rewritten.
+
+use std::sync::Arc;
+
+use super::alter::roll_back_alter;
+use crate::catalog::{self, Catalog, NamespaceView, Task, require_none_moving};
+use crate::data::{self, Change, FanoutWriter, require_in_no_snapshot};
+use crate::error::{Conflict, Error, Result};
+use crate::maintenance::erase_partition::erase_deleted_rows;
+use crate::maintenance::gc::delete_moved_partitions;
+use crate::manifest::{Entry, Snapshot};
+use crate::partition::{FilterText, Selection};
+
+pub async fn run_erase_task(
+    catalog: &Arc<Catalog>,
+    view: NamespaceView,
+    rows: FilterText,
+) -> Result<()> {
+    let selection = Selection::from_text(&view.layout, &rows, &catalog.limits)?;
+    let mut shared = catalog::selected_handles(catalog, &view, &selection, None)?;
+    shared.retain(|handle| handle.filter.is_some());
+    let erase = async {
+        drop_whole_partitions(catalog, &view, &selection).await?;
+        for handle in &shared {
+            roll_back_alter(&handle).await?;
+            data::merge_wal(&handle).await?;
+        }
+        let mut versions_before = Vec::new();
+        for handle in &shared {
+            versions_before
+                .push(handle.refreshed().await?.head().await?.map(|head| head.version_id()));
+        }
+        let rest = catalog::system_target(catalog, view.refreshed().await?, selection.clone());
+        FanoutWriter::new(&rest, &Change::Delete(None))?.write(None).await?;
+        for (handle, before) in shared.iter().zip(versions_before) {
+            erase_deleted_rows(handle, before).await?;
+        }
+        Ok(())
+    };
+    let outcome: Result<()> = erase.await;
+    if outcome.as_ref().is_err_and(|it| {
+        it.is_outcome_unknown() || matches!(it, Error::Conflict(_) | Error::Throttled(_))
+    }) {
+        return outcome;
+    }
+    let is_mine = move |task: &Task| matches!(task, Task::Forget { rows: own } if *own == rows);
+    view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
+    outcome
+}
+
+/// Removes the partitions all of whose rows are selected.
+pub async fn drop_whole_partitions(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    selection: &Selection,
+) -> Result<Vec<Entry>> {
+    let (layout, selection) = (view.layout.clone(), selection.clone());
+    let choose = move |now: &Snapshot| {
+        require_none_moving(now)?;
+        if !layout.is_current(now.metadata())? {
+            return Err(Error::Conflict(Conflict::LayoutChanging));
+        }
+        let found = selection.partitions(&layout, now, None)?.into_iter();
+        let whole = found.filter(|partition| selection.filter_in(partition).is_none());
+        whole.map(|it| require_in_no_snapshot(it.entry).map(|()| it.entry.clone())).collect()
+    };
+    let removed = catalog::remove_partitions(catalog, view, choose, |_, _| Ok(()), true).await?;
+    if view.layout.has_evolved() {
+        delete_moved_partitions(catalog).await?;
+    }
+    Ok(removed)
+}

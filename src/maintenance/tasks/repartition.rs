@@ -1,0 +1,186 @@
+//! Moving the rows of older specs into the newest, one source partition at a time.
+//!
+//! The source is sealed. Each destination then takes its rows in one commit that notes the source,
+//! and readers hide those rows of the source. Last, the source is removed.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use lance::Dataset;
+
+use crate::catalog::{self, Catalog, NamespaceView, TableHandle, Task};
+use crate::data::{self, Change, FanoutWriter, held_by, require_in_no_snapshot};
+use crate::dataset::{self, Operation, Proposal, Revision, Rows, Seal};
+use crate::error::{Conflict, Error, Result};
+use crate::format::MOVING_KEY;
+use crate::manifest::{Edit, Snapshot};
+use crate::partition::{FilterText, Origin, Selection, Selector};
+use crate::retry::Retry;
+
+pub async fn run_repartition_task(
+    catalog: &Arc<Catalog>,
+    mut view: NamespaceView,
+    rows: FilterText,
+) -> Result<usize> {
+    let selection = Selection::from_text(&view.layout, &rows, &catalog.limits)?;
+    let is_idle = move |task: &Task| matches!(task, Task::Repartition { rows: own, moving: None } if *own == rows);
+    let mut moved = 0;
+    while let Some(Task::Repartition { moving, .. }) = Task::of(&view.snapshot)? {
+        let sources = if moving.is_some() {
+            catalog::all_handles(catalog, &view)?
+        } else {
+            catalog::selected_handles(catalog, &view, &selection, None)?
+        };
+        let is_next = |it: &TableHandle| {
+            it.is_of_older_spec() && moving.as_ref().is_none_or(|id| id == it.entry.id())
+        };
+        let outcome = match sources.into_iter().find(is_next) {
+            Some(source) => move_rows(catalog, &view, TableHandle { filter: None, ..source })
+                .await
+                .map(|()| true),
+            None => Ok(false),
+        };
+        let now = view.refreshed().await?;
+        let is_overtaken = outcome.is_err()
+            && moving
+                .iter()
+                .chain(&catalog::moving(&now.snapshot)?)
+                .any(|id| now.snapshot.get(id).is_none());
+        match outcome {
+            Ok(true) => moved += 1,
+            Err(_) if is_overtaken => {}
+            Err(error) if error.is_outcome_unknown() => return Err(error),
+            outcome => {
+                let is_idle = is_idle.clone();
+                view.manifest.commit(move |edit| Task::end(edit, &is_idle)).await?;
+                return outcome.map(|_| moved);
+            }
+        }
+        view = now;
+    }
+    Ok(moved)
+}
+
+async fn move_rows(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    source: TableHandle,
+) -> Result<()> {
+    let cannot = |error: Error| match (error, source.name()) {
+        (Error::InvalidState(fault), Ok(name)) => {
+            Error::InvalidState(format!("{name} cannot be moved: {fault}"))
+        }
+        (error, _) => error,
+    };
+    require_in_no_snapshot(&source.entry).map_err(cannot)?;
+    if let Some(reference) = dataset::ref_holding(&*source.store()?, None).await? {
+        return Err(cannot(held_by(&reference)));
+    }
+    data::ensure_first_version(&source).await?;
+    data::merge_wal(&source).await?;
+    let mut retry = Retry::contended();
+    loop {
+        match Box::pin(copy_rows(catalog, &view.refreshed().await?, &source)).await {
+            Err(stale @ Error::Conflict(Conflict::StaleBase)) => retry.pause(stale).await?,
+            outcome => {
+                outcome.map_err(cannot)?;
+                return remove_source(catalog, view, source.entry.id()).await;
+            }
+        }
+    }
+}
+
+/// The rows are staged before the source is sealed, so that a row which fits nowhere stops nothing.
+async fn copy_rows(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    source: &TableHandle,
+) -> Result<()> {
+    let Some(entry) = view.snapshot.get(source.entry.id()).cloned() else {
+        return Ok(());
+    };
+    let source = TableHandle { entry, ..source.clone() };
+    let (id, (_, partition)) = (source.entry.id().to_owned(), source.partition()?);
+    let origin = Origin::new(view.layout.clone(), partition.spec.id, &partition.values)?;
+    let schema = view.layout.arrow_schema.clone();
+    let mut rows = Rows::of(schema.clone(), Vec::new());
+    let mut copied = None;
+    if let Some(masked) = source.read(&Revision::default()).await? {
+        let batches = masked.scan_rows(masked.dataset.scan(), None, |_| true).await?;
+        rows.batches = batches
+            .map(move |batch| origin.rows(&dataset::stored_columns(&batch?, &schema)?))
+            .boxed();
+        copied = Some(masked.dataset);
+    }
+
+    let everything =
+        catalog::system_target(catalog, view.clone(), Selection::unrestricted(Selector::default()));
+    let change = Change::Take { source: id.clone() };
+    let mut router = FanoutWriter::new(&everything, &change)?;
+    let sealed = async {
+        router.stage(Some(rows)).await?;
+        view.manifest.commit(move |edit| set_moving(edit, Some(&id))).await?;
+        // An atomic namespace has no direct writers, and must be able to restore over a seal.
+        let seal = if source.is_atomic() { Seal::Server } else { Seal::Everyone };
+        data::commit(&source, &Revision::default(), &mut SealSource { copied, seal }).await
+    };
+    if let Err(error) = sealed.await {
+        router.abandon().await;
+        return Err(error);
+    }
+    router.commit().await.map(drop)
+}
+
+async fn remove_source(catalog: &Arc<Catalog>, view: &NamespaceView, id: &str) -> Result<()> {
+    let id = id.to_owned();
+    let choose = move |now: &Snapshot| {
+        let is_moving = catalog::moving(now)?.as_ref() == Some(&id);
+        Ok(Vec::from_iter(now.get(&id).filter(|_| is_moving).cloned()))
+    };
+    let finish = |edit: &mut Edit, removed: usize| {
+        if removed > 0 { set_moving(edit, None) } else { Ok(()) }
+    };
+    // The files stay a little longer, for the reads that have them open.
+    catalog::remove_partitions(catalog, view, choose, finish, false).await.map(drop)
+}
+
+fn set_moving(edit: &mut Edit, source: Option<&str>) -> Result<()> {
+    match Task::of(edit)? {
+        Some(Task::Repartition { rows, moving })
+            if source.is_none_or(|id| {
+                edit.get(id).is_some() && moving.as_ref().is_none_or(|other| other == id)
+            }) =>
+        {
+            Task::Repartition { rows, moving: source.map(str::to_owned) }.record(edit)
+        }
+        _ => Err(Error::Conflict(Conflict::Sealed)),
+    }
+}
+
+/// The commit after which a source takes no more writes. It fails with [`Conflict::StaleBase`] if
+/// the source's rows are no longer those that were copied.
+struct SealSource {
+    copied: Option<Arc<Dataset>>,
+    seal: Seal,
+}
+
+#[async_trait]
+impl Operation for SealSource {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let Some(head) = head else { return Ok(None) };
+        let is_copied = match &self.copied {
+            Some(copied) => dataset::has_same_fragments(copied, head),
+            None => head.fragments().is_empty(),
+        };
+        if !is_copied {
+            return Err(Error::Conflict(Conflict::StaleBase));
+        }
+        if dataset::is_sealed(head.manifest()) {
+            return Ok(None);
+        }
+        let mut proposal = Proposal::config([(MOVING_KEY.into(), Some("true".into()))].into());
+        proposal.conditions.seal = Some(self.seal);
+        Ok(Some(proposal))
+    }
+}
