@@ -6,7 +6,9 @@
 use std::time::Instant;
 
 use bytes::Bytes;
+use lance::Dataset;
 use lance::dataset::transaction::Operation;
+use lance::index::DatasetIndexExt;
 use lance_core::datatypes::Schema;
 use lance_table::io::commit::ManifestNamingScheme;
 use object_store::path::Path;
@@ -14,6 +16,7 @@ use object_store::path::Path;
 use super::collector::discard_files;
 use super::committer::{Slot, first_new_file, put_version};
 use super::fence::Fence;
+use super::lance_compat::named_wal_folder;
 use super::manifest_file::ManifestFile;
 use super::new_files::{NewFiles, require_new_files};
 use super::refs::is_collected;
@@ -125,6 +128,7 @@ pub async fn validate_staged(
 /// Holds a client's manifest to what the committer would have checked.
 async fn require_sound(store: &DatasetStore, file: &ManifestFile) -> Result<()> {
     let head = store.latest_of(file.manifest.branch.as_deref()).await?;
+    require_no_new_named_wal(head.as_deref(), file).await?;
     // With another head, the slot is taken.
     let Some(head) = head.filter(|it| it.version_id() + 1 == file.manifest.version) else {
         return Ok(());
@@ -149,6 +153,22 @@ async fn require_sound(store: &DatasetStore, file: &ManifestFile) -> Result<()> 
         return Ok(());
     }
     require_new_files(store, &head, &file.manifest, &file.indices, kind).await
+}
+
+/// Refuses to turn on a write-ahead log whose rows the server could not read, move or erase.
+async fn require_no_new_named_wal(head: Option<&Dataset>, file: &ManifestFile) -> Result<()> {
+    let Some(folder) = named_wal_folder(&file.indices) else {
+        return Ok(());
+    };
+    if let Some(head) = head
+        && named_wal_folder(&head.load_indices().await?) == Some(folder)
+    {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "this version turns on a write-ahead log (enable_rte) that the server cannot read, so its \
+         rows would be missed; write with add and merge_insert, without that log",
+    ))
 }
 
 /// A client finds its conflicts by reading the versions after the one that it worked on, and passes

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use lance::Dataset;
-use lance::dataset::optimize::{CompactionOptions, compact_files};
+use lance::dataset::optimize::CompactionOptions;
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_index::IndexType;
 use lance_index::metrics::NoOpMetricsCollector;
@@ -14,18 +14,17 @@ use lance_index::optimize::OptimizeOptions;
 use lance_index::scalar::InvertedIndexParams;
 use lance_table::format::Fragment;
 
-use super::collector::delete_folder;
 use super::indexes::{index_names, list_indexes, metric_of};
+use super::lance_compat::compact_files;
 use super::masked::{MaskedDataset, RowMask};
 use super::open::open_revision;
 use super::optimize::compaction;
 use super::refs::ref_names;
 use super::revision::{RefKind, Revision};
 use super::store::DatasetStore;
-use super::wal::WAL_DIR;
 use crate::error::{Error, Result};
 
-/// A tag or branch that may hold rows of `mask`, or any if there is none, as text.
+/// Names a tag or branch that may hold rows of `mask`. Without a mask, any tag or branch counts.
 pub async fn ref_holding(
     store: &DatasetStore,
     mask: Option<Arc<dyn RowMask>>,
@@ -44,10 +43,6 @@ pub async fn ref_holding(
         }
     }
     Ok(None)
-}
-
-pub async fn delete_wal(store: &DatasetStore) -> Result<()> {
-    delete_folder(&store.location().child(WAL_DIR)).await
 }
 
 fn first_file(fragment: &Fragment) -> Option<&String> {
@@ -69,7 +64,7 @@ pub async fn rewrite_fragments(mut dataset: Dataset, files: &HashSet<String>) ->
         excluded_fragment_ids: others.filter_map(|it| it.id.try_into().ok()).collect(),
         ..compaction()
     };
-    Ok(Box::pin(compact_files(&mut dataset, options, None)).await.map(drop)?)
+    compact_files(&mut dataset, &options).await.map(drop)
 }
 
 /// Builds an index anew from the live rows, and says whether nothing of the old one is left.
@@ -101,7 +96,8 @@ async fn rebuild_scalar(dataset: &mut Dataset, name: String, column: &str) -> Re
         return Ok(());
     };
     let index = dataset.open_scalar_index(column, &segment.uuid, &NoOpMetricsCollector).await?;
-    let (kind, params) = (index.index_type(), index.derive_index_params()?);
+    let kind = index.index_type();
+    let params = index.derive_index_params()?;
     if kind == IndexType::Inverted {
         let params =
             serde_json::from_str::<InvertedIndexParams>(params.params.as_deref().unwrap_or("{}"));

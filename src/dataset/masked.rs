@@ -14,11 +14,11 @@ use datafusion::physical_plan::PhysicalExpr;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
-use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
+use lance::dataset::scanner::{MaterializationStyle, RowAddrMask, RowAddrTreeMap, Scanner};
 use lance_core::{ROW_ADDR, ROW_ID};
 use lance_datafusion::planner::Planner;
 
-use super::lance_compat::read_stored;
+use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_overflow};
 use crate::error::{Error, Result};
 
 /// The rows of a dataset that belong to the caller's selector and grant.
@@ -107,11 +107,20 @@ impl MaskedDataset {
         if let Some(test) = pushdown {
             scan.filter_expr(test);
         }
+        let spare = has_narrow_dictionary(self.dataset.schema()).then(|| scan.clone());
         let batches = read_stored(scan, &read).await?;
         let residual =
             residual.map(|filter| Planner::new(batches.schema()).create_physical_expr(filter));
         let mask = self.mask.clone();
         let residual = residual.transpose()?;
+        let mut batches = batches.map_err(Error::from).boxed();
+        if let Some(mut scan) = spare {
+            // With no columns left to take after the filter, no batch spans two fragments.
+            scan.materialization_style(MaterializationStyle::AllEarly);
+            let again =
+                async move { Ok(read_stored(scan, &read).await?.map_err(Error::from).boxed()) };
+            batches = retry_on_overflow(batches, Box::pin(again));
+        }
         let filtered = batches.map(move |batch| {
             let mut batch = batch?;
             if let Some(mask) = &mask {

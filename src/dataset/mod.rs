@@ -20,6 +20,7 @@ mod field_metadata;
 mod head;
 mod index_params;
 mod indexes;
+mod integrity;
 pub mod lance_compat;
 mod manifest_file;
 mod masked;
@@ -58,13 +59,12 @@ pub use conflicts::{arrived_fragments, has_same_content, has_same_fragments, is_
 pub use direct::{
     StagedVersion, ValidatedVersion, finish_publishing, publish_version, validate_staged,
 };
-pub use erase::{
-    delete_wal, files_with_deleted_rows, rebuild_index, ref_holding, rewrite_fragments,
-};
+pub use erase::{files_with_deleted_rows, rebuild_index, ref_holding, rewrite_fragments};
 pub use fence::Fence;
 pub use field_metadata::FieldUpdate;
 pub use index_params::{TEXT_SETTINGS, distance_type, index_type};
 pub use indexes::{NewIndex, drop_index, index_names, list_indexes, metric_of};
+pub use integrity::{BrokenVersion, StaleHint, find_broken_versions, find_stale_hints};
 pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, u64_column};
 pub use mutation::delete::stage_delete;
 pub use mutation::merge::{MergePlan, gather};
@@ -89,4 +89,4 @@ pub use stats::Stats;
 pub use store::{CollectorOptions, DatasetStore, MAX_MANIFEST_BYTES};
 pub use transactions::find_transaction;
 pub use versions::{Version, delete_versions, find_version, list_versions, require_version};
-pub use wal::{WalMerge, has_unmerged_wal, require_merged_wal};
+pub use wal::{WalMerge, delete_wal, has_unmerged_wal, require_merged_wal};

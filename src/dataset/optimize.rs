@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 
 use lance::Dataset;
-use lance::dataset::optimize::{CompactionOptions, compact_files};
+use lance::dataset::optimize::CompactionOptions;
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_index::optimize::OptimizeOptions;
 use lance_table::format::Fragment;
 use serde::Serialize;
 
 use super::indexes::{NewIndex, index_names};
+use super::lance_compat::compact_files;
 use super::masked::READ_AHEAD_BYTES;
 use crate::error::Result;
 
@@ -17,7 +18,7 @@ use crate::error::Result;
 const MAX_SMALL_FRAGMENTS: usize = 8;
 /// A fragment is rewritten when it has this many more deleted rows than live ones.
 const MAX_DELETED_ROWS: usize = 1000;
-/// It waits for this many rows outside an index, or for a tenth of the dataset if that is more.
+/// An index is updated once it lacks this many rows, or a tenth of the dataset if that is more.
 const MAX_UNINDEXED_ROWS: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -62,12 +63,13 @@ impl OptimizePlan {
     pub async fn of(dataset: &Dataset, wanted: &[NewIndex], effort: Effort) -> Result<Self> {
         let rows: usize = dataset.iter_fragments().map(live_rows).sum();
         let present = index_names(dataset).await?;
+        let min_unindexed =
+            if effort == Effort::Due { MAX_UNINDEXED_ROWS.max(rows / 10) } else { 1 };
         let mut behind = Vec::new();
         for name in &present {
-            let outside: usize =
+            let unindexed: usize =
                 dataset.unindexed_fragments(name).await?.iter().map(live_rows).sum();
-            if outside >= if effort == Effort::Due { MAX_UNINDEXED_ROWS.max(rows / 10) } else { 1 }
-            {
+            if unindexed >= min_unindexed {
                 behind.push(name.clone());
             }
         }
@@ -95,7 +97,7 @@ pub async fn compact(mut dataset: Dataset, effort: Effort) -> Result<Optimized> 
         return Ok(Optimized::default());
     };
     let options = CompactionOptions { excluded_fragment_ids, ..compaction() };
-    let metrics = Box::pin(compact_files(&mut dataset, options, None)).await?;
+    let metrics = compact_files(&mut dataset, &options).await?;
     Ok(Optimized {
         fragments_removed: metrics.fragments_removed,
         fragments_added: metrics.fragments_added,

@@ -19,18 +19,21 @@ use super::collector::discard_files;
 use super::committer::{commit, replaced};
 use super::conditions::{CommitConditions, id_map, renumber_files, renumber_schema};
 use super::conflicts::{are_unchanged, takes_files_of};
-use super::lance_compat::pinned_handler;
+use super::lance_compat::{can_overflow, group_into_files, pinned_handler};
 use super::manifest_file::{DATA_DIR, fragment_files};
 use super::operation::{Operation, Proposal};
 use super::rows::Rows;
 use super::safeguard::Safeguard;
 use super::schema::difference;
+use super::size::{conformed_size, size_of_batch};
 use super::store::DatasetStore;
 use crate::error::{Conflict, Error, Result};
 use crate::storage::Location;
 
 /// Keeps each file under the 5 GiB that S3 can copy in one request, should the files move.
 const MAX_FILE_BYTES: usize = 4 << 30;
+/// Rows with narrow dictionary keys wait in memory until those of a file are known, up to this size.
+const MAX_BUFFERED_BYTES: usize = 64 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WriteMode {
@@ -161,7 +164,32 @@ impl PendingCommit {
         self.write_files(Rows { schema, batches }).await
     }
 
+    /// Starts a new file wherever a dictionary column would outgrow its key type.
     async fn write_files(&mut self, rows: Rows) -> Result<()> {
+        if !rows.schema.fields().iter().any(|field| can_overflow(field.data_type())) {
+            return self.write_stream(rows).await;
+        }
+        let Rows { schema, mut batches } = rows;
+        let mut next = batches.try_next().await?;
+        loop {
+            let mut buffered = Vec::new();
+            let mut bytes = 0_usize;
+            while let Some(batch) = next.take_if(|_| bytes < MAX_BUFFERED_BYTES) {
+                let size = size_of_batch(&batch).max(conformed_size(&batch, &schema));
+                bytes = bytes.saturating_add(size);
+                buffered.push(batch);
+                next = batches.try_next().await?;
+            }
+            for file in group_into_files(&schema, buffered)? {
+                self.write_stream(Rows::of(schema.clone(), file)).await?;
+            }
+            if next.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn write_stream(&mut self, rows: Rows) -> Result<()> {
         let defaults = self.store.access.write_params();
         let head = self.base.as_ref().map(|base| base.manifest_location().clone());
         let params = WriteParams {

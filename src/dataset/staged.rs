@@ -23,7 +23,7 @@ use super::collector::discard_files;
 use super::committer::replaced;
 use super::conditions::CommitConditions;
 use super::conflicts::holds_on;
-use super::lance_compat::{BuiltVersion, VersionSink};
+use super::lance_compat::{BuiltVersion, VersionSink, require_no_overflow};
 use super::manifest_file::TRANSACTIONS_DIR;
 use super::operation::{Operation, Proposal};
 use super::safeguard::Safeguard;
@@ -74,7 +74,12 @@ impl StagedChange {
         let copy = self.store.load(branch, base.manifest_location().clone(), Some(sink)).await?;
         let copy = copy.with_object_store(self.store.access.recording_store(&self.written), None);
         let outcome = self.cancelled.run_until_cancelled(Box::pin(change(copy))).await;
-        outcome.ok_or(Error::Conflict(Conflict::StaleBase))?
+        let result = outcome.ok_or(Error::Conflict(Conflict::StaleBase))??;
+        let staged = self.recorder.operation.lock().clone();
+        if let Some(operation) = staged {
+            Box::pin(require_no_overflow(base, &operation)).await?;
+        }
+        Ok(result)
     }
 
     /// Deletes the change's files if its commit has failed for certain, and Lance's scratch files.

@@ -1,9 +1,10 @@
 //! Lance's write-ahead log (MemWAL), to which lance-context writes and which a plain scan misses.
 //!
 //! The dataset's config notes how far each shard of the log has been merged. The log's own files
-//! are left alone, since its writer may still be running.
+//! are left alone, since its writer may still be running. A log that Lance cannot read, which is
+//! LanceDB's, fails whatever needs the dataset's rows.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch, UInt64Array};
@@ -14,8 +15,11 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::mem_wal::{DatasetMemWalExt, ShardManifestStore, TOMBSTONE, WalTailer};
+use lance::index::DatasetIndexExt;
 use uuid::Uuid;
 
+use super::collector::delete_folder;
+use super::lance_compat::named_wal_folder;
 use super::masked::{MaskedDataset, column};
 use super::mutation::merge::MergePlan;
 use super::mutation::request::{Merge, When};
@@ -27,11 +31,12 @@ use super::store::DatasetStore;
 use crate::error::{Error, Result};
 use crate::format::{LOG_MERGED_GENERATION_PREFIX, LOG_MERGED_PREFIX};
 
-pub const WAL_DIR: &str = "_mem_wal";
+/// The log's folder. The names of LanceDB's logs end with this too.
+const WAL_DIR: &str = "_mem_wal";
 
 const BYTES_PER_COMMIT: usize = 64 << 20;
 
-/// The next rows to merge, oldest first, and the notes that say so.
+/// The next rows to merge, oldest first, and the config keys that record them as merged.
 #[derive(Default)]
 struct Backlog {
     batches: Vec<RecordBatch>,
@@ -59,18 +64,46 @@ pub async fn require_merged_wal(store: &DatasetStore, dataset: &Dataset) -> Resu
     if has_unmerged_wal(store, dataset).await? {
         return Err(Error::InvalidState(
             "the table has rows in a write-ahead log, which this read would miss; merge them \
-                 with POST /v1/table/{id}/optimize"
+             with POST /v1/table/{id}/optimize"
                 .into(),
         ));
     }
     Ok(())
 }
 
+async fn require_readable_wal(store: &DatasetStore, dataset: &Dataset) -> Result<()> {
+    match named_wal_folder(&dataset.load_indices().await?) {
+        Some(folder) if store.location().child(&folder).has_files().await? => {
+            Err(Error::InvalidState(format!(
+                "the table has rows in {folder}/, a write-ahead log (enable_rte) that the server \
+                 cannot read; read all rows with LanceDB, drop the table, and write them again"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Deletes the dataset's logs, those that were turned off included. The caller has merged them.
+pub async fn delete_wal(store: &DatasetStore) -> Result<()> {
+    let location = store.location();
+    let folders =
+        location.store().list_with_delimiter(Some(location.path())).await?.common_prefixes;
+    for folder in &folders {
+        if let Some(name) = folder.filename().filter(|name| name.ends_with(WAL_DIR)) {
+            delete_folder(&location.child(name)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Reads entries that are not merged yet, until there are some and they take `bytes`.
 async fn read_backlog(store: &DatasetStore, dataset: &Dataset, bytes: usize) -> Result<Backlog> {
     let mut backlog = Backlog::default();
-    if dataset.manifest().index_section.is_some()
-        && dataset.mem_wal_index_details().await?.is_some()
-    {
+    if dataset.manifest().index_section.is_none() {
+        return Ok(backlog);
+    }
+    require_readable_wal(store, dataset).await?;
+    if dataset.mem_wal_index_details().await?.is_some() {
         for shard in dataset.list_mem_wal_latest_shard_ids().await? {
             Box::pin(read_shard(store, dataset, shard, bytes, &mut backlog)).await?;
         }
@@ -85,19 +118,20 @@ async fn read_shard(
     bytes: usize,
     backlog: &mut Backlog,
 ) -> Result<()> {
-    let (objects, base) = (store.access.store.clone(), store.location().path());
-    let notes =
-        (format!("{LOG_MERGED_PREFIX}{shard}"), format!("{LOG_MERGED_GENERATION_PREFIX}{shard}"));
+    let objects = store.access.store.clone();
+    let base = store.location().path();
+    let position_key = format!("{LOG_MERGED_PREFIX}{shard}");
+    let generation_key = format!("{LOG_MERGED_GENERATION_PREFIX}{shard}");
     let noted = |key: &String| dataset.config().get(key).and_then(|text| text.parse::<u64>().ok());
     let tailer = WalTailer::new(objects.clone(), base.clone(), shard);
     let state = ShardManifestStore::new(objects, base, shard, 2).latest().await?;
     let flushed = state.as_ref().map_or(0, |state| state.replay_after_wal_entry_position);
 
-    let mut position = noted(&notes.0).unwrap_or(0);
+    let mut position = noted(&position_key).unwrap_or(0);
     // Flushed generations stand in for entries that may have been deleted since.
     if position < flushed && (position == 0 || tailer.read_entry(position + 1).await?.is_none()) {
         let mut generations = state.map(|state| state.sstables).unwrap_or_default();
-        generations.retain(|it| Some(it.generation) > noted(&notes.1));
+        generations.retain(|it| Some(it.generation) > noted(&generation_key));
         generations.sort_by_key(|it| it.generation);
         for generation in generations {
             if backlog.is_full(bytes) {
@@ -105,16 +139,16 @@ async fn read_shard(
             }
             let uri = format!("{}/{WAL_DIR}/{shard}/{}", store.access.uri, generation.path);
             let rows = store.access.builder_at(&uri).load().await?.scan().try_into_stream().await?;
-            backlog.push(rows.try_collect().await?, notes.1.clone(), generation.generation);
+            backlog.push(rows.try_collect().await?, generation_key.clone(), generation.generation);
         }
         position = flushed;
-        backlog.push(Vec::new(), notes.0.clone(), position);
+        backlog.push(Vec::new(), position_key.clone(), position);
     }
     while !backlog.is_full(bytes)
         && let Some(entry) = tailer.read_entry(position + 1).await?
     {
         position += 1;
-        backlog.push(entry.batches, notes.0.clone(), position);
+        backlog.push(entry.batches, position_key.clone(), position);
     }
     Ok(())
 }
@@ -158,7 +192,9 @@ fn newest(
     let encoder = RowConverter::new(
         key_schema.fields().iter().map(|it| SortField::new(it.data_type().clone())).collect(),
     )?;
-    let (mut seen, mut keys, mut live) = (std::collections::HashSet::new(), Vec::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut keys = Vec::new();
+    let mut live = Vec::new();
     for batch in batches.iter().rev() {
         let own = on.iter().map(|name| column(batch, name).cloned()).collect::<Result<Vec<_>>>()?;
         let deletes = batch.column_by_name(TOMBSTONE).and_then(|it| it.as_boolean_opt());

@@ -2,11 +2,9 @@
 //!
 //! Large results are streamed, and encoded only as fast as the client reads them.
 
-use std::sync::Arc;
-
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::FileWriter;
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
@@ -16,6 +14,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
+use crate::dataset::lance_compat::decoded_schema;
 use crate::dataset::{Rows, cast_columns, size_of_batch};
 use crate::error::{Error, Result};
 
@@ -46,10 +45,7 @@ pub async fn arrow_file(rows: Rows) -> Result<Response> {
     }
     // An IPC file allows one dictionary for each column, but Lance gives each batch its own. So
     // dictionary columns are sent as plain values.
-    let schema = Arc::new(Schema::new_with_metadata(
-        schema.fields().iter().map(without_dictionaries).collect::<Vec<_>>(),
-        schema.metadata().clone(),
-    ));
+    let schema = decoded_schema(&schema);
     let chunks = encode(schema, stream::iter(first).map(Ok).chain(batches).boxed())?;
     // The status has been sent. On an error the connection is closed without the IPC footer, so the
     // client cannot mistake the result for a whole one.
@@ -101,21 +97,4 @@ fn encode(
         tokio::task::spawn_blocking(write).await?
     });
     Ok(chunks.boxed())
-}
-
-/// A field with each dictionary in it replaced by the type of its values.
-fn without_dictionaries(field: &FieldRef) -> FieldRef {
-    let data_type = match field.data_type() {
-        DataType::Dictionary(_, values) => values.as_ref().clone(),
-        DataType::List(item) => DataType::List(without_dictionaries(item)),
-        DataType::LargeList(item) => DataType::LargeList(without_dictionaries(item)),
-        DataType::FixedSizeList(item, size) => {
-            DataType::FixedSizeList(without_dictionaries(item), *size)
-        }
-        DataType::Struct(fields) => {
-            DataType::Struct(fields.iter().map(without_dictionaries).collect())
-        }
-        _ => return field.clone(),
-    };
-    Arc::new(field.as_ref().clone().with_data_type(data_type))
 }

@@ -1,4 +1,6 @@
-//! Holding the catalog against its storage. Finding a problem changes nothing.
+//! Consistency check: compares catalog entries with the datasets in storage.
+//!
+//! Finding a problem changes nothing.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
@@ -10,7 +12,7 @@ use serde::Serialize;
 
 use crate::auth::Role;
 use crate::catalog::{self, Catalog, Claim, TableHandle, is_anchor, is_random_folder, v1_name};
-use crate::dataset::Revision;
+use crate::dataset::{self, BrokenVersion, Revision, StaleHint};
 use crate::error::{Error, Result};
 use crate::format::{MOUNT_KEY, STATE_DIR};
 use crate::id::DELIMITER;
@@ -27,6 +29,8 @@ pub enum Problem {
     SchemaDrift,
     MisplacedRows,
     Unreadable,
+    MissingFile,
+    HiddenHead,
 }
 
 impl fmt::Display for Problem {
@@ -37,6 +41,8 @@ impl fmt::Display for Problem {
             Self::SchemaDrift => "schema drift",
             Self::MisplacedRows => "misplaced rows",
             Self::Unreadable => "unreadable",
+            Self::MissingFile => "missing file",
+            Self::HiddenHead => "hidden head",
         })
     }
 }
@@ -57,7 +63,8 @@ impl Finding {
 
 /// Whether the root has a manifest, Pennon's own state or a V1 table.
 pub async fn catalog_exists(catalog: &Catalog) -> Result<bool> {
-    let (root, rows) = (catalog.storage.root(), catalog.manifest().latest().await?);
+    let root = catalog.storage.root();
+    let rows = catalog.manifest().latest().await?;
     Ok(root.child(MANIFEST_DIR).has_files().await?
         || root.child(STATE_DIR).has_files().await?
         || !catalog::list_v1_tables(catalog, &rows).await?.is_empty())
@@ -68,7 +75,9 @@ pub async fn check_catalog(catalog: &Arc<Catalog>, tick: &impl Fn()) -> Result<V
     // Listed before the rows are read, so that a table made meanwhile is no orphan.
     let mut folders = subfolders(catalog.storage.root()).await?;
     let root = catalog.manifest().latest().await?;
-    let (mut findings, mut handles, mut mounted) = (Vec::new(), Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut handles = Vec::new();
+    let mut mounted = Vec::new();
     if Layout::is_recorded_in(root.metadata()) {
         for handle in catalog::all_handles(catalog, &catalog.root.view(root.clone())?)? {
             handles.push((handle.name()?, handle));
@@ -108,18 +117,16 @@ pub async fn check_catalog(catalog: &Arc<Catalog>, tick: &impl Fn()) -> Result<V
         }
     }
     let examined = try_map_concurrently(handles, |(name, handle)| async move {
-        let outcome = check_dataset(&handle).await;
+        let problems = check_dataset(&handle).await;
         tick();
-        Ok(match outcome {
-            Ok(found) => found.map(|(problem, advice)| Finding { problem, name, advice }),
-            Err(cause) => Some(Finding::unreadable(&name, &cause)),
-        })
+        let finding = |(problem, advice)| Finding { problem, name: name.clone(), advice };
+        Ok(problems.into_iter().map(finding).collect::<Vec<_>>())
     });
     findings.extend(examined.await?.into_iter().flatten());
     Ok(findings)
 }
 
-/// Deletes a folder that [`Catalog::check`] has just called an orphan.
+/// Deletes a folder that [`check_catalog`] has just called an orphan.
 pub async fn delete_orphan(catalog: &Catalog, name: &str) -> Result<()> {
     catalog.storage.root().join(name)?.delete_all().await
 }
@@ -143,7 +150,63 @@ async fn subfolders(parent: &Location) -> Result<Vec<Location>> {
         .collect()
 }
 
-async fn check_dataset(handle: &TableHandle) -> Result<Option<(Problem, String)>> {
+/// The problems of one table or partition, each with its advice.
+async fn check_dataset(handle: &TableHandle) -> Vec<(Problem, String)> {
+    let mut problems = Vec::new();
+    let outcome = async {
+        problems.extend(check_hints(handle).await?);
+        problems.extend(check_files(handle).await?);
+        problems.extend(check_rows(handle).await?);
+        Ok::<_, Error>(())
+    };
+    let outcome = outcome.await;
+    let has_missing_file = problems.iter().any(|(problem, _)| *problem == Problem::MissingFile);
+    match outcome {
+        Err(Error::MissingFile) if has_missing_file => {}
+        Err(cause) => problems.push((Problem::Unreadable, cause.to_string())),
+        Ok(()) => {}
+    }
+    problems
+}
+
+async fn check_hints(handle: &TableHandle) -> Result<Vec<(Problem, String)>> {
+    let describe = |StaleHint { file, found, head }| {
+        let advice = format!(
+            "clients that open the folder take version {found} for the latest, which is {head}; \
+             delete {file}"
+        );
+        (Problem::HiddenHead, advice)
+    };
+    Ok(dataset::find_stale_hints(&*handle.store()?).await?.into_iter().map(describe).collect())
+}
+
+/// One problem for each branch with live versions that name a missing file.
+async fn check_files(handle: &TableHandle) -> Result<Vec<(Problem, String)>> {
+    let store = handle.store()?;
+    let mut broken = dataset::find_broken_versions(&store, handle.published().await?).await?;
+    if !broken.is_empty() {
+        // The collector moves the fence before it deletes, so this leaves out what it took meanwhile.
+        let is_live = handle.refreshed().await?.published().await?;
+        broken.retain(|it| it.branch.is_some() || is_live(it.version));
+    }
+    let describe = |versions: &[BrokenVersion]| {
+        let BrokenVersion { branch, version, file } = versions.last()?;
+        let branch = branch.as_deref().unwrap_or("main");
+        let others = match versions.len() - 1 {
+            0 => String::new(),
+            count => format!(", and {count} earlier versions lack files too"),
+        };
+        let advice = format!(
+            "version {version} of {branch} lacks {file}{others}; put the files back from a backup, \
+             or restore a version that is whole and delete the others"
+        );
+        Some((Problem::MissingFile, advice))
+    };
+    Ok(broken.chunk_by(|a, b| a.branch == b.branch).filter_map(describe).collect())
+}
+
+/// Checks that the dataset exists, and that a partition has its schema and only its own rows.
+async fn check_rows(handle: &TableHandle) -> Result<Option<(Problem, String)>> {
     let Some(head) = handle.head().await? else {
         let advice = "it is lost, or was declared and never written; restore its files, or drop it";
         return Ok(Some((Problem::Missing, advice.into())));

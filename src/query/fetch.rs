@@ -18,6 +18,9 @@ use lance_core::ROW_ID;
 use lance_core::datatypes::escape_field_path_for_project;
 
 use super::scan::{Projection, Query};
+use crate::dataset::lance_compat::{
+    decoded_schema, encode_dictionaries, has_narrow_dictionary, may_be_overflow, open_decoded,
+};
 use crate::dataset::{MaskedDataset, column, require_column, u64_column};
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
@@ -121,7 +124,8 @@ impl Fetch {
             hits.slice(skipped, hits.num_rows() - skipped)
         });
         let shown = shown.try_filter(|hits| std::future::ready(hits.num_rows() > 0));
-        shown.and_then(move |hits| self.clone().fetch(query_index, hits)).boxed()
+        let fetched = shown.and_then(move |hits| self.clone().fetch(query_index, hits));
+        fetched.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed()
     }
 
     /// Groups the hits' row ids by input, runs `work` on each group, and returns the results by the
@@ -169,14 +173,18 @@ impl Fetch {
         Ok(filter_record_batch(&hits, &keep.collect::<BooleanArray>())?)
     }
 
-    async fn fetch(self: Arc<Self>, query_index: usize, hits: RecordBatch) -> Result<RecordBatch> {
+    /// Gives several batches if the rows have more values than a dictionary's key type holds.
+    async fn fetch(
+        self: Arc<Self>,
+        query_index: usize,
+        hits: RecordBatch,
+    ) -> Result<Vec<RecordBatch>> {
         let stored = &self.stored;
         let taken = self.map_by_input(&hits, |input, ids| async move {
             if stored.is_empty() {
                 return Ok(None);
             }
-            let rows = input.dataset.take_rows(&ids, ProjectionRequest::Sql(stored.clone()));
-            Box::pin(rows).await.map(Some).map_err(Error::blame_request)
+            take_rows(&input.dataset, &ids, stored).await.map(Some)
         });
         let taken = taken.await?;
         // For each input, the next index to interleave: its batch in `taken`, and the row in it.
@@ -201,24 +209,37 @@ impl Fetch {
                     Arc::new(UInt64Array::from(ids.collect::<Result<Vec<_>>>()?))
                 }
                 Origin::Stored => {
-                    // Decode dictionaries first: merged, those of many datasets could overflow the
-                    // key type.
-                    let plain = match field.data_type() {
-                        DataType::Dictionary(_, values) => values,
-                        other => other,
-                    };
                     let pieces = taken
                         .values()
                         .flatten()
-                        .map(|rows| Ok(cast(column(rows, field.name())?, plain)?));
+                        .map(|rows| Ok(cast(column(rows, field.name())?, field.data_type())?));
                     let pieces = pieces.collect::<Result<Vec<_>>>()?;
                     let pieces: Vec<_> = pieces.iter().map(AsRef::as_ref).collect();
-                    cast(&interleave(&pieces, &indices)?, field.data_type())?
+                    interleave(&pieces, &indices)?
                 }
             })
         };
-        let columns = self.schema.fields().iter().zip(&self.origins).map(values);
-        Ok(RecordBatch::try_new(self.schema.clone(), columns.collect::<Result<_>>()?)?)
+        // Dictionaries are decoded first: merged, those of many datasets could overflow.
+        let plain = decoded_schema(&self.schema);
+        let columns = plain.fields().iter().zip(&self.origins).map(values);
+        let rows = RecordBatch::try_new(plain.clone(), columns.collect::<Result<_>>()?)?;
+        encode_dictionaries(&rows, &self.schema)
+    }
+}
+
+/// Reads rows by id. Their dictionary columns may come as plain values.
+async fn take_rows(
+    dataset: &Dataset,
+    ids: &[u64],
+    columns: &[(String, String)],
+) -> Result<RecordBatch> {
+    let projection = || ProjectionRequest::Sql(columns.to_vec());
+    match Box::pin(dataset.take_rows(ids, projection())).await.map_err(Error::blame_request) {
+        Err(error) if may_be_overflow(&error) && has_narrow_dictionary(dataset.schema()) => {
+            let decoded = open_decoded(dataset).await?;
+            Box::pin(decoded.take_rows(ids, projection())).await.map_err(Error::blame_request)
+        }
+        rows => rows,
     }
 }
 

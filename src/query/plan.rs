@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Float32Array, RecordBatch, UInt64Array};
-use arrow::compute::SortOptions;
+use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::DataFusionError;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
@@ -35,6 +35,7 @@ use super::fetch::{DISTANCE, Fetch, SCORE, with_unique_row_ids};
 use super::nearest::VectorSearch;
 use super::scan::{DEFAULT_NEIGHBOURS, Projection, Query};
 use super::text::TextSearch;
+use crate::dataset::lance_compat::without_dictionaries;
 use crate::dataset::{MaskedDataset, Rows, column, empty_dataset};
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
@@ -187,8 +188,11 @@ async fn sort_keys(
         ..query.clone()
     };
     let read = query.schema(template).await?;
-    let fields =
-        names.iter().map(|name| Ok(read.field_with_name(name)?.clone().with_nullable(true)));
+    // Sorting merges the datasets' dictionaries, which could overflow, so the keys are decoded.
+    let fields = names.iter().map(|name| {
+        let field = Arc::new(read.field_with_name(name)?.clone().with_nullable(true));
+        Ok(Arc::unwrap_or_clone(without_dictionaries(&field)))
+    });
     let schema = hit_schema_with(fields.collect::<Result<_>>()?);
     let query = Arc::new(query);
     let hit_schema = schema.clone();
@@ -201,7 +205,10 @@ async fn sort_keys(
             let batches = scan_one(&input, &query, filter.as_ref()).await?;
             Ok(batches.map(move |batch| {
                 let batch = batch?;
-                let keys = names.iter().map(|name| column(&batch, name).cloned());
+                let keys = names
+                    .iter()
+                    .zip(schema.fields())
+                    .map(|(name, field)| Ok(cast(column(&batch, name)?, field.data_type())?));
                 let mut columns = keys.collect::<Result<Vec<_>>>()?;
                 columns.push(Arc::new(UInt64Array::from_value(position as u64, batch.num_rows())));
                 columns.push(column(&batch, ROW_ID)?.clone());

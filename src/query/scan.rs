@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, Float32Array, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast_with_options;
 use arrow::datatypes::{DataType, Field, SchemaRef};
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 use lance::dataset::scanner::{ColumnOrdering, RowAddrMask, RowAddrTreeMap, Scanner};
 use lance::index::vector::utils::get_vector_type;
@@ -15,7 +15,10 @@ use lance_index::scalar::FullTextSearchQuery;
 use lance_index::vector::ApproxMode;
 use lance_linalg::distance::DistanceType;
 
-use crate::dataset::lance_compat::{empty_if_zero_limit, nonzero_limit};
+use crate::dataset::lance_compat::{
+    empty_if_zero_limit, encode_dictionaries, has_narrow_dictionary, nonzero_limit, open_decoded,
+    retry_on_overflow,
+};
 use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT_CAST, require_column};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
@@ -89,6 +92,22 @@ impl Query {
         dataset: &Dataset,
         ids: Option<RowAddrTreeMap>,
     ) -> Result<Rows> {
+        if !has_narrow_dictionary(dataset.schema()) {
+            return self.run_once(dataset, ids).await;
+        }
+        let Rows { schema, batches } = self.run_once(dataset, ids.clone()).await?;
+        let query = self.clone();
+        let dataset = dataset.clone();
+        let wanted = schema.clone();
+        let decoded = async move {
+            let rows = query.run_once(&open_decoded(&dataset).await?, ids).await?;
+            let encoded = rows.batches.map(move |batch| encode_dictionaries(&batch?, &wanted));
+            Ok(encoded.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed())
+        };
+        Ok(Rows { schema, batches: retry_on_overflow(batches, Box::pin(decoded)) })
+    }
+
+    async fn run_once(&self, dataset: &Dataset, ids: Option<RowAddrTreeMap>) -> Result<Rows> {
         let mut scanner = self.scanner(dataset).await?;
         if let Some(ids) = ids {
             scanner.with_row_id_prefilter(RowAddrMask::from_allowed(ids));

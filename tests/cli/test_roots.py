@@ -69,6 +69,53 @@ def test_check_finds_each_kind_of_damage_and_changes_nothing(serve, directory):
     assert set(directory.files()) == {it for it in before if not it.startswith("left_over/")}
 
 
+@pytest.fixture(params=["plain", "c$tenant.acme"])
+def five_versions(request, serve, directory):
+    """A running server, a table or partition with one row in each version, and its folder."""
+    admin, id = serve(directory, "--no-auth", env={}).admin, request.param
+    partitioned(admin, name="c")
+    admin.create(id, rows([0], "acme"))
+    for n in range(1, 5):
+        admin.insert(id, rows([n], "acme"))
+    return admin, id, Path(admin.table(id, "describe")["location"].removeprefix("file://"))
+
+
+def first_data_file(folder):
+    return folder / "data" / lance.dataset(folder).get_fragments()[0].data_files()[0].path
+
+
+def test_check_finds_a_version_that_names_a_missing_file(five_versions, directory):
+    _, id, folder = five_versions
+    lost = first_data_file(folder)
+    lost.unlink()
+    assert findings(directory) == [("missing_file", id)]
+    assert f"data/{lost.name}" in pennon("check", *directory.flags, "--json").stdout
+
+
+@pytest.mark.parametrize("is_tagged", [False, True])
+def test_check_passes_over_pruned_versions_that_nothing_holds(five_versions, directory, is_tagged):
+    admin, id, folder = five_versions
+    old = first_data_file(folder)
+    if is_tagged:
+        admin.table(id, "tags/create", tag="kept", version=2)
+    admin.table(id, "optimize", retention="0s")
+    assert (old.exists(), findings(directory)) == (is_tagged, [])
+    old.unlink(missing_ok=True)
+    assert findings(directory) == ([("missing_file", id)] if is_tagged else [])
+
+
+def test_check_finds_a_head_that_a_hint_hides(five_versions, directory):
+    _, id, folder = five_versions
+    hint = folder / "_versions" / "latest_version_hint.json"
+    hint.write_text('{"version": 1}')
+    assert findings(directory) == []
+    (folder / "_versions" / f"{2**64 - 1 - 3}.manifest").unlink()
+    assert lance.dataset(folder).version == 2
+    assert findings(directory) == [("hidden_head", id)]
+    hint.unlink()
+    assert (lance.dataset(folder).version, findings(directory)) == (5, [])
+
+
 @pytest.mark.parametrize("command", ["check", "migrate"])
 @pytest.mark.parametrize("folder", ["typo", "."])
 def test_a_folder_that_is_no_root_is_refused(serve, tmp_path, command, folder):

@@ -3,6 +3,9 @@
 //! Each has a canary: a test that fails once Lance no longer behaves in the way that is worked
 //! around. A few workarounds must live in lower layers, and only their canaries are here.
 
+mod dictionaries;
+mod dictionary_reads;
+mod dictionary_rewrites;
 #[cfg(test)]
 mod error_canaries;
 mod errors;
@@ -12,13 +15,22 @@ mod handler;
 mod input_errors;
 #[cfg(test)]
 mod lower_layer_canaries;
+mod named_wal;
 mod ref_names;
 mod stored_types;
 mod zero_limit;
 
+pub use dictionaries::{
+    can_overflow, decoded_schema, encode_dictionaries, group_into_files, without_dictionaries,
+};
+pub use dictionary_reads::{
+    has_narrow_dictionary, may_be_overflow, open_decoded, retry_on_overflow,
+};
+pub use dictionary_rewrites::{compact_files, require_no_overflow};
 pub use errors::{found, without_source_locations};
 pub use handler::{BuiltVersion, VersionSink, encode_manifest, pinned_handler};
 pub use input_errors::write_keeping_input_error;
+pub use named_wal::named_wal_folder;
 pub use ref_names::{can_list_tag, collides_with_branch_files, has_dot_segment, is_lance_folder};
 pub use stored_types::read_stored;
 pub use zero_limit::{empty_if_zero_limit, nonzero_limit};
