@@ -17,10 +17,11 @@ use crate::dataset;
 use crate::error::{Error, Result};
 use crate::format::MOUNT_KEY;
 use crate::manifest::{Edit, Entry, Kind, Manifest, Snapshot};
+use crate::retry::Retry;
 use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
-const MAX_ATTEMPTS: usize = 8;
+const MAX_ATTEMPTS: u32 = 8;
 
 /// Removes the entries that `choose` picks, deletes their folders, and returns the entries.
 /// `finish` makes further edits in the same commit.
@@ -43,7 +44,8 @@ pub async fn drop_entries_when(
 ) -> Result<Vec<Entry>> {
     let choose = Arc::new(choose);
     let finish = Arc::new(finish);
-    for _ in 0..MAX_ATTEMPTS {
+    let mut retry = Retry::attempts(MAX_ATTEMPTS);
+    loop {
         let chosen = choose(&*manifest.latest().await?)?;
         let tombstoned: HashSet<String> = chosen.iter().filter_map(stored_folder).collect();
         let folders: Vec<Location> =
@@ -90,10 +92,11 @@ pub async fn drop_entries_when(
             }
             return Ok(rows);
         }
+        let overtaken = Error::conflict(
+            "tables are being created where this drop works; stop those writers and try again",
+        );
+        retry.pause(overtaken).await?;
     }
-    Err(Error::conflict(
-        "tables are being created where this drop works; stop those writers and try again",
-    ))
 }
 
 /// The folder to delete with `row`. `None` if it has none, or if the server may not use its

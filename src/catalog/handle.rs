@@ -148,7 +148,7 @@ impl TableHandle {
             return Ok(Some(head));
         };
         // A change of schema shows only once it has reached every partition.
-        let Some((_, before)) = reshaped(&head) else {
+        let Some((_, before)) = last_alter(&head) else {
             return Err(refusal);
         };
         let before =
@@ -223,7 +223,7 @@ impl TableHandle {
     pub fn require_changeable(&self, dataset: &Dataset) -> Result<()> {
         self.require_unpinned()?;
         let refusal = |own| {
-            if reshaped(dataset).is_some() {
+            if last_alter(dataset).is_some() {
                 Error::Conflict(Conflict::LayoutChanging)
             } else {
                 own
@@ -248,7 +248,8 @@ pub fn read_version(entry: &Entry) -> Option<u64> {
     u64::try_from(entry.column(READ_VERSION)?.clone()).ok()
 }
 
-pub fn reshaped(dataset: &Dataset) -> Option<(&str, u64)> {
+/// The id of the last schema change that reached this partition, and the version before it.
+pub fn last_alter(dataset: &Dataset) -> Option<(&str, u64)> {
     let (id, before) = dataset.config().get(RESHAPED_KEY)?.split_once(' ')?;
     Some((id, before.parse().ok()?))
 }

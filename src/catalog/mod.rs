@@ -34,7 +34,7 @@ pub use entries::{find_table, require_free, require_still_v1, require_table, tak
 pub use evolve::{evolve, next_spec_id};
 pub use folder_names::{is_random_folder, random_folder, v1_name};
 pub use handle::{
-    TableHandle, dropped, only_declared, pinned_at, read_version, require_unchanged, reshaped,
+    TableHandle, dropped, last_alter, only_declared, pinned_at, read_version, require_unchanged,
     unpublished,
 };
 pub use listing::{list_all_tables, list_namespaces, list_tables};
@@ -58,13 +58,15 @@ pub use v1_tables::{hide_folder, list_v1_tables, show_folder};
 
 use std::sync::Arc;
 
+use tokio::sync::Notify;
+
 use self::mount::{Mount, Mounts};
 use self::tombstones::Tombstones;
 use self::v1_cache::V1Cache;
 use self::written::WrittenPartitions;
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
-use crate::format::STATE_DIR;
+use crate::format::{JOBS_DIR, STATE_DIR};
 use crate::limits::Limits;
 use crate::manifest::{Entry, MANIFEST_DIR, Manifest, ManifestOptions};
 use crate::partition::FilterText;
@@ -88,6 +90,10 @@ pub struct Catalog {
     pub mounts: Mounts,
     v1_cache: V1Cache,
     pub tombstones: Tombstones,
+    /// The job records, which `maintenance` reads and writes.
+    pub jobs: Manifest,
+    /// Wakes this process's job runner.
+    pub jobs_changed: Notify,
     pub datasets: DatasetCache,
     pub limits: Limits,
     pub read_only: bool,
@@ -110,6 +116,8 @@ impl Catalog {
             mounts: Mounts::new(storage.root().clone(), options.clone()),
             v1_cache: V1Cache::default(),
             tombstones: Tombstones::new(&storage, options, credentials)?,
+            jobs: Manifest::new(storage.state(JOBS_DIR), options.clone())?,
+            jobs_changed: Notify::new(),
             datasets,
             storage,
             limits,

@@ -16,15 +16,12 @@ use crate::partition::{FilterText, Layout};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Task {
-    Reshape(AlterSchema),
-    /// `moving` is the id of the one partition whose rows are on their way.
-    Repartition {
-        rows: FilterText,
-        moving: Option<String>,
-    },
-    Forget {
-        rows: FilterText,
-    },
+    #[serde(rename = "reshape")]
+    AlterSchema(AlterSchema),
+    /// `moving` is the id of the one partition whose rows are being moved.
+    Repartition { rows: FilterText, moving: Option<String> },
+    #[serde(rename = "forget")]
+    Erase { rows: FilterText },
 }
 
 impl Task {
@@ -41,7 +38,7 @@ impl Task {
         Ok(())
     }
 
-    /// Ends the recorded task if `is_mine` says so, and tells whether it did.
+    /// Ends the recorded task if `is_mine` says so, and returns whether it did.
     pub fn end(edit: &mut Edit, is_mine: impl Fn(&Self) -> bool) -> Result<bool> {
         let ends = Self::of(edit)?.as_ref().is_some_and(is_mine);
         if ends {
@@ -50,11 +47,12 @@ impl Task {
         Ok(ends)
     }
 
+    /// The error for a change that cannot run beside this task.
     pub fn under_way(&self) -> Error {
         let what = match self {
-            Self::Reshape(_) => "a change of schema",
+            Self::AlterSchema(_) => "a change of schema",
             Self::Repartition { .. } => "a repartition",
-            Self::Forget { .. } => "a forget",
+            Self::Erase { .. } => "a forget",
         };
         Error::conflict(format!("{what} is under way in this namespace; try again when it is done"))
     }
@@ -84,6 +82,7 @@ pub struct AlterSchema {
     pub next: Properties,
 }
 
+/// The id of the partition that a repartition is moving.
 pub fn moving(snapshot: &Snapshot) -> Result<Option<String>> {
     Ok(match Task::of(snapshot)? {
         Some(Task::Repartition { moving, .. }) => moving,

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use sha2::{Digest, Sha256};
 
 use super::folder_names::is_random_folder;
@@ -175,10 +175,10 @@ impl Tombstones {
         Ok(unemptied.map(Tombstone::read).collect())
     }
 
-    /// The tombstones whose waiting time is over.
-    pub async fn due(&self) -> Result<Vec<Tombstone>> {
+    /// The tombstones whose waiting time is over at `now`.
+    pub async fn due(&self, now: DateTime<Utc>) -> Result<Vec<Tombstone>> {
         let pending = self.pending().await?;
-        let now = Utc::now().timestamp_micros();
+        let now = now.timestamp_micros();
         let due = move || {
             let is_due = |record: &&Entry| {
                 record

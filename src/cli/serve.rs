@@ -102,13 +102,12 @@ impl Serve {
         let app = self.assemble(url.clone()).await?;
         let audit_log = app.audit_log.clone();
         if !self.read_only {
-            tokio::spawn(maintenance::run_gc(app.catalog.clone()));
             tokio::spawn(maintenance::run_scheduler(
                 app.catalog.clone(),
                 self.maintenance,
                 context::remove_expired,
             ));
-            tokio::spawn(app.jobs.clone().run_forever());
+            tokio::spawn(app.jobs.clone().run_forever(self.maintenance.scan_interval()));
         }
         let service = http::service(app);
         print_line(&format!("listening on {url}"));
@@ -202,7 +201,7 @@ impl Serve {
         tracing::info!(root, url = local_url, "serving");
         let auth = Arc::new(auth);
         Ok(App {
-            jobs: Arc::new(Jobs::new(catalog.clone(), auth.clone(), &options, self.jobs)?),
+            jobs: Arc::new(Jobs::new(catalog.clone(), auth.clone(), self.jobs)),
             catalog,
             auth,
             contexts: ContextService::new(&self.embedding, self.limits)?,

@@ -16,10 +16,11 @@ use super::table::RecordTable;
 use super::writes::deduplicate;
 use super::{filters, lifecycle};
 use crate::catalog::Target;
+use crate::data;
 use crate::dataset::{Merge, Rows, When};
 use crate::error::{Error, Result};
+use crate::maintenance::{self, Erased};
 use crate::sql::Filter;
-use crate::{data, maintenance};
 
 const MAX_IDS: usize = 10_000;
 
@@ -41,10 +42,12 @@ pub struct Forget {
 
 impl Forget {
     /// Returns the number of records deleted.
-    pub async fn run(self, target: Target) -> Result<u64> {
+    pub async fn run(self, target: Target) -> Result<Erased<u64>> {
         let table = RecordTable::new(target)?;
         let predicate = match (self.ids, self.filters) {
-            (Some(ids), None) if ids.is_empty() => return Ok(0),
+            (Some(ids), None) if ids.is_empty() => {
+                return Ok(Erased { outcome: 0, sweep_due_at: None });
+            }
             (Some(ids), None) if ids.len() <= MAX_IDS => {
                 Some(ident(ID).in_list(ids.iter().map(lit).collect(), false))
             }
@@ -64,7 +67,7 @@ impl Forget {
             )
             .await;
         }
-        table.delete(predicate).await
+        Ok(Erased { outcome: table.delete(predicate).await?, sweep_due_at: None })
     }
 }
 

@@ -1,8 +1,8 @@
-//! Several changes to tables, of which all take effect or none.
+//! Batches: several changes to tables, of which all take effect or none.
 //!
 //! Each is authorized and checked as it is added, against the state before the batch, and nothing
-//! is written until [`Batch::commit`]. That holds every new version, decides the batch with one
-//! commit of the root manifest, and only then releases them and deletes anything.
+//! is written until [`Batch::commit`]. That prepares every new version, decides the batch
+//! with one commit of the root manifest, and only then publishes them and deletes anything.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::batch_journal::{
-    Chain, Plan, abort_unless_committed, mark_committed, open_batch, remove_batch_record,
+    Plan, TableBranch, abort_unless_committed, mark_committed, open_batch, remove_batch_record,
     settle_batch,
 };
 use super::versions::versions_to_delete;
@@ -31,7 +31,7 @@ pub struct Batch {
     catalog: Arc<Catalog>,
     rows: Vec<RowChange>,
     named: HashSet<String>,
-    versions: Vec<(Chain, Arc<DatasetStore>, ValidatedVersion)>,
+    versions: Vec<(TableBranch, Arc<DatasetStore>, ValidatedVersion)>,
     plan: Plan,
 }
 
@@ -54,7 +54,7 @@ impl RowChange {
     }
 }
 
-fn twice(what: &str) -> Error {
+fn needs_two_batches(what: &str) -> Error {
     Error::Unsupported(format!("a batch cannot {what}; send two batches"))
 }
 
@@ -71,17 +71,19 @@ impl Batch {
 
     fn name_once(&mut self, id: &Id) -> Result<()> {
         let is_new = self.named.insert(id.to_string());
-        is_new.then_some(()).ok_or_else(|| twice("declare or deregister one table twice"))
+        is_new
+            .then_some(())
+            .ok_or_else(|| needs_two_batches("declare or deregister one table twice"))
     }
 
-    fn chain(&self, handle: &TableHandle, branch: Option<&str>) -> Chain {
-        Chain {
+    fn table_branch(&self, handle: &TableHandle, branch: Option<&str>) -> TableBranch {
+        TableBranch {
             location: self.catalog.stored_location(handle.location()),
             branch: branch.map(str::to_owned),
         }
     }
 
-    /// Gives the table as it will be.
+    /// Returns the table as it will be.
     pub async fn declare(
         &mut self,
         scope: &Scope,
@@ -89,13 +91,13 @@ impl Batch {
         location: Option<&str>,
         properties: &Properties,
     ) -> Result<TableHandle> {
-        let catalog = self.catalog.clone();
+        let catalog = &self.catalog.clone();
         check_properties(properties)?;
-        let root = match catalog::resolve_id(&catalog, scope, &id, Role::Writer).await? {
+        let root = match catalog::resolve_id(catalog, scope, &id, Role::Writer).await? {
             Resolved::Plain(root) => root,
             Resolved::Partitioned(mounted) => {
                 catalog::authorize_selector(
-                    &catalog,
+                    catalog,
                     scope,
                     &id,
                     &mounted,
@@ -112,12 +114,12 @@ impl Batch {
         let role = scope.require(Role::Writer, id.parent(), &id)?;
         catalog.limits.check_name(id.name())?;
         self.name_once(&id)?;
-        if catalog::find_table(&catalog, &root, &id).await?.is_some() {
+        if catalog::find_table(catalog, &root, &id).await?.is_some() {
             return Err(Error::TableExists(id.to_string()));
         }
         require_free(&root, &id)?;
         let claim = match location {
-            Some(text) => Some(catalog::claim_location(&catalog, scope, &id, text).await?),
+            Some(text) => Some(catalog::claim_location(catalog, scope, &id, text).await?),
             None => None,
         };
         claim.iter().try_for_each(|claim| claim.check(&root))?;
@@ -125,7 +127,7 @@ impl Batch {
             claim.as_ref().map_or_else(|| random_folder(&id.to_string()), |it| it.stored.clone());
         let row = Entry::table(&id.to_string(), &folder).with_properties(properties);
         self.rows.push(RowChange::Declare(id, row.clone(), claim));
-        catalog::plain_handle(&catalog, row, role)
+        catalog::plain_handle(catalog, row, role)
     }
 
     pub async fn deregister(&mut self, scope: &Scope, id: &Id) -> Result<RemovedTable> {
@@ -133,8 +135,8 @@ impl Batch {
         self.name_once(id)?;
         let known = catalog::require_table(&self.catalog, &root, id).await?;
         catalog::require_no_tombstone(&self.catalog, &known).await?;
-        let (removed, has_row) =
-            (catalog::describe_removed(&self.catalog, &known), root.get(known.id()).is_some());
+        let removed = catalog::describe_removed(&self.catalog, &known);
+        let has_row = root.get(known.id()).is_some();
         let folder = known.location().filter(|folder| v1_name(folder).is_some());
         self.plan.hidden.extend(folder.map(str::to_owned));
         self.rows.push(RowChange::Deregister { known, has_row });
@@ -146,15 +148,16 @@ impl Batch {
         handle: &TableHandle,
         staged: &StagedVersion,
     ) -> Result<()> {
-        let (chain, table) = (self.chain(handle, staged.branch.as_deref()), handle.store()?);
-        if self.versions.iter().any(|(other, ..)| *other == chain) {
-            return Err(twice("create two versions of one table and branch"));
+        let table_branch = self.table_branch(handle, staged.branch.as_deref());
+        let table = handle.store()?;
+        if self.versions.iter().any(|(other, ..)| *other == table_branch) {
+            return Err(needs_two_batches("create two versions of one table and branch"));
         }
         handle.require_direct_writes()?;
         let validated = dataset::validate_staged(&table, staged, handle.required_schema()).await?;
         dataset::require_preparable(&table, &validated).await?;
-        self.plan.held.push((chain.clone(), validated.slot.number));
-        self.versions.push((chain, table, validated));
+        self.plan.prepared.push((table_branch.clone(), validated.slot.number));
+        self.versions.push((table_branch, table, validated));
         let bytes = self.versions.iter().map(|(.., it)| it.bytes.len() as u64);
         if bytes.sum::<u64>() > MAX_MANIFEST_BYTES {
             return Err(Error::invalid(
@@ -164,31 +167,31 @@ impl Batch {
         Ok(())
     }
 
-    /// Gives the number of versions that will be deleted.
+    /// Returns the number of versions that will be deleted.
     pub async fn delete_versions(
         &mut self,
         handle: &TableHandle,
         branch: &Revision,
         ranges: &[Range<u64>],
     ) -> Result<usize> {
-        let chain = self.chain(handle, branch.branch.as_deref());
-        if self.plan.deleted.iter().any(|(other, _)| *other == chain) {
-            return Err(twice("delete versions of one table and branch twice"));
+        let table_branch = self.table_branch(handle, branch.branch.as_deref());
+        if self.plan.deleted.iter().any(|(other, _)| *other == table_branch) {
+            return Err(needs_two_batches("delete versions of one table and branch twice"));
         }
-        let is_deleted = |(other, number): &(Chain, u64)| {
-            *other == chain && ranges.iter().any(|range| range.contains(number))
+        let is_deleted = |(other, number): &(TableBranch, u64)| {
+            *other == table_branch && ranges.iter().any(|range| range.contains(number))
         };
-        if self.plan.held.iter().any(is_deleted) {
-            return Err(twice("delete a version that it creates"));
+        if self.plan.prepared.iter().any(is_deleted) {
+            return Err(needs_two_batches("delete a version that it creates"));
         }
-        let doomed = versions_to_delete(&handle, branch, ranges).await?;
-        let count = doomed.len();
-        let doomed = doomed.into_iter().map(|it| (it.number, it.e_tag));
-        self.plan.deleted.push((chain, doomed.collect()));
+        let versions = versions_to_delete(handle, branch, ranges).await?;
+        let count = versions.len();
+        let versions = versions.into_iter().map(|it| (it.number, it.e_tag));
+        self.plan.deleted.push((table_branch, versions.collect()));
         Ok(count)
     }
 
-    /// Gives the new versions, in the order in which they were added. After
+    /// Returns the new versions, in the order in which they were added. After
     /// [`Error::Unavailable`] the batch may have been committed, and if so it will be finished.
     pub async fn commit(self) -> Result<Vec<Version>> {
         let has_more = !self.plan.deleted.is_empty() || !self.plan.hidden.is_empty();
@@ -197,7 +200,7 @@ impl Batch {
             [] if !has_more && self.rows.is_empty() => {}
             [] if !has_more => self.change_rows(None).await?,
             [(_, table, validated)] if !has_more && self.rows.is_empty() => {
-                return Ok(vec![dataset::publish_version(&table, validated).await?]);
+                return Ok(vec![dataset::publish_version(table, validated).await?]);
             }
             _ => self.commit_in_steps().await?,
         }
@@ -208,32 +211,32 @@ impl Batch {
         }
         let mut versions = Vec::new();
         for (_, table, validated) in &self.versions {
-            versions.push(dataset::finish_publishing(&table, validated).await?);
+            versions.push(dataset::finish_publishing(table, validated).await?);
         }
         Ok(versions)
     }
 
     async fn commit_in_steps(&self) -> Result<()> {
         let catalog = &self.catalog;
-        let batch = open_batch(&catalog, &self.plan).await?;
-        let outcome = self.hold_and_decide(batch).await;
-        let committed = outcome.is_ok() || abort_unless_committed(&catalog, batch).await?;
-        let settled = settle_batch(&catalog, batch, &self.plan, committed).await;
+        let batch = open_batch(catalog, &self.plan).await?;
+        let outcome = self.prepare_and_decide(batch).await;
+        let committed = outcome.is_ok() || abort_unless_committed(catalog, batch).await?;
+        let settled = settle_batch(catalog, batch, &self.plan, committed).await;
         // Whatever went wrong, the caller must not take it for a refusal of a committed batch.
         settled.map_err(|cause| Error::Unavailable(format!("settling a batch: {cause}")))?;
-        // A write that timed out may still land, so the sweeper goes on watching for it.
+        // A write that timed out may still land, so gc goes on watching for it.
         if committed || !matches!(outcome, Err(Error::Unavailable(_))) {
-            remove_batch_record(&catalog, batch).await;
+            remove_batch_record(catalog, batch).await;
         }
         if committed { Ok(()) } else { outcome }
     }
 
-    async fn hold_and_decide(&self, batch: Uuid) -> Result<()> {
+    async fn prepare_and_decide(&self, batch: Uuid) -> Result<()> {
         // With one order for all, the loser of two rival batches has nothing to take back.
         let mut versions: Vec<_> = self.versions.iter().collect();
-        versions.sort_by_key(|(chain, ..)| chain);
+        versions.sort_by_key(|(table_branch, ..)| table_branch);
         for (_, table, validated) in versions {
-            dataset::prepare_version(&table, validated, batch).await?;
+            dataset::prepare_version(table, validated, batch).await?;
         }
         self.change_rows(Some(batch)).await
     }

@@ -22,7 +22,7 @@ use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
 /// How long an aborted batch is watched, since a write of its stalled owner may land late.
-const WATCH: Duration = Duration::from_mins(10);
+const ABORTED_RETENTION: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,16 +41,17 @@ struct Record {
 /// What a batch does outside the root manifest. Locations are as that manifest would store them.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Plan {
-    pub held: Vec<(Chain, u64)>,
+    #[serde(rename = "held")]
+    pub prepared: Vec<(TableBranch, u64)>,
     /// Each version with its ETag, so that a later one of the same number is left alone.
-    pub deleted: Vec<(Chain, BTreeMap<u64, Option<String>>)>,
+    pub deleted: Vec<(TableBranch, BTreeMap<u64, Option<String>>)>,
     /// The folders of deregistered tables.
     pub hidden: Vec<String>,
 }
 
 /// One branch of one table.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Chain {
+pub struct TableBranch {
     pub location: String,
     pub branch: Option<String>,
 }
@@ -67,7 +68,7 @@ fn change<T>(root: &mut Edit, how: impl FnOnce(&mut BTreeMap<String, Record>) ->
     Ok(outcome)
 }
 
-/// Gives an open batch the state `wanted`, and says whether it is committed.
+/// Gives an open batch the state `wanted`, and returns whether it is committed.
 fn decide(root: &mut Edit, batch: Uuid, wanted: State) -> Result<bool> {
     change(root, |records| {
         records.get_mut(&batch.to_string()).is_some_and(|record| {
@@ -90,11 +91,12 @@ fn plan_file(catalog: &Catalog, batch: Uuid) -> (Location, Location) {
     (folder.child(&format!("{batch}.json")), folder)
 }
 
-/// Records a batch, before it holds anything.
+/// Records a batch, before it prepares any version.
 pub async fn open_batch(catalog: &Catalog, plan: &Plan) -> Result<Uuid> {
-    let (batch, began, state) = (Uuid::new_v4(), Utc::now(), State::Open);
+    let batch = Uuid::new_v4();
+    let began = Utc::now();
     let add = move |records: &mut BTreeMap<_, _>| {
-        records.insert(batch.to_string(), Record { state, began });
+        records.insert(batch.to_string(), Record { state: State::Open, began });
     };
     catalog.manifest().commit(move |root| change(root, add)).await?;
     let (file, folder) = plan_file(catalog, batch);
@@ -103,42 +105,46 @@ pub async fn open_batch(catalog: &Catalog, plan: &Plan) -> Result<Uuid> {
     Ok(batch)
 }
 
-/// Aborts a batch unless it is committed, and says whether it is.
+/// Aborts a batch unless it is committed, and returns whether it is.
 pub async fn abort_unless_committed(catalog: &Catalog, batch: Uuid) -> Result<bool> {
     catalog.manifest().commit(move |root| decide(root, batch, State::Aborted)).await
 }
 
-/// Carries out the plan of a committed batch, or takes back what an aborted one holds.
+/// Carries out the plan of a committed batch, or takes back the versions of an aborted one.
 pub async fn settle_batch(
     catalog: &Catalog,
     batch: Uuid,
     plan: &Plan,
     committed: bool,
 ) -> Result<()> {
-    let table = |chain: &Chain| {
-        catalog.datasets.at(&catalog.storage.locate(catalog.storage.root(), &chain.location)?)
+    let table = |table_branch: &TableBranch| {
+        catalog
+            .datasets
+            .at(&catalog.storage.locate(catalog.storage.root(), &table_branch.location)?)
     };
-    let releases = plan.held.iter().map(|(chain, number)| async move {
+    let resolutions = plan.prepared.iter().map(|(table_branch, number)| async move {
         dataset::resolve_prepared(
-            &*table(chain)?,
-            chain.branch.as_deref(),
+            &*table(table_branch)?,
+            table_branch.branch.as_deref(),
             *number,
             batch,
             committed,
         )
         .await
     });
-    // One table that fails must not keep the others held.
-    let releases = stream::iter(releases.collect::<Vec<_>>()).buffer_unordered(MAX_CONCURRENCY);
-    releases.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+    // One table that fails must not leave the others prepared.
+    let resolutions =
+        stream::iter(resolutions.collect::<Vec<_>>()).buffer_unordered(MAX_CONCURRENCY);
+    resolutions.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
     if !committed {
         return Ok(());
     }
-    for (chain, planned) in &plan.deleted {
-        let (table, branch) = (table(chain)?, chain.branch.as_deref());
-        let mut doomed = dataset::list_versions(&table, branch).await?;
-        doomed.retain(|version| planned.get(&version.number) == Some(&version.e_tag));
-        dataset::delete_versions(&table, branch, &doomed).await?;
+    for (table_branch, planned) in &plan.deleted {
+        let table = table(table_branch)?;
+        let branch = table_branch.branch.as_deref();
+        let mut versions = dataset::list_versions(&table, branch).await?;
+        versions.retain(|version| planned.get(&version.number) == Some(&version.e_tag));
+        dataset::delete_versions(&table, branch, &versions).await?;
     }
     for folder in &plan.hidden {
         if catalog.manifest().latest().await?.table_at(folder).is_none() {
@@ -148,10 +154,10 @@ pub async fn settle_batch(
     Ok(())
 }
 
-/// Drops the record of a batch that is settled. What fails here is left to the sweeper.
+/// Drops the record of a batch that is settled. What fails here is left to gc.
 pub async fn remove_batch_record(catalog: &Catalog, batch: Uuid) {
     let (file, folder) = plan_file(catalog, batch);
-    let forget = async {
+    let cleanup = async {
         match folder.store().delete(file.path()).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
             Err(error) => return Err(error.into()),
@@ -160,12 +166,12 @@ pub async fn remove_batch_record(catalog: &Catalog, batch: Uuid) {
             move |records: &mut BTreeMap<_, _>| records.remove(&batch.to_string()).is_some();
         catalog.manifest().commit(move |root| change(root, remove)).await
     };
-    if let Err(cause) = forget.await {
+    if let Err(cause) = cleanup.await {
         postponed(&cause);
     }
 }
 
-/// Settles the batches that their owners have left.
+/// Settles the batches whose requests were cut short.
 pub async fn recover_batches(catalog: &Catalog) {
     let found = catalog.manifest().latest().await.and_then(|root| records(&root));
     for (id, record) in found.inspect_err(postponed).unwrap_or_default() {
@@ -189,10 +195,10 @@ async fn recover_batch(catalog: &Catalog, batch: Uuid, age: Duration) -> Result<
     };
     let settled = settle_batch(catalog, batch, &plan, committed).await;
     let is_over = match &settled {
-        Ok(()) => committed || age > WATCH,
+        Ok(()) => committed || age > ABORTED_RETENTION,
         Err(Error::Unavailable(_)) => false,
         // A client has damaged its table, and no later try would do better.
-        Err(_) => age > WATCH,
+        Err(_) => age > ABORTED_RETENTION,
     };
     if is_over {
         remove_batch_record(catalog, batch).await;

@@ -38,7 +38,7 @@ async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result
     let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
     let expected = Layout::read(&next)?;
     let id = uuid::Uuid::new_v4().simple().to_string();
-    run_task(&target.catalog, view, Task::Reshape(AlterSchema { id, change, next })).await?;
+    run_task(&target.catalog, view, Task::AlterSchema(AlterSchema { id, change, next })).await?;
     if !expected.is_current(view.manifest.latest().await?.metadata())? {
         return Err(Error::conflict(
             "another replica ended this change; describe the table, and try again",

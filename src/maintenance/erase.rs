@@ -1,13 +1,20 @@
-//! DropTable on a selector: the rows go from storage, with their history, in every spec.
+//! The requests that erase: DropTable, and a delete with purge.
+//!
+//! An erasure in a partition that stays is recorded as a job before it deletes a row, and schedules
+//! a second sweep before it is reported.
 
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
+
 use super::erase_partition::{erase_deleted_rows, require_no_ref};
 use super::gc::delete_moved_partitions;
+use super::jobs::{Lease, SystemTask, schedule_sweeps, sweep_due_at};
+use super::namespaces::{find_partition, folder_of};
 use super::tasks::{drop_whole_partitions, run_task};
 use crate::auth::{Role, Scope};
 use crate::catalog::{
-    self, Catalog, Partitioned, RemovedTable, Resolved, TableHandle, Target, Task,
+    self, Catalog, NamespaceView, Partitioned, RemovedTable, Resolved, TableHandle, Target, Task,
     require_none_moving, require_still_v1,
 };
 use crate::data::require_in_no_snapshot;
@@ -16,7 +23,14 @@ use crate::id::Id;
 use crate::manifest::{Kind, Snapshot};
 use crate::sql::Filter;
 
-pub async fn drop_selection(target: &Target) -> Result<RemovedTable> {
+/// What an erasure has to report.
+pub struct Erased<T> {
+    pub outcome: T,
+    /// When the second sweep is due, if a partition that held erased rows stays.
+    pub sweep_due_at: Option<DateTime<Utc>>,
+}
+
+async fn drop_selection(target: &Target) -> Result<Erased<RemovedTable>> {
     let Partitioned { view, selection, .. } = target.partitioned()?;
     // A key may stand in for the selector here too, but only for one partition.
     let names_one = selection.only_partition(selection.spec(&view.layout)?).is_ok();
@@ -29,18 +43,19 @@ pub async fn drop_selection(target: &Target) -> Result<RemovedTable> {
     if handles.iter().any(|handle| handle.filter.is_some()) {
         require_unreferenced(&handles).await?;
         let rows = selection.rows().to_text(&view.layout)?;
-        return run_task(&target.catalog, view, Task::Forget { rows })
-            .await
-            .map(|_| RemovedTable::default());
+        run_task(&target.catalog, view, Task::Erase { rows }).await?;
+        let sweep_due_at = sweep_due_at(&handles)?;
+        return Ok(Erased { outcome: RemovedTable::default(), sweep_due_at });
     }
-    match drop_whole_partitions(&target.catalog, view, selection).await?.as_slice() {
-        [] => Err(Error::TableNotFound(target.id.to_string())),
-        [row] => Ok(RemovedTable {
+    let outcome = match drop_whole_partitions(&target.catalog, view, selection).await?.as_slice() {
+        [] => return Err(Error::TableNotFound(target.id.to_string())),
+        [row] => RemovedTable {
             location: target.catalog.location_of(view.manifest.root(), row).ok(),
             properties: row.properties(),
-        }),
-        _ => Ok(RemovedTable::default()),
-    }
+        },
+        _ => RemovedTable::default(),
+    };
+    Ok(Erased { outcome, sweep_due_at: None })
 }
 
 /// Runs a delete by `filter`, and erases all trace of deleted rows where that filter can reach.
@@ -48,9 +63,9 @@ pub async fn purge<T>(
     target: &Target,
     filter: &Filter,
     delete: impl Future<Output = Result<T>>,
-) -> Result<T> {
+) -> Result<Erased<T>> {
     let Partitioned { view, selection, .. } = target.partitioned()?;
-    // Not `self.parts`, which leaves out an older partition whose rows are only in its history.
+    // Not `target.handles`, which leaves out an older partition whose rows are only in its history.
     let handles = catalog::selected_handles(
         &target.catalog,
         view,
@@ -69,11 +84,52 @@ pub async fn purge<T>(
         versions_before.push(handle.head().await?.map(|head| head.version_id()));
     }
     require_none_moving(&view.snapshot)?;
-    let outcome = delete.await?;
-    for (handle, before) in handles.iter().zip(versions_before) {
-        erase_deleted_rows(handle, before).await?;
+    let catalog = &target.catalog;
+    let partitions = handles.iter().map(|handle| handle.entry.id().to_owned()).collect();
+    let task = SystemTask::Purge { namespace: folder_of(catalog, view), partitions };
+    let lease = Lease::begin(catalog, task).await?;
+    let erase = async {
+        let outcome = delete.await?;
+        for (handle, before) in handles.iter().zip(versions_before) {
+            erase_deleted_rows(handle, before).await?;
+        }
+        finish_purge(catalog, view, &handles).await.map(|()| outcome)
+    };
+    let outcome = Box::pin(erase).await;
+    let outcome = lease.end(outcome).await?;
+    Ok(Erased { outcome, sweep_due_at: sweep_due_at(&handles)? })
+}
+
+/// Erases the rows that a purge deleted before it was cut short. It deletes no more of them,
+/// because the job does not hold the filter.
+pub async fn resume_purge(
+    catalog: &Catalog,
+    view: &NamespaceView,
+    partitions: &[String],
+) -> Result<()> {
+    let mut handles = Vec::new();
+    for id in partitions {
+        let Some(handle) = find_partition(catalog, view, id)? else { continue };
+        if let Err(error) = erase_deleted_rows(&handle, None).await {
+            // The request checked the tags and branches against its selector, which is not known
+            // here. All that they do not hold has been erased.
+            if require_no_ref(&handle).await.as_ref() != Err(&error) || error.is_outcome_unknown() {
+                return Err(error);
+            }
+            tracing::warn!(cause = %error, "a resumed purge left the versions that are referenced");
+        }
+        handles.push(handle);
     }
-    delete_moved_partitions(&target.catalog).await.map(|()| outcome)
+    finish_purge(catalog, view, &handles).await
+}
+
+async fn finish_purge(
+    catalog: &Catalog,
+    view: &NamespaceView,
+    erased: &[TableHandle],
+) -> Result<()> {
+    schedule_sweeps(catalog, view, erased).await?;
+    delete_moved_partitions(catalog).await
 }
 
 async fn require_unreferenced(handles: &[TableHandle]) -> Result<()> {
@@ -88,7 +144,11 @@ async fn require_unreferenced(handles: &[TableHandle]) -> Result<()> {
 }
 
 /// Deletes a table, or the partitions that a selector names, with all their files.
-pub async fn drop_table(catalog: &Arc<Catalog>, scope: &Scope, id: Id) -> Result<RemovedTable> {
+pub async fn drop_table(
+    catalog: &Arc<Catalog>,
+    scope: &Scope,
+    id: Id,
+) -> Result<Erased<RemovedTable>> {
     let root = match catalog::resolve_id(catalog, scope, &id, Role::Admin).await? {
         Resolved::Plain(root) => root,
         Resolved::Partitioned(mounted) => {
@@ -106,5 +166,6 @@ pub async fn drop_table(catalog: &Arc<Catalog>, scope: &Scope, id: Id) -> Result
         _ => require_still_v1(root, &known).map(|()| vec![known.clone()]),
     };
     let rows = catalog::drop_entries(catalog, catalog.manifest(), choose, |_, _| Ok(())).await?;
-    Ok(rows.first().map(|row| catalog::describe_removed(catalog, row)).unwrap_or_default())
+    let outcome = rows.first().map(|row| catalog::describe_removed(catalog, row));
+    Ok(Erased { outcome: outcome.unwrap_or_default(), sweep_due_at: None })
 }

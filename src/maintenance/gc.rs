@@ -1,11 +1,15 @@
-//! Finishing the deletions that a crash, a failure or living credentials left open.
+//! Garbage collection: finishes the drops and batches that a crash or a failure left open, and
+//! empties a dropped folder once more when the credentials for it have expired.
+//!
+//! A folder is deleted only if it has a tombstone and no manifest entry names it.
 
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use futures::{StreamExt, stream};
 use lance_table::io::commit::VERSIONS_DIR;
 
-use crate::catalog::{self, Catalog, Claim, GC_GRACE, Tombstone, is_mounted, postponed, v1_name};
+use crate::catalog::{self, Catalog, Claim, Tombstone, is_mounted, postponed, v1_name};
 use crate::data;
 use crate::error::{Error, Result};
 use crate::format::MOUNT_KEY;
@@ -13,29 +17,28 @@ use crate::manifest::{MANIFEST_DIR, Snapshot};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
 
-/// How many deletions share one reading of the root and one commit of their records.
-const BATCH: usize = 1024;
+/// How many tombstones share one reading of the root and one commit of their records.
+const TOMBSTONES_PER_COMMIT: usize = 1024;
 
-/// Runs for as long as the server does.
+/// One round. What fails is left for the next.
 pub async fn run_gc(catalog: Arc<Catalog>) {
-    loop {
-        if let Err(cause) = collect_due_tombstones(&catalog).await {
-            postponed(&cause);
-        }
-        data::recover_batches(&catalog).await;
-        tokio::time::sleep(GC_GRACE / 2).await;
+    if let Err(cause) = collect_due_tombstones(&catalog, Utc::now()).await {
+        postponed(&cause);
     }
+    data::recover_batches(&catalog).await;
 }
 
-async fn collect_due_tombstones(catalog: &Catalog) -> Result<()> {
-    for tombstones in catalog.tombstones.due().await?.chunks(BATCH) {
+/// Works off the tombstones that are due at `now`.
+pub async fn collect_due_tombstones(catalog: &Catalog, now: DateTime<Utc>) -> Result<()> {
+    for tombstones in catalog.tombstones.due(now).await?.chunks(TOMBSTONES_PER_COMMIT) {
         let root = catalog.manifest().latest().await?;
-        let sweeps: Vec<_> = tombstones
+        let deletions: Vec<_> = tombstones
             .iter()
             .map(|tombstone| collect_tombstone(catalog, &root, tombstone))
             .collect();
-        let outcomes: Vec<_> = stream::iter(sweeps).buffered(MAX_CONCURRENCY).collect().await;
-        let (mut finished, mut emptied) = (Vec::new(), Vec::new());
+        let outcomes: Vec<_> = stream::iter(deletions).buffered(MAX_CONCURRENCY).collect().await;
+        let mut finished = Vec::new();
+        let mut emptied = Vec::new();
         for (tombstone, outcome) in tombstones.iter().zip(outcomes) {
             match outcome {
                 Ok(true) if !tombstone.emptied => emptied.push(tombstone.clone()),
@@ -49,17 +52,17 @@ async fn collect_due_tombstones(catalog: &Catalog) -> Result<()> {
     Ok(())
 }
 
-/// Deletes now the files that a repartition left for the sweeper.
+/// Deletes now the files that a repartition left for gc.
 pub async fn delete_moved_partitions(catalog: &Catalog) -> Result<()> {
-    let (pending, root) =
-        (catalog.tombstones.unemptied().await?, catalog.manifest().latest().await?);
+    let pending = catalog.tombstones.unemptied().await?;
+    let root = catalog.manifest().latest().await?;
     for tombstone in pending {
         collect_tombstone(catalog, &root, &tombstone).await?;
     }
     Ok(())
 }
 
-/// Empties a folder unless it has come back into use, and tells whether it did.
+/// Empties a folder unless it has come back into use, and returns whether it did.
 async fn collect_tombstone(
     catalog: &Catalog,
     root: &Arc<Snapshot>,

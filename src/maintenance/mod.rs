@@ -11,6 +11,7 @@ mod erase_partition;
 mod gc;
 mod jobs;
 mod migrations;
+mod namespaces;
 mod optimize;
 mod repartition;
 mod scheduler;
@@ -18,8 +19,7 @@ mod tasks;
 
 pub use alter_schema::alter_schema;
 pub use check::{Finding, Problem, catalog_exists, check_catalog, delete_orphan};
-pub use erase::{drop_table, purge};
-pub use gc::run_gc;
+pub use erase::{Erased, drop_table, purge};
 pub use jobs::{Action, BackfillTask, IfPresent, JobOptions, Jobs, NewView, RefreshTask, Status};
 pub use migrations::migrate;
 pub use optimize::optimize;

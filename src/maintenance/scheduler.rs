@@ -1,7 +1,8 @@
-//! `optimize`, and the upkeep that each partition gets in the background.
+//! The scheduler of routine maintenance: compaction, indexing, pruning and expiry of partitions.
 //!
 //! A partition that this replica writes is looked at within a second. A round over all of them
-//! finds what other replicas and crashes left, and prunes versions.
+//! finds what other replicas and crashes left, and prunes versions. Nothing here is recorded,
+//! because the next round finds whatever work is still to be done.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,21 +10,18 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 
 use super::collect::prune_versions;
+use super::namespaces::partitioned_namespaces;
 use super::optimize::compact_and_index;
-use super::tasks::{finish_tasks, roll_back_alter};
-use crate::catalog::{self, Catalog, NamespaceView, TableHandle, Target, Task};
+use super::tasks::{enqueue_task, roll_back_alter};
+use crate::catalog::{self, Catalog, TableHandle, Target};
 use crate::data;
 use crate::dataset::Effort;
 use crate::error::{Error, Result};
-use crate::format::MOUNT_KEY;
-use crate::manifest::Kind;
 use crate::metrics::METRICS;
-use crate::partition::{Layout, Selection};
-use crate::runtime::try_map_concurrently;
+use crate::partition::Selection;
 
-const PAUSE: Duration = Duration::from_millis(500);
-/// How often tasks are looked for when upkeep is off or rare.
-const LONGEST_TASK_INTERVAL: Duration = Duration::from_mins(1);
+const WRITTEN_POLL: Duration = Duration::from_millis(500);
+const MAX_SCAN_INTERVAL: Duration = Duration::from_mins(1);
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Upkeep")]
@@ -39,100 +37,86 @@ pub struct MaintenanceOptions {
     pub orphan_grace: Duration,
 }
 
-/// Further work on a partition in each round, which a higher layer knows of.
-pub type Extra = fn(Target) -> BoxFuture<'static, Result<()>>;
+impl MaintenanceOptions {
+    /// How often the job runner looks for namespace tasks that have no job. That never stops.
+    pub fn scan_interval(&self) -> Duration {
+        if self.upkeep_interval.is_zero() {
+            return MAX_SCAN_INTERVAL;
+        }
+        self.upkeep_interval.min(MAX_SCAN_INTERVAL)
+    }
+}
+
+/// Further work on a partition in each round, which a higher layer supplies.
+pub type PartitionHook = fn(Target) -> BoxFuture<'static, Result<()>>;
 
 /// Runs for as long as the server does.
-pub async fn run_scheduler(catalog: Arc<Catalog>, options: MaintenanceOptions, extra: Extra) {
-    let interval = options.upkeep_interval;
-    let every = |pause: Duration, catalog: Arc<Catalog>, extra: Option<Extra>| async move {
-        loop {
-            if extra.is_some() {
-                tokio::time::sleep(pause).await;
-            }
-            report(run_round(&catalog, options, extra).await);
-            if extra.is_none() {
-                tokio::time::sleep(pause).await;
-            }
-        }
-    };
-    if interval.is_zero() {
-        tokio::spawn(every(LONGEST_TASK_INTERVAL, catalog.clone(), None));
-    } else {
-        tokio::spawn(every(interval.min(LONGEST_TASK_INTERVAL), catalog.clone(), None));
-        tokio::spawn(every(interval, catalog.clone(), Some(extra)));
+pub async fn run_scheduler(
+    catalog: Arc<Catalog>,
+    options: MaintenanceOptions,
+    hook: PartitionHook,
+) {
+    let is_enabled = !options.upkeep_interval.is_zero();
+    if is_enabled {
+        tokio::spawn(run_rounds(catalog.clone(), options, hook));
     }
     loop {
-        tokio::time::sleep(PAUSE).await;
-        let noted: Vec<_> = catalog.written.drain();
-        let oldest = noted.iter().map(|(_, since)| since.elapsed()).max();
+        tokio::time::sleep(WRITTEN_POLL).await;
+        let written = catalog.written.drain();
+        let oldest = written.iter().map(|(_, since)| since.elapsed()).max();
         METRICS.maintenance_lag.set(oldest.unwrap_or_default().as_secs_f64());
-        for (handle, _) in noted {
-            report(Box::pin(maintain_written(&catalog, handle, !interval.is_zero())).await);
+        for (handle, _) in written {
+            report(Box::pin(maintain_written(&catalog, handle, is_enabled)).await);
         }
     }
 }
 
-async fn maintain_written(catalog: &Arc<Catalog>, handle: TableHandle, tends: bool) -> Result<()> {
+async fn maintain_written(catalog: &Catalog, handle: TableHandle, compacts: bool) -> Result<()> {
     let handle = handle.refreshed().await?;
-    let (catalog, view) = (catalog.clone(), handle.partition()?.0.clone());
-    if Task::of(&view.snapshot)?.is_some() {
-        tokio::spawn(async move { report(finish_tasks(&catalog, &view).await) });
-    }
+    // The write may have been refused because of a task that nobody is running.
+    enqueue_task(catalog, handle.partition()?.0).await?;
     roll_back_alter(&handle).await?;
-    if tends {
+    if compacts {
         compact_and_index(&handle, Effort::Due).await?;
     }
     Ok(())
 }
 
-pub async fn partitioned_namespaces(catalog: &Catalog) -> Result<Vec<Result<NamespaceView>>> {
-    let root = catalog.manifest().latest().await?;
-    if Layout::is_recorded_in(root.metadata()) {
-        return Ok(vec![catalog.root.view(root)]);
-    }
-    let folders =
-        move || root.all(Kind::Namespace).filter_map(|row| row.property(MOUNT_KEY)).collect();
-    let folders: Vec<String> = tokio::task::spawn_blocking(folders).await?;
-    try_map_concurrently(folders, |folder| async move { Ok(catalog.view_of(&folder).await) }).await
-}
-
-/// Finishes tasks, or with `extra` tends every partition.
-async fn run_round(
-    catalog: &Arc<Catalog>,
-    options: MaintenanceOptions,
-    extra: Option<Extra>,
-) -> Result<()> {
-    for view in partitioned_namespaces(catalog).await? {
-        let Ok(view) = view.inspect_err(|cause| report(Err(cause.clone()))) else { continue };
-        let Some(extra) = extra else {
-            report(Box::pin(finish_tasks(catalog, &view)).await);
-            continue;
-        };
-        for handle in catalog::all_handles(catalog, &view)
-            .inspect_err(|cause| report(Err(cause.clone())))
-            .unwrap_or_default()
-        {
-            let tend = async {
-                let handle = handle.refreshed().await?;
-                let (view, partition) = handle.partition()?;
-                roll_back_alter(&handle).await?;
-                data::merge_wal(&handle).await?;
-                extra(catalog::system_target(catalog, view.clone(), Selection::of(&partition)))
-                    .await?;
-                compact_and_index(&handle, Effort::Due).await?;
-                prune_versions(&handle, options.version_retention).await.map(drop)
-            };
-            report(Box::pin(tend).await);
+async fn run_rounds(catalog: Arc<Catalog>, options: MaintenanceOptions, hook: PartitionHook) {
+    loop {
+        tokio::time::sleep(options.upkeep_interval).await;
+        let views = partitioned_namespaces(&catalog).await.unwrap_or_else(|error| vec![Err(error)]);
+        for view in views {
+            let handles = view.and_then(|view| catalog::all_handles(&catalog, &view));
+            for handle in
+                handles.inspect_err(|cause| report(Err(cause.clone()))).unwrap_or_default()
+            {
+                let retention = options.version_retention;
+                report(Box::pin(maintain_partition(&catalog, handle, retention, hook)).await);
+            }
         }
     }
-    Ok(())
+}
+
+async fn maintain_partition(
+    catalog: &Arc<Catalog>,
+    handle: TableHandle,
+    retention: Duration,
+    hook: PartitionHook,
+) -> Result<()> {
+    let handle = handle.refreshed().await?;
+    let (view, partition) = handle.partition()?;
+    roll_back_alter(&handle).await?;
+    data::merge_wal(&handle).await?;
+    hook(catalog::system_target(catalog, view.clone(), Selection::of(&partition))).await?;
+    compact_and_index(&handle, Effort::Due).await?;
+    prune_versions(&handle, retention).await.map(drop)
 }
 
 fn report(outcome: Result<()>) {
     match outcome {
         Ok(()) => {}
-        Err(cause @ Error::Conflict(_)) => tracing::debug!(%cause, "upkeep gave way"),
-        Err(cause) => tracing::warn!(%cause, "upkeep failed and will be tried again"),
+        Err(cause @ Error::Conflict(_)) => tracing::debug!(%cause, "maintenance gave way"),
+        Err(cause) => tracing::warn!(%cause, "maintenance failed and will be tried again"),
     }
 }

@@ -57,6 +57,10 @@ pub struct Ranking {
 #[derive(Serialize, ToSchema)]
 pub struct Forgotten {
     forgotten: u64,
+    /// After a purge: when the files of writes that were under way are swept as well.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    sweep_due_at: Option<chrono::DateTime<chrono::Utc>>,
 }
 
 /// Stores records. A record whose `id` is already stored is skipped, so a retry is safe.
@@ -117,5 +121,6 @@ pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
     request_body = Forget, responses((status = OK, body = Forgotten)))]
 pub async fn forget(call: Call<Forget>) -> Result<Json<Forgotten>> {
     let target = call.target(Role::Writer).await?;
-    Ok(Json(Forgotten { forgotten: run_to_completion(Box::pin(call.body.run(target))).await? }))
+    let erased = run_to_completion(Box::pin(call.body.run(target))).await?;
+    Ok(Json(Forgotten { forgotten: erased.outcome, sweep_due_at: erased.sweep_due_at }))
 }

@@ -45,7 +45,7 @@ async fn backfill(
     let supported = ["branch", "column", "where", "num_frags", "commit_granularity"];
     reject_unsupported_fields(&body, &supported)?;
     let task = BackfillTask {
-        most_fragments: positive("num_frags", body.num_frags.flatten())?,
+        max_fragments: positive("num_frags", body.num_frags.flatten())?,
         fragments_per_commit: positive("commit_granularity", body.commit_granularity.flatten())?,
         branch: body.branch,
         column: body.column,

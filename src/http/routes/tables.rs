@@ -7,6 +7,8 @@ use lance_namespace::models::{
     RegisterTableRequest, RegisterTableResponse, RenameTableRequest, RenameTableResponse,
     TableBasicStats, TableExistsRequest,
 };
+use serde::Serialize;
+use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::auth::Role;
@@ -222,20 +224,34 @@ pub(super) fn deregister_response(
     }
 }
 
+/// The spec's reply to DropTable, with one more field.
+#[derive(Serialize, ToSchema)]
+struct DroppedTable {
+    #[serde(flatten)]
+    #[schema(value_type = doc::DropTableResponse)]
+    response: DropTableResponse,
+    /// If a shared partition was rewritten: when the files of writes that were under way are swept
+    /// as well.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    sweep_due_at: Option<chrono::DateTime<chrono::Utc>>,
+}
+
 /// Deletes a table, or the partitions that a selector names, with all their files.
 #[utoipa::path(post, path = "/v1/table/{id}/drop", operation_id = "DropTable", tag = "Tables",
-    responses((status = OK, body = doc::DropTableResponse)))]
-async fn drop(call: Call<DropTableRequest>) -> Result<Json<DropTableResponse>> {
+    responses((status = OK, body = DroppedTable)))]
+async fn drop(call: Call<DropTableRequest>) -> Result<Json<DroppedTable>> {
     let Call { caller, id, .. } = call;
     run_to_completion(async move {
-        let removed =
+        let maintenance::Erased { outcome: removed, sweep_due_at } =
             maintenance::drop_table(&caller.app.catalog, &caller.scope, id.clone()).await?;
-        Ok(Json(DropTableResponse {
+        let response = DropTableResponse {
             id: Some(id.segments().into()),
             location: removed.location.map(|location| vend::client_uri(&caller, &location)),
             properties: Some(removed.properties),
             ..Default::default()
-        }))
+        };
+        Ok(Json(DroppedTable { response, sweep_due_at }))
     })
     .await
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use super::Jobs;
-use super::runner::Run;
+use super::attempt::Run;
 use super::task::{BackfillTask, Task};
 use crate::auth::{Role, Scope};
 use crate::catalog::{self, TableHandle};
@@ -13,10 +13,11 @@ use crate::dataset::{Backfill, Revision, field_at};
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::limits::Limits;
+use crate::retry::Retry;
 use crate::sql::Filter;
 
 /// How many rounds in a row may lose to other writers.
-const MAX_CONFLICTS: usize = 10;
+const MAX_CONFLICTS: u32 = 10;
 const FRAGMENTS: &str = "fragments_written";
 
 impl BackfillTask {
@@ -42,7 +43,7 @@ fn is_partitioned_by(handle: &TableHandle, column: &str) -> bool {
 }
 
 impl Jobs {
-    /// Checks a backfill and queues it. Gives the job's id.
+    /// Checks a backfill and queues it. Returns the job's id.
     pub async fn backfill(&self, scope: &Scope, id: Id, task: BackfillTask) -> Result<String> {
         let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
         let handle = target.single_handle()?;
@@ -56,21 +57,22 @@ impl Run {
         let limit = |given: Option<NonZeroUsize>| given.map_or(usize::MAX, NonZeroUsize::get);
         let earlier = self.job.progress.get(FRAGMENTS).copied();
         let mut written = usize::try_from(earlier.unwrap_or(0)).map_err(Error::internal)?;
-        let (mut done, mut conflicts) = (HashSet::new(), 0);
+        let mut done = HashSet::new();
+        let mut retry = Retry::attempts(MAX_CONFLICTS);
         // Each round looks at the latest version, so rows that other writers move are followed.
         loop {
             let handle = self.handle(scope).await?;
             let backfill = task.plan(&handle, &self.jobs.catalog.limits).await?;
-            let left = limit(task.most_fragments).saturating_sub(written);
+            let left = limit(task.max_fragments).saturating_sub(written);
             let round = backfill.stage(&done, left.min(limit(task.fragments_per_commit))).await?;
             if round.fragments() == 0 {
                 return self.committed(vec![(FRAGMENTS, written as u64)], true).await;
             }
-            let leave = async {
+            let confirm = async {
                 self.handle(scope).await?;
                 self.begin_commit().await
             };
-            if let Err(refusal) = leave.await {
+            if let Err(refusal) = confirm.await {
                 backfill.abandon(&round).await;
                 return Err(refusal);
             }
@@ -78,10 +80,11 @@ impl Run {
             let committed = data::commit(&handle, &branch, &mut backfill.operation(&round)).await;
             match committed.map(|version| version.map_or(0, |it| it.version_id())) {
                 Ok(version) => {
-                    (written, conflicts) = (written + round.fragments(), 0);
+                    written += round.fragments();
+                    retry = Retry::attempts(MAX_CONFLICTS);
                     let is_last = round.is_last || round.fragments() == left;
-                    let figures = vec![(FRAGMENTS, written as u64), ("version", version)];
-                    self.committed(figures, is_last).await?;
+                    let progress = vec![(FRAGMENTS, written as u64), ("version", version)];
+                    self.committed(progress, is_last).await?;
                     if is_last {
                         return Ok(());
                     }
@@ -90,10 +93,7 @@ impl Run {
                 Err(conflict @ Error::Conflict(_)) => {
                     backfill.abandon(&round).await;
                     self.committed(Vec::new(), false).await?;
-                    conflicts += 1;
-                    if conflicts == MAX_CONFLICTS {
-                        return Err(conflict);
-                    }
+                    retry.pause(conflict).await?;
                 }
                 Err(error) => return Err(error),
             }

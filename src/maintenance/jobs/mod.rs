@@ -1,11 +1,18 @@
-//! Work that outlasts its request: backfills and refreshes of materialized views.
+//! Jobs: work that outlasts its request, or that must be finished if its request is cut short.
 //!
-//! A job is a row of a manifest under `_pennon/`, so any replica can run, show or cancel it. It
-//! runs as the key that asked for it, and commits to its table only while it holds its lease.
+//! A job is a row of one manifest under `_pennon/`, so any replica can resume it.
+//!
+//! - A key's job is a backfill or a refresh of a materialized view. It runs as that key, can be
+//!   shown and canceled, and commits to its table only while it holds its lease.
+//! - A system job is a schema change, a repartition, an erasure or the sweep after one. It has no
+//!   key, takes no place in the queue, and is tried until it succeeds.
 
+mod attempt;
 mod backfill;
+mod lease;
 mod record;
 mod runner;
+mod sweeps;
 mod task;
 mod transactions;
 mod views;
@@ -14,19 +21,18 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
-
 use self::record::{Job, Order};
 use self::task::Task;
 use crate::auth::{Authenticator, Role, Scope};
 use crate::catalog::{self, Catalog, Resolved, TableHandle};
 use crate::error::{Error, Result};
-use crate::format::JOBS_DIR;
 use crate::id::{Id, SelectorText, segments_of};
-use crate::manifest::{Manifest, ManifestOptions, Snapshot};
+use crate::manifest::Snapshot;
 
+pub use lease::{Lease, enqueue, enqueue_now};
 pub use record::Status;
-pub use task::{BackfillTask, RefreshTask};
+pub use sweeps::{cancel_sweeps, schedule_sweeps, sweep_due_at};
+pub use task::{BackfillTask, RefreshTask, SystemTask};
 pub use transactions::{Action, IfPresent};
 pub use views::NewView;
 
@@ -66,29 +72,15 @@ fn duration(text: &str) -> Result<Duration> {
 pub struct Jobs {
     catalog: Arc<Catalog>,
     auth: Arc<Authenticator>,
-    records: Manifest,
     options: JobOptions,
-    /// Tells this process's runner that a job may be ready.
-    wake: Notify,
 }
 
 impl Jobs {
-    pub fn new(
-        catalog: Arc<Catalog>,
-        auth: Arc<Authenticator>,
-        manifests: &ManifestOptions,
-        options: JobOptions,
-    ) -> Result<Self> {
-        Ok(Self {
-            records: Manifest::new(catalog.storage.state(JOBS_DIR), manifests.clone())?,
-            catalog,
-            auth,
-            options,
-            wake: Notify::new(),
-        })
+    pub fn new(catalog: Arc<Catalog>, auth: Arc<Authenticator>, options: JobOptions) -> Self {
+        Self { catalog, auth, options }
     }
 
-    /// Records a job on the dataset that `id` led to, and gives the job's id.
+    /// Records a job on the dataset that `id` led to, and returns the job's id.
     async fn submit(
         &self,
         scope: &Scope,
@@ -107,12 +99,12 @@ impl Jobs {
         let job = Job::new(scope, table, handle.location(), &task);
         let order = Order { task, grants: scope.key().grants.clone() };
         let options = self.options;
-        let add = self.records.commit(move |records| {
+        let add = self.catalog.jobs.commit(move |records| {
             require_room(records, &job.key, &options)?;
             job.add(records, &order).map(|()| job.id.clone())
         });
         let id = add.await?;
-        self.wake.notify_one();
+        self.catalog.jobs_changed.notify_one();
         Ok(id)
     }
 
@@ -122,9 +114,10 @@ impl Jobs {
 }
 
 pub fn require_room(records: &Snapshot, key: &str, options: &JobOptions) -> Result<()> {
-    let (open, most) = (Job::open(records), options.max_queued_jobs.get());
+    let open = Job::open(records);
+    let limit = options.max_queued_jobs.get();
     let own = open.iter().filter(|job| job.key == key).count();
-    if open.len() >= most || own >= most.div_ceil(SHARES_OF_QUEUE) {
+    if open.len() >= limit || own >= limit.div_ceil(SHARES_OF_QUEUE) {
         return Err(Error::Throttled(
             "too many jobs are waiting: the limit is set by --max-queued-jobs, and a key gets a \
              quarter of it; try again when one has ended, or cancel one"

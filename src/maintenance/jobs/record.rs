@@ -1,6 +1,9 @@
-//! A job as it is stored: the row `open$<id>` until it ends, and `ended$<id>` from then on.
+//! The job record, and the row of the jobs' manifest that holds it.
 //!
-//! Ids sort by the time of their making, so both kinds of row list oldest first.
+//! A key's job is the row `open$<id>` until it ends, and `ended$<id>` from then on. Its id starts
+//! with its creation time, so both kinds of row list oldest first. A system job is the row
+//! `system$<id>`, which is removed when the work is done. Older releases read only the first two
+//! prefixes, so they neither take nor fail a system job.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -9,7 +12,7 @@ use chrono::{DateTime, SubsecRound, Utc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::task::Task;
+use super::task::{SystemTask, Task};
 use crate::auth::{Grant, Scope};
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
@@ -18,7 +21,7 @@ use crate::storage::Location;
 pub const ID_PREFIX: &str = "job-";
 const MAX_ENDED: usize = 10_000;
 /// An error can quote a value of any length.
-const LONGEST_ERROR: usize = 2048;
+const MAX_ERROR_CHARS: usize = 2048;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
@@ -41,7 +44,7 @@ impl std::fmt::Display for Status {
     }
 }
 
-/// What a job is to do, and with which of its key's grants. Only whoever runs it reads this.
+/// What a key's job is to do, and with which of the key's grants. Only its runner reads this.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
     pub task: Task,
@@ -52,15 +55,22 @@ pub struct Order {
 pub struct Job {
     pub id: String,
     pub operation: String,
-    /// The id of the key that asked for it.
+    /// The id of the key that asked for it. A system job has neither a key nor a table.
     pub key: String,
     pub table: Vec<String>,
-    /// Tells the table from a later one of the same name.
+    /// Tells the table from a later one of the same name. For a system job, its namespace's folder.
     pub location: String,
     pub status: Status,
     /// Counts the starts. The runner that holds the lease is the one that made the last.
     pub attempts: u32,
     pub leased_until: Option<DateTime<Utc>>,
+    /// Identifies the attempt that holds a system job's lease. `attempts` cannot, because a later
+    /// job may have the same id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<String>,
+    /// When a system job is due, or its back-off is over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub not_before: Option<DateTime<Utc>>,
     /// A commit to the table is under way, so it is too late to promise that there will be none.
     pub committing: bool,
     pub created_at: DateTime<Utc>,
@@ -79,22 +89,34 @@ pub fn now() -> DateTime<Utc> {
 
 impl Job {
     pub fn new(scope: &Scope, table: Vec<String>, location: &Location, task: &Task) -> Self {
-        let (created_at, random) = (now(), hex::encode(rand::random::<[u8; 10]>()));
+        let random = hex::encode(rand::random::<[u8; 10]>());
         let operation = match task {
             Task::Backfill(_) => "Backfill",
             Task::Refresh(_) => "Refresh",
         };
+        let id = format!("{ID_PREFIX}{:012x}{random}", now().timestamp_millis());
+        let job = Self::queued(id, operation, location.path().to_string());
+        Self { key: scope.key().id.clone(), table, ..job }
+    }
+
+    pub fn system(task: &SystemTask) -> Self {
+        Self::queued(task.job_id(), task.operation(), task.namespace().into())
+    }
+
+    fn queued(id: String, operation: &str, location: String) -> Self {
         Self {
-            id: format!("{ID_PREFIX}{:012x}{random}", created_at.timestamp_millis()),
+            id,
             operation: operation.into(),
-            key: scope.key().id.clone(),
-            table,
-            location: location.path().to_string(),
+            key: String::new(),
+            table: Vec::new(),
+            location,
             status: Status::Queued,
             attempts: 0,
             leased_until: None,
+            holder: None,
+            not_before: None,
             committing: false,
-            created_at,
+            created_at: now(),
             ended_at: None,
             progress: BTreeMap::new(),
             error: None,
@@ -108,13 +130,18 @@ impl Job {
         row.map(|row| read(row, "job")).transpose()
     }
 
-    /// The jobs that wait or run, oldest first. One that cannot be read holds up no other.
+    /// The keys' jobs that wait or run, oldest first. One that cannot be read holds up no other.
     pub fn open(records: &Snapshot) -> Vec<Self> {
         let rows = records.children("open", Kind::Namespace, None);
         rows.filter_map(|row| read(row, "job").ok()).collect()
     }
 
-    pub fn order(&self, records: &Snapshot) -> Result<Order> {
+    pub fn open_system(records: &Snapshot) -> impl Iterator<Item = Self> {
+        records.children("system", Kind::Namespace, None).filter_map(|row| read(row, "job").ok())
+    }
+
+    /// The [`Order`] of a key's job, or the [`SystemTask`] of a system job.
+    pub fn order<T: DeserializeOwned>(&self, records: &Snapshot) -> Result<T> {
         let row = records.get(&open_id(&self.id));
         let row = row.ok_or_else(|| Error::TransactionNotFound(self.id.clone()))?;
         read(row, "order")
@@ -124,9 +151,24 @@ impl Job {
         self.leased_until.is_some_and(|end| end > now())
     }
 
+    /// The earliest time at which a runner may take the job.
+    pub fn ready_at(&self) -> DateTime<Utc> {
+        self.leased_until.max(self.not_before).unwrap_or(DateTime::UNIX_EPOCH)
+    }
+
+    /// Gives up a system job's lease, and has the job wait until `time`.
+    pub fn requeue(&mut self, time: DateTime<Utc>) {
+        self.status = Status::Queued;
+        self.leased_until = None;
+        self.holder = None;
+        self.not_before = Some(time);
+    }
+
     pub fn end(&mut self, status: Status) {
-        (self.status, self.ended_at) = (status, Some(now()));
-        (self.leased_until, self.committing) = (None, false);
+        self.status = status;
+        self.ended_at = Some(now());
+        self.leased_until = None;
+        self.committing = false;
     }
 
     pub fn fail(&mut self, error: &Error) {
@@ -134,19 +176,24 @@ impl Job {
             Error::Internal(_) => {
                 "internal error; the server's log has the cause under this job's id".into()
             }
-            other => other.public_message().chars().take(LONGEST_ERROR).collect(),
+            other => other.public_message().chars().take(MAX_ERROR_CHARS).collect(),
         };
         self.error = Some((error.code_and_status().0, message));
         self.end(Status::Failed);
     }
 
-    pub fn add(&self, records: &mut Edit, order: &Order) -> Result<()> {
+    /// Stores the job with its order, in place of any that has its id.
+    pub fn add(&self, records: &mut Edit, order: &impl Serialize) -> Result<()> {
         self.put(records, Some(json(order)?))
     }
 
     pub fn save(&self, records: &mut Edit) -> Result<()> {
         let old = records.remove(&open_id(&self.id));
         self.put(records, old.and_then(|row| row.property("order")))
+    }
+
+    pub fn remove(records: &mut Edit, id: &str) {
+        records.remove(&open_id(id));
     }
 
     fn put(&self, records: &mut Edit, order: Option<String>) -> Result<()> {
@@ -177,7 +224,7 @@ pub fn expired(records: &Snapshot, retention: Duration) -> Vec<String> {
 }
 
 fn open_id(id: &str) -> String {
-    format!("open${id}")
+    if id.starts_with(ID_PREFIX) { format!("open${id}") } else { format!("system${id}") }
 }
 
 fn ended_id(id: &str) -> String {

@@ -1,232 +1,169 @@
-//! Taking jobs from the queue and seeing them to their end.
+//! The runner: the one loop of a replica that resumes unfinished work.
 //!
-//! A runner takes a job by a commit that counts an attempt and starts a lease, which it renews.
-//! Every later change of the record checks that count, so a runner that was given up for dead
-//! stops before its next commit. Every task is safe to run twice.
+//! It starts keys' jobs and system jobs whose lease has run out or that are due. It also drives gc,
+//! and looks for namespace tasks that have no job. All work runs beside the loop, so that nothing
+//! slow holds up the rest.
+//!
+//! Drops and batches keep records of their own in place of a job. A tombstone also reserves its
+//! folder's name, and a batch's record is its commit decision, so a job would not replace either:
+//! it would add two commits to every DropTable and batch.
 
-use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{Instant, timeout_at};
 
 use super::Jobs;
-use super::record::{Job, Status, expired, now};
-use super::task::Task;
-use crate::auth::{Role, Scope};
-use crate::catalog::{self, TableHandle};
-use crate::error::{Error, Result};
+use super::lease::{Lease, RENEWALS_PER_LEASE};
+use super::record::{Job, now};
+use super::task::{SystemTask, is_sweep_id};
+use crate::catalog::{Catalog, GC_GRACE};
+use crate::error::Result;
+use crate::maintenance::collect::sweep_orphans;
+use crate::maintenance::erase::resume_purge;
+use crate::maintenance::gc::run_gc;
+use crate::maintenance::namespaces::{find_namespace, find_partition};
+use crate::maintenance::tasks::{finish_tasks, scan_for_tasks};
 use crate::manifest::Snapshot;
-use crate::runtime::spawn_on_own_thread;
 
-/// A job that brings its server down must not go on to bring down all the others.
-const MAX_ATTEMPTS: u32 = 3;
-const RENEWALS_PER_LEASE: u32 = 3;
+/// Sweeps come on top of these. They fall due in great numbers, so they run one after another.
+const MAX_RUNNING_SYSTEM_JOBS: usize = 4;
+/// How soon the runner looks again while a system job is ready.
+const READY_POLL: Duration = Duration::from_secs(1);
 
-/// One attempt at a job.
-pub struct Run {
-    pub jobs: Arc<Jobs>,
-    /// The record as it was when the attempt began.
-    pub job: Job,
-    pub stop: CancellationToken,
+struct Runner {
+    jobs: Arc<Jobs>,
+    key_slots: Arc<Semaphore>,
+    system_slots: Arc<Semaphore>,
+    sweeps: Background,
+}
+
+/// Work of which one run at a time is under way.
+#[derive(Default)]
+struct Background(Option<JoinHandle<()>>);
+
+impl Background {
+    fn start_if_idle(&mut self, work: impl Future<Output = ()> + Send + 'static) {
+        if self.0.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.0 = Some(tokio::spawn(work));
+        }
+    }
 }
 
 impl Jobs {
-    pub async fn run_forever(self: Arc<Self>) {
-        let slots = Arc::new(Semaphore::new(self.options.max_running_jobs.into()));
+    /// Runs for as long as the server does. It looks through all partitioned namespaces at the
+    /// start, and then once in each `scan_interval`.
+    pub async fn run_forever(self: Arc<Self>, scan_interval: Duration) {
+        let catalog = self.catalog.clone();
+        let poll_interval = self.options.job_lease / RENEWALS_PER_LEASE;
+        let mut runner = Runner {
+            key_slots: Arc::new(Semaphore::new(self.options.max_running_jobs.into())),
+            system_slots: Arc::new(Semaphore::new(MAX_RUNNING_SYSTEM_JOBS)),
+            sweeps: Background::default(),
+            jobs: self,
+        };
+        let mut gc = Background::default();
+        let mut gc_due = Instant::now();
+        let mut scan = Background::default();
+        let mut scan_due = Instant::now() + scan_interval;
+        scan.start_if_idle(scan_for_tasks(catalog.clone(), true));
         loop {
-            if let Err(cause) = self.tend(&slots).await {
-                tracing::warn!(%cause, "the queue of jobs is not served for now");
+            if gc_due <= Instant::now() {
+                gc_due = Instant::now() + GC_GRACE / 2;
+                gc.start_if_idle(run_gc(catalog.clone()));
             }
-            let pause = self.options.job_lease / RENEWALS_PER_LEASE;
-            let _ = timeout(pause, self.wake.notified()).await;
+            if scan_due <= Instant::now() {
+                scan_due = Instant::now() + scan_interval;
+                scan.start_if_idle(scan_for_tasks(catalog.clone(), false));
+            }
+            let until_ready = runner.start_jobs().await.unwrap_or_else(|cause| {
+                tracing::warn!(%cause, "the queue of jobs is not served for now");
+                Duration::MAX
+            });
+            let poll_due = Instant::now() + until_ready.min(poll_interval);
+            let wake_at = poll_due.min(gc_due).min(scan_due);
+            let _ = timeout_at(wake_at, catalog.jobs_changed.notified()).await;
         }
     }
+}
 
-    async fn tend(self: &Arc<Self>, slots: &Arc<Semaphore>) -> Result<()> {
-        let records = self.records.latest().await?;
-        let mut may_be_ready = next(&records).is_some();
-        while may_be_ready && let Ok(slot) = slots.clone().try_acquire_owned() {
-            let taken = self.take().await?;
-            may_be_ready = taken.is_some();
-            if let Some(job) = taken.filter(|job| job.status.is_open()) {
-                let jobs = self.clone();
+impl Runner {
+    /// Returns how long it is until a system job may be ready.
+    async fn start_jobs(&mut self) -> Result<Duration> {
+        let records = self.jobs.catalog.jobs.latest().await?;
+        let until_ready = self.start_system_jobs(records.clone()).await?;
+        self.jobs.start_key_jobs(&records, &self.key_slots).await?;
+        Ok(until_ready)
+    }
+
+    async fn start_system_jobs(&mut self, records: Arc<Snapshot>) -> Result<Duration> {
+        let list = move || {
+            // A kind that only a newer release knows is left to that release.
+            let is_known = |job: &Job| job.order::<SystemTask>(&records).is_ok();
+            let known = Job::open_system(&records).filter(is_known);
+            let mut jobs: Vec<_> = known.map(|job| (job.ready_at(), job.id)).collect();
+            jobs.sort_unstable();
+            jobs
+        };
+        let catalog = self.jobs.catalog.clone();
+        let mut until_ready = Duration::MAX;
+        let mut sweeps = Vec::new();
+        for (ready_at, id) in spawn_blocking(list).await? {
+            if let Ok(wait) = (ready_at - now()).to_std() {
+                until_ready = until_ready.min(wait);
+                break;
+            }
+            until_ready = READY_POLL;
+            if is_sweep_id(&id) {
+                sweeps.push(id);
+            } else if let Ok(slot) = self.system_slots.clone().try_acquire_owned() {
+                let catalog = catalog.clone();
                 tokio::spawn(async move {
-                    let run = Arc::new(Run { jobs, job, stop: CancellationToken::new() });
-                    run.supervise().await;
+                    run_system_job(&catalog, id).await;
                     drop(slot);
-                    run.jobs.wake.notify_one();
                 });
             }
         }
-        let expired = expired(&records, self.options.job_retention);
-        if expired.is_empty() {
-            return Ok(());
-        }
-        let prune = self.records.commit(move |records| {
-            for id in &expired {
-                records.remove(id);
-            }
-            Ok(())
-        });
-        prune.await
-    }
-
-    /// Starts the next job, or fails it if it has been started too often.
-    async fn take(&self) -> Result<Option<Job>> {
-        let lease = self.options.job_lease;
-        let take = self.records.commit(move |records| {
-            let Some(mut job) = next(records) else {
-                return Ok(None);
-            };
-            if job.attempts >= MAX_ATTEMPTS {
-                job.fail(&Error::InvalidState(format!(
-                    "the job was interrupted {MAX_ATTEMPTS} times; ask for it again"
-                )));
-            } else {
-                (job.status, job.committing) = (Status::Running, false);
-                job.leased_until = Some(now() + lease);
-                job.attempts += 1;
-            }
-            job.save(records).map(|()| Some(job))
-        });
-        take.await
-    }
-}
-
-/// The oldest job that nobody runs. Jobs on one table run in order, or an older refresh could
-/// overwrite a newer one.
-fn next(records: &Snapshot) -> Option<Job> {
-    let open = Job::open(records);
-    let running = open.iter().filter(|job| job.is_leased());
-    let busy: HashSet<_> = running.map(|job| &job.location).collect();
-    let free = open.iter().find(|job| !busy.contains(&job.location));
-    free.cloned()
-}
-
-impl Run {
-    async fn supervise(self: &Arc<Self>) {
-        let options = self.jobs.options;
-        let (run, deadline) = (self.clone(), Instant::now() + options.max_job_time);
-        let mut work =
-            spawn_on_own_thread(async move { run.stop.run_until_cancelled(run.work()).await });
-        let watch = async {
-            while Instant::now() < deadline {
-                sleep(options.job_lease / RENEWALS_PER_LEASE).await;
-                match self.renew(|_| ()).await {
-                    Ok(()) | Err(Error::Unavailable(_)) => {}
-                    Err(error) => return error,
+        if !sweeps.is_empty() {
+            self.sweeps.start_if_idle(async move {
+                for id in sweeps {
+                    run_system_job(&catalog, id).await;
                 }
-            }
-            Error::invalid("the job ran for longer than --max-job-time allows")
-        };
-        let reason = tokio::select! {
-            ended = &mut work => {
-                let outcome = ended.unwrap_or_else(|panic| Some(Err(panic.into())));
-                return self.end(outcome.unwrap_or(Ok(()))).await;
-            }
-            reason = watch => reason,
-        };
-        self.stop.cancel();
-        self.end(Err(reason)).await;
-        // The job keeps its slot for as long as it keeps its thread.
-        drop(work.await);
-    }
-
-    async fn end(&self, outcome: Result<()>) {
-        let job = self.job.id.as_str();
-        if let Err(cause @ (Error::Internal(_) | Error::Unavailable(_))) = &outcome {
-            tracing::error!(job, %cause, "a job failed");
+            });
         }
-        if matches!(outcome, Err(Error::Unavailable(_))) && self.job.attempts < MAX_ATTEMPTS {
-            // It is resumed when its lease runs out.
-            return;
-        }
-        let end = self.update(move |job| match &outcome {
-            Ok(()) => job.end(Status::Succeeded),
-            Err(error) => job.fail(error),
-        });
-        if let Err(cause) = end.await {
-            tracing::info!(job, %cause, "a job's end was not recorded");
-        }
-    }
-
-    async fn work(&self) -> Result<()> {
-        let order = self.job.order(&*self.jobs.records.latest().await?)?;
-        let scope = self.scope(&order.grants).await?;
-        match &order.task {
-            Task::Backfill(task) => Box::pin(self.backfill(&scope, task)).await,
-            Task::Refresh(task) => Box::pin(self.refresh(&scope, task)).await,
-        }
-    }
-
-    async fn scope(&self, grants: &[crate::auth::Grant]) -> Result<Scope> {
-        let scope = self.jobs.auth.resume(&self.job.key, grants).await?;
-        scope.ok_or_else(|| {
-            Error::Unauthenticated("the key that asked for this job is revoked or expired".into())
-        })
-    }
-
-    /// The job's dataset, if its id still leads there.
-    pub async fn handle(&self, scope: &Scope) -> Result<TableHandle> {
-        let id = self.jobs.id_of(self.job.table.clone())?;
-        let target = catalog::resolve_target(&self.jobs.catalog, scope, id, Role::Writer).await?;
-        let handle = target.single_handle()?;
-        handle.require_unpinned()?;
-        if handle.location().path().as_ref() != self.job.location {
-            return Err(replaced());
-        }
-        Ok(handle.clone())
-    }
-
-    /// Asks leave to commit. The job cannot be canceled from here until [`Run::committed`].
-    pub async fn begin_commit(&self) -> Result<()> {
-        self.renew(|job| job.committing = true).await
-    }
-
-    /// Notes the figures of a commit, and with `is_last` the job's success, so that no caller can
-    /// cancel a job whose work is all done.
-    pub async fn committed(&self, figures: Vec<(&'static str, u64)>, is_last: bool) -> Result<()> {
-        let update = self.update(move |job| {
-            job.committing = false;
-            let figures = figures.iter().map(|(name, n)| ((*name).to_owned(), *n));
-            job.progress.extend(figures);
-            if is_last {
-                job.end(Status::Succeeded);
-            }
-        });
-        update.await
-    }
-
-    async fn renew(&self, change: fn(&mut Job)) -> Result<()> {
-        self.scope(&[]).await?;
-        let lease = self.jobs.options.job_lease;
-        let update = self.update(move |job| {
-            job.leased_until = Some(now() + lease);
-            change(job);
-        });
-        update.await
-    }
-
-    /// Changes the record, unless the job was canceled or has passed to another runner. Once this
-    /// attempt has succeeded there is nothing left to change.
-    async fn update(&self, change: impl Fn(&mut Job) + Send + 'static) -> Result<()> {
-        let (id, attempt) = (self.job.id.clone(), self.job.attempts);
-        let update = self.jobs.records.commit(move |records| {
-            match Job::find(records, &id)?.filter(|job| job.attempts == attempt) {
-                Some(mut job) if job.status == Status::Running => {
-                    change(&mut job);
-                    job.save(records)
-                }
-                Some(job) if job.status == Status::Succeeded => Ok(()),
-                _ => Err(Error::InvalidState("the job was canceled or taken over".into())),
-            }
-        });
-        update.await
+        Ok(until_ready)
     }
 }
 
-pub fn replaced() -> Error {
-    Error::InvalidState("the table was replaced while the job waited or ran".into())
+async fn run_system_job(catalog: &Arc<Catalog>, job: String) {
+    let outcome = match Lease::take(catalog, job.clone()).await {
+        Ok(Some(lease)) => {
+            let outcome = Box::pin(run_system_task(catalog, &lease.task)).await;
+            lease.end(outcome).await
+        }
+        Ok(None) => Ok(()),
+        Err(error) => Err(error),
+    };
+    if let Err(cause) = outcome {
+        tracing::warn!(job, %cause, "a system job failed and will be tried again");
+    }
+}
+
+/// There is nothing left to do in a namespace or a partition that has been dropped.
+async fn run_system_task(catalog: &Arc<Catalog>, task: &SystemTask) -> Result<()> {
+    let Some(view) = find_namespace(catalog, task.namespace()).await? else {
+        return Ok(());
+    };
+    match task {
+        SystemTask::Alter { .. } | SystemTask::Repartition { .. } | SystemTask::Erase { .. } => {
+            finish_tasks(catalog, &view).await
+        }
+        SystemTask::Purge { partitions, .. } => resume_purge(catalog, &view, partitions).await,
+        SystemTask::Sweep { partition, .. } => match find_partition(catalog, &view, partition)? {
+            Some(handle) => sweep_orphans(&handle).await,
+            None => Ok(()),
+        },
+    }
 }

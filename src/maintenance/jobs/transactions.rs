@@ -76,23 +76,24 @@ impl Jobs {
                 ));
             }
         };
-        let alter = self.records.commit(move |records| {
+        let alter = self.catalog.jobs.commit(move |records| {
             let job = Job::find(records, &id)?;
             let mut job = job.ok_or_else(|| Error::TransactionNotFound(id.clone()))?;
             job.alter(&actions)?;
             job.save(records).map(|()| job)
         });
         let job = alter.await?;
-        self.wake.notify_one();
+        self.catalog.jobs_changed.notify_one();
         Ok(job.shown_to(scope))
     }
 
     /// An id is a job's alone, or a table's followed by a job's, a uuid or a version.
     async fn find(&self, scope: &Scope, id: &Id, role: Role) -> Result<Found> {
         let missing = || Error::TransactionNotFound(id.to_string());
-        let (table, name) = (id.parent(), id.name());
+        let table = id.parent();
+        let name = id.name();
         let job = if name.starts_with(ID_PREFIX) {
-            Job::find(&*self.records.latest().await?, name)?
+            Job::find(&*self.catalog.jobs.latest().await?, name)?
         } else {
             None
         };

@@ -14,7 +14,7 @@ use datafusion::common::TableReference;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::runner::{Run, replaced};
+use super::attempt::{Run, replaced};
 use super::task::{RefreshTask, Task};
 use super::{Jobs, require_room};
 use crate::auth::{Grant, Role, Scope};
@@ -64,7 +64,7 @@ fn segments(table: &TableReference) -> Vec<String> {
 }
 
 impl Jobs {
-    /// Creates an empty view. Gives its version, and the id of the job that fills it if asked to.
+    /// Creates an empty view. Returns its version, and the id of the job that fills it if asked to.
     pub async fn create_view(
         &self,
         scope: &Scope,
@@ -72,11 +72,11 @@ impl Jobs {
         view: NewView,
     ) -> Result<(u64, Option<String>)> {
         let catalog = &self.catalog;
-        let root = match catalog::resolve_id(&catalog, scope, &id, Role::Writer).await? {
+        let root = match catalog::resolve_id(catalog, scope, &id, Role::Writer).await? {
             Resolved::Plain(root) => root,
             Resolved::Partitioned(mounted) => {
                 catalog::authorize_selector(
-                    &catalog,
+                    catalog,
                     scope,
                     &id,
                     &mounted,
@@ -90,7 +90,7 @@ impl Jobs {
         };
         let role = scope.require(Role::Writer, id.parent(), &id)?;
         catalog.limits.check_name(id.name())?;
-        if catalog::find_table(&catalog, &root, &id).await?.is_some() {
+        if catalog::find_table(catalog, &root, &id).await?.is_some() {
             return Err(Error::TableExists(id.to_string()));
         }
         let select = Select::parse(&view.query, &catalog.limits)?;
@@ -106,7 +106,7 @@ impl Jobs {
         }
         require_fit(answer, &schema)?;
         if view.refresh {
-            let records = self.records.latest().await?;
+            let records = self.catalog.jobs.latest().await?;
             require_room(&records, &scope.key().id, &self.options)?;
         }
 
@@ -120,7 +120,7 @@ impl Jobs {
         let properties = Properties::from([(VIEW_KEY.into(), definition)]);
         let rows = Rows::of(schema, Vec::new());
         let created =
-            data::create_plain_table(&catalog, &id, role, WriteMode::Create, &properties, rows);
+            data::create_plain_table(catalog, &id, role, WriteMode::Create, &properties, rows);
         let (handle, version) = match created.await {
             Err(Error::Conflict(_)) => return Err(Error::TableExists(id.to_string())),
             created => created?,
@@ -138,7 +138,7 @@ impl Jobs {
         Ok((version, Some(job)))
     }
 
-    /// Checks a refresh and queues it. Gives the job's id.
+    /// Checks a refresh and queues it. Returns the job's id.
     pub async fn refresh_view(&self, scope: &Scope, id: Id, task: RefreshTask) -> Result<String> {
         let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
         let handle = target.single_handle()?;
@@ -238,21 +238,21 @@ impl Run {
             data::begin_write(&view, &Revision::default(), WriteMode::Overwrite).await?;
         pending.rows_per_file = task.rows_per_fragment;
         pending.write(Rows { schema, batches }).await?;
-        let leave = async {
+        let confirm = async {
             if Definition::of(&self.handle(scope).await?)? != Definition::of(&view)? {
                 return Err(replaced());
             }
             self.begin_commit().await
         };
-        if let Err(refusal) = leave.await {
+        if let Err(refusal) = confirm.await {
             pending.abandon().await;
             return Err(refusal);
         }
         let rows = pending.num_rows() as u64;
-        let figures = vec![
+        let progress = vec![
             ("rows_written", rows),
             ("version", pending.commit_or_abandon().await?.version_id()),
         ];
-        self.committed(figures, true).await
+        self.committed(progress, true).await
     }
 }

@@ -1,4 +1,4 @@
-//! Changing the schema of every partition of a namespace, all or nothing.
+//! The task that changes the schema of every partition of a namespace, all or nothing.
 //!
 //! Each partition takes the change as one commit that notes the version before. Readers step back
 //! to that version until the manifest gets the new schema, and a failure restores it.
@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use lance::Dataset;
 use lance_core::datatypes::Schema;
 
-use crate::catalog::{self, AlterSchema, Catalog, NamespaceView, TableHandle, Task, reshaped};
+use crate::catalog::{self, AlterSchema, Catalog, NamespaceView, TableHandle, Task, last_alter};
 use crate::data;
 use crate::dataset::{self, Operation, Proposal, Restore, Revision, SchemaOperation};
 use crate::error::{Error, Result};
@@ -24,21 +24,22 @@ pub async fn run_alter_task(
     mut view: NamespaceView,
     task: AlterSchema,
 ) -> Result<()> {
-    let (next, mut done) = (Arc::new(Layout::read(&task.next)?), HashSet::new());
+    let next = Arc::new(Layout::read(&task.next)?);
+    let mut done = HashSet::new();
     let id = task.id.clone();
-    let is_mine = move |task: &Task| matches!(task, Task::Reshape(it) if it.id == id);
+    let is_mine = move |task: &Task| matches!(task, Task::AlterSchema(it) if it.id == id);
     while Task::of(&view.snapshot)?.as_ref().is_some_and(&is_mine) {
         let mut handles = catalog::all_handles(catalog, &view)?;
         handles.retain(|handle| !done.contains(handle.entry.id()));
         let changes =
-            handles.iter().map(|handle| Box::pin(alter_partition(&handle, &task, &next.schema)));
+            handles.iter().map(|handle| Box::pin(alter_partition(handle, &task, &next.schema)));
         let outcome = join_all_without_cancelling(changes.collect())
             .await
             .into_iter()
             .collect::<Result<()>>();
         match outcome {
             Ok(()) => done.extend(handles.iter().map(|handle| handle.entry.id().to_owned())),
-            // These pass, and upkeep then goes on.
+            // These failures pass, so the task stays for a runner to resume.
             Err(error @ (Error::Unavailable(_) | Error::Conflict(_) | Error::Throttled(_))) => {
                 return Err(error);
             }
@@ -46,13 +47,15 @@ pub async fn run_alter_task(
                 view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
                 let handles = catalog::all_handles(catalog, &view.refreshed().await?)?;
                 join_all_without_cancelling(
-                    handles.iter().map(|handle| Box::pin(roll_back_alter(&handle))).collect(),
+                    handles.iter().map(|handle| Box::pin(roll_back_alter(handle))).collect(),
                 )
                 .await;
                 return Err(refusal);
             }
         }
-        let (next, done, is_mine) = (next.clone(), done.clone(), is_mine.clone());
+        let next = next.clone();
+        let done = done.clone();
+        let is_mine = is_mine.clone();
         let finish = view.manifest.commit(move |edit| {
             let is_complete = edit.all(Kind::Table).all(|row| done.contains(row.id()));
             if is_complete && Task::end(edit, &is_mine)? {
@@ -89,7 +92,7 @@ struct AlterPartition<'a> {
 impl Operation for AlterPartition<'_> {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
         let is_unchanged =
-            |head: &&Arc<Dataset>| reshaped(head).is_none_or(|(id, _)| id != self.task_id);
+            |head: &&Arc<Dataset>| last_alter(head).is_none_or(|(id, _)| id != self.task_id);
         let Some(head) = head.filter(is_unchanged) else { return Ok(None) };
         self.handle.require_schema(head)?;
         dataset::require_merged_wal(&*self.handle.store()?, head).await?;
@@ -119,12 +122,12 @@ impl Operation for RollBack<'_> {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
         let handle = self.0;
         let changed = head.filter(|head| handle.require_schema(head).is_err());
-        let Some((id, before)) = changed.and_then(|head| reshaped(head)) else {
+        let Some((id, before)) = changed.and_then(|head| last_alter(head)) else {
             return Ok(None);
         };
         let view = handle.partition()?.0;
         let now = view.manifest.latest().await?;
-        let is_pending = matches!(Task::of(&now)?, Some(Task::Reshape(task)) if task.id == id);
+        let is_pending = matches!(Task::of(&now)?, Some(Task::AlterSchema(task)) if task.id == id);
         if is_pending || !view.layout.is_current(now.metadata())? {
             return Ok(None);
         }

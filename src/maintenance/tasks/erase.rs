@@ -10,6 +10,7 @@ use crate::data::{self, Change, FanoutWriter, require_in_no_snapshot};
 use crate::error::{Conflict, Error, Result};
 use crate::maintenance::erase_partition::erase_deleted_rows;
 use crate::maintenance::gc::delete_moved_partitions;
+use crate::maintenance::jobs::{cancel_sweeps, schedule_sweeps};
 use crate::manifest::{Entry, Snapshot};
 use crate::partition::{FilterText, Selection};
 
@@ -24,8 +25,8 @@ pub async fn run_erase_task(
     let erase = async {
         drop_whole_partitions(catalog, &view, &selection).await?;
         for handle in &shared {
-            roll_back_alter(&handle).await?;
-            data::merge_wal(&handle).await?;
+            roll_back_alter(handle).await?;
+            data::merge_wal(handle).await?;
         }
         let mut versions_before = Vec::new();
         for handle in &shared {
@@ -45,7 +46,9 @@ pub async fn run_erase_task(
     }) {
         return outcome;
     }
-    let is_mine = move |task: &Task| matches!(task, Task::Forget { rows: own } if *own == rows);
+    // Also after a refusal, since it may have come when some rows were erased already.
+    schedule_sweeps(catalog, &view, &shared).await?;
+    let is_mine = move |task: &Task| matches!(task, Task::Erase { rows: own } if *own == rows);
     view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
     outcome
 }
@@ -56,7 +59,8 @@ pub async fn drop_whole_partitions(
     view: &NamespaceView,
     selection: &Selection,
 ) -> Result<Vec<Entry>> {
-    let (layout, selection) = (view.layout.clone(), selection.clone());
+    let layout = view.layout.clone();
+    let selection = selection.clone();
     let choose = move |now: &Snapshot| {
         require_none_moving(now)?;
         if !layout.is_current(now.metadata())? {
@@ -67,6 +71,7 @@ pub async fn drop_whole_partitions(
         whole.map(|it| require_in_no_snapshot(it.entry).map(|()| it.entry.clone())).collect()
     };
     let removed = catalog::remove_partitions(catalog, view, choose, |_, _| Ok(()), true).await?;
+    cancel_sweeps(catalog, view, &removed).await;
     if view.layout.has_evolved() {
         delete_moved_partitions(catalog).await?;
     }

@@ -1,4 +1,4 @@
-//! Moving the rows of older specs into the newest, one source partition at a time.
+//! The task that moves the rows of older specs into the newest, one source partition at a time.
 //!
 //! The source is sealed. Each destination then takes its rows in one commit that notes the source,
 //! and readers hide those rows of the source. Last, the source is removed.
@@ -18,6 +18,10 @@ use crate::manifest::{Edit, Snapshot};
 use crate::partition::{FilterText, Origin, Selection, Selector};
 use crate::retry::Retry;
 
+/// For a failure that may be for good, once the source is sealed.
+const MAX_SEALED_ATTEMPTS: u32 = 4;
+
+/// Returns the number of partitions moved.
 pub async fn run_repartition_task(
     catalog: &Arc<Catalog>,
     mut view: NamespaceView,
@@ -26,6 +30,8 @@ pub async fn run_repartition_task(
     let selection = Selection::from_text(&view.layout, &rows, &catalog.limits)?;
     let is_idle = move |task: &Task| matches!(task, Task::Repartition { rows: own, moving: None } if *own == rows);
     let mut moved = 0;
+    let mut contended = Retry::contended();
+    let mut sealed = Retry::attempts(MAX_SEALED_ATTEMPTS);
     while let Some(Task::Repartition { moving, .. }) = Task::of(&view.snapshot)? {
         let sources = if moving.is_some() {
             catalog::all_handles(catalog, &view)?
@@ -42,20 +48,30 @@ pub async fn run_repartition_task(
             None => Ok(false),
         };
         let now = view.refreshed().await?;
-        let is_overtaken = outcome.is_err()
-            && moving
-                .iter()
-                .chain(&catalog::moving(&now.snapshot)?)
-                .any(|id| now.snapshot.get(id).is_none());
-        match outcome {
-            Ok(true) => moved += 1,
-            Err(_) if is_overtaken => {}
-            Err(error) if error.is_outcome_unknown() => return Err(error),
-            outcome => {
-                let is_idle = is_idle.clone();
-                view.manifest.commit(move |edit| Task::end(edit, &is_idle)).await?;
-                return outcome.map(|_| moved);
+        let now_moving = catalog::moving(&now.snapshot)?;
+        let is_moved_by_another =
+            moving.iter().chain(&now_moving).any(|id| now.snapshot.get(id).is_none());
+        let goes_on = match outcome {
+            Ok(true) => {
+                moved += 1;
+                contended = Retry::contended();
+                sealed = Retry::attempts(MAX_SEALED_ATTEMPTS);
+                Ok(true)
             }
+            Err(_) if is_moved_by_another => Ok(true),
+            Err(error) if error.is_outcome_unknown() => return Err(error),
+            Err(lost @ Error::Conflict(_)) => contended.pause(lost).await.map(|()| true),
+            // A conflict in only some destinations is reported as a partial write, and a version
+            // that was collected under the copy as a missing file.
+            Err(error) if now_moving.is_some() || error == Error::MissingFile => {
+                sealed.pause(error).await.map(|()| true)
+            }
+            outcome => outcome,
+        };
+        if goes_on != Ok(true) {
+            let is_idle = is_idle.clone();
+            view.manifest.commit(move |edit| Task::end(edit, &is_idle)).await?;
+            return goes_on.map(|_| moved);
         }
         view = now;
     }
@@ -79,16 +95,8 @@ async fn move_rows(
     }
     data::ensure_first_version(&source).await?;
     data::merge_wal(&source).await?;
-    let mut retry = Retry::contended();
-    loop {
-        match Box::pin(copy_rows(catalog, &view.refreshed().await?, &source)).await {
-            Err(stale @ Error::Conflict(Conflict::StaleBase)) => retry.pause(stale).await?,
-            outcome => {
-                outcome.map_err(cannot)?;
-                return remove_source(catalog, view, source.entry.id()).await;
-            }
-        }
-    }
+    Box::pin(copy_rows(catalog, &view.refreshed().await?, &source)).await.map_err(cannot)?;
+    remove_source(catalog, view, source.entry.id()).await
 }
 
 /// The rows are staged before the source is sealed, so that a row which fits nowhere stops nothing.
@@ -101,7 +109,8 @@ async fn copy_rows(
         return Ok(());
     };
     let source = TableHandle { entry, ..source.clone() };
-    let (id, (_, partition)) = (source.entry.id().to_owned(), source.partition()?);
+    let id = source.entry.id().to_owned();
+    let (_, partition) = source.partition()?;
     let origin = Origin::new(view.layout.clone(), partition.spec.id, &partition.values)?;
     let schema = view.layout.arrow_schema.clone();
     let mut rows = Rows::of(schema.clone(), Vec::new());
@@ -117,19 +126,19 @@ async fn copy_rows(
     let everything =
         catalog::system_target(catalog, view.clone(), Selection::unrestricted(Selector::default()));
     let change = Change::Take { source: id.clone() };
-    let mut router = FanoutWriter::new(&everything, &change)?;
+    let mut writer = FanoutWriter::new(&everything, &change)?;
     let sealed = async {
-        router.stage(Some(rows)).await?;
+        writer.stage(Some(rows)).await?;
         view.manifest.commit(move |edit| set_moving(edit, Some(&id))).await?;
         // An atomic namespace has no direct writers, and must be able to restore over a seal.
         let seal = if source.is_atomic() { Seal::Server } else { Seal::Everyone };
         data::commit(&source, &Revision::default(), &mut SealSource { copied, seal }).await
     };
     if let Err(error) = sealed.await {
-        router.abandon().await;
+        writer.abandon().await;
         return Err(error);
     }
-    router.commit().await.map(drop)
+    writer.commit().await.map(drop)
 }
 
 async fn remove_source(catalog: &Arc<Catalog>, view: &NamespaceView, id: &str) -> Result<()> {
