@@ -64,6 +64,9 @@ pub enum Error {
     /// The version that was being read has been collected, or the dataset is damaged.
     #[error("a file of the table is missing or damaged; the server's log names it")]
     MissingFile,
+    /// A write reached some partitions and not others, so sending it again could double rows.
+    #[error("{0}")]
+    PartlyCommitted(String),
     #[error("{0}")]
     SchemaMismatch(String),
     #[error("{0}")]
@@ -89,6 +92,9 @@ pub enum Conflict {
     Sealed,
     #[error("the namespace's schema or spec is being changed; try again")]
     LayoutChanging,
+    /// The dataset has the write's receipt: an earlier try made this version.
+    #[error("this write was committed already, as version {version}")]
+    Repeated { version: u64 },
     #[error("{0}")]
     Other(String),
 }
@@ -147,6 +153,8 @@ impl Error {
             Self::Unavailable(_) | Self::Upstream(_) => (17, 503),
             Self::Internal(_) => (18, 500),
             Self::InvalidState(_) | Self::MissingFile => (19, 409),
+            // Not 409, which LanceDB retries.
+            Self::PartlyCommitted(_) => (19, 424),
             Self::SchemaMismatch(_) => (20, 400),
             Self::Throttled(_) => (21, 429),
             Self::BranchNotFound(_) => (22, 404),

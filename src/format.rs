@@ -52,6 +52,8 @@ pub const RESHAPED_KEY: &str = "pennon.reshaped";
 pub const UNPUBLISHED_KEY: &str = "pennon.unpublished";
 /// The id of the last source partition whose rows a repartition moved here.
 pub const TOOK_KEY: &str = "pennon.took";
+/// The receipts of the latest writes that had an idempotency key.
+pub const RECEIPTS_KEY: &str = "pennon.receipts";
 /// Marks the commit that sealed a partition for a repartition.
 pub const MOVING_KEY: &str = "pennon.moving";
 /// No version may follow this one, because its rows are being moved.

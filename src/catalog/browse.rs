@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 use super::Catalog;
 use super::handle::TableHandle;
 use super::resolve::{Mounted, Resolved, authorize_selector, require_namespace, resolve_id};
-use super::target::partition_handle;
+use super::restart::read_with_restarts;
+use super::target::{Partitioned, Target, partition_handle, system_target};
 use crate::auth::{Role, Scope};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
@@ -81,8 +82,21 @@ pub async fn list_partitions(
     };
     let selection =
         authorize_selector(catalog, scope, id, &mounted, Role::Reader, Error::NamespaceNotFound)?;
-    let view = &mounted.view;
     let (namespace, _) = mounted.split(id);
+    let list = |target: Target| async move {
+        list_page(&target, namespace, filter, paging, detailed).await
+    };
+    read_with_restarts(&system_target(catalog, mounted.view.clone(), selection), list).await
+}
+
+async fn list_page(
+    target: &Target,
+    namespace: &[String],
+    filter: Option<&Filter>,
+    paging: &Paging,
+    detailed: bool,
+) -> Result<Page<PartitionInfo>> {
+    let Partitioned { view, selection, .. } = target.partitioned()?;
     let filter = filter.map(|filter| filter.bind(&view.layout.arrow_schema)).transpose()?;
     let found =
         selection.visible_partitions(&view.layout, &view.snapshot, filter.as_ref())?.into_iter();
@@ -99,7 +113,7 @@ pub async fn list_partitions(
             values: values
                 .map(|(field, value)| Ok((field.name.clone(), value::to_json(value)?)))
                 .collect::<Result<_>>()?,
-            handle: partition_handle(catalog, view, &selection, &partition)?,
+            handle: partition_handle(&target.catalog, view, selection, &partition)?,
             version: None,
             num_rows: None,
         });

@@ -19,6 +19,7 @@ mod namespaces;
 mod partitions;
 mod properties;
 mod resolve;
+mod restart;
 mod tables;
 mod target;
 mod task;
@@ -44,6 +45,7 @@ pub use namespaces::{DropBehavior, create_namespace, describe_namespace, drop_na
 pub use partitions::{create_partitions, propose_partition};
 pub use properties::{Properties, check_properties};
 pub use resolve::{Resolved, authorize_selector, check_grant, resolve_id};
+pub use restart::read_with_restarts;
 pub use tables::{
     RemovedTable, add_table, declare_table, deregister_table, describe_removed, register_table,
     rename_table, root_for_entry_change, set_properties, unused_v1_folder,

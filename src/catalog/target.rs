@@ -14,11 +14,14 @@ use super::handle::{PartitionOf, TableHandle};
 use super::mount::NamespaceView;
 use super::resolve::{Mounted, Resolved, authorize_selector, resolve_id};
 use crate::auth::{Role, Scope};
-use crate::dataset::Revision;
+use crate::dataset::{IdempotencyKey, Revision};
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::Entry;
 use crate::partition::{Layout, Partition, Selection, Selector};
+use crate::retry::Retry;
+
+const MAX_EXTENT_ATTEMPTS: u32 = 4;
 
 #[derive(Clone)]
 pub struct Target {
@@ -27,6 +30,9 @@ pub struct Target {
     pub role: Role,
     extent: Extent,
     pub partitioned: Option<Partitioned>,
+    /// With a key, each dataset takes only the first write through this target, and its repeats
+    /// change nothing.
+    pub idempotency_key: Option<IdempotencyKey>,
 }
 
 #[derive(Clone)]
@@ -59,7 +65,14 @@ pub async fn resolve_target(
             let granted = scope.require(role, id.parent(), &id)?;
             let entry = require_table(catalog, &root, &id).await?;
             let extent = Extent::Whole(Some(plain_handle(catalog, entry, granted)?));
-            Ok(Target { catalog: catalog.clone(), id, role, extent, partitioned: None })
+            Ok(Target {
+                catalog: catalog.clone(),
+                id,
+                role,
+                extent,
+                partitioned: None,
+                idempotency_key: None,
+            })
         }
         Resolved::Partitioned(mounted) => {
             partitioned_target(catalog, scope, id, mounted, role).await
@@ -90,9 +103,24 @@ async fn build_target(
     catalog: &Arc<Catalog>,
     id: Id,
     role: Role,
-    partitioned: Partitioned,
+    mut partitioned: Partitioned,
 ) -> Result<Target> {
-    let mut extent = Extent::Virtual;
+    let mut retry = Retry::attempts(MAX_EXTENT_ATTEMPTS);
+    let extent = loop {
+        match find_extent(catalog, &partitioned).await {
+            // The partition of the other spec may have been collected while it was being read.
+            Err(gone @ (Error::MissingFile | Error::VersionNotFound(_))) => {
+                retry.pause(gone).await?
+            }
+            extent => break extent?,
+        }
+        partitioned.view.snapshot = partitioned.view.manifest.latest().await?;
+    };
+    let partitioned = Some(partitioned);
+    Ok(Target { catalog: catalog.clone(), id, role, extent, partitioned, idempotency_key: None })
+}
+
+async fn find_extent(catalog: &Catalog, partitioned: &Partitioned) -> Result<Extent> {
     if partitioned.is_full() {
         let spec = partitioned.selection.spec(&partitioned.view.layout)?.id;
         let mut handles =
@@ -102,10 +130,10 @@ async fn build_target(
             .position(|it| it.partition_of.as_ref().is_some_and(|it| it.spec == spec));
         let exact = exact.map(|position| handles.remove(position));
         if handles.is_empty() || !Box::pin(any_has_selected_rows(catalog, &handles)).await? {
-            extent = Extent::Whole(exact);
+            return Ok(Extent::Whole(exact));
         }
     }
-    Ok(Target { catalog: catalog.clone(), id, role, extent, partitioned: Some(partitioned) })
+    Ok(Extent::Virtual)
 }
 
 /// A virtual table for the server's own background work. It checks no grant.
@@ -117,6 +145,7 @@ pub fn system_target(catalog: &Arc<Catalog>, view: NamespaceView, selection: Sel
         role: Role::Admin,
         extent: Extent::Virtual,
         partitioned,
+        idempotency_key: None,
     }
 }
 
@@ -244,11 +273,23 @@ impl Target {
         matches!(self.extent, Extent::Virtual)
     }
 
-    /// Resolves the same selection against the namespace's latest manifest, keeping the layout.
+    /// Resolves the same table or selection against the latest manifest, keeping the layout.
     pub async fn refreshed(&self) -> Result<Self> {
-        let mut partitioned = self.partitioned()?.clone();
+        let Some(mut partitioned) = self.partitioned.clone() else {
+            let root = self.catalog.manifest().latest().await?;
+            let entry = require_table(&self.catalog, &root, &self.id).await?;
+            let role = self.single_handle()?.role.unwrap_or(self.role);
+            let extent = Extent::Whole(Some(plain_handle(&self.catalog, entry, role)?));
+            return Ok(Self { extent, ..self.clone() });
+        };
         partitioned.view.snapshot = partitioned.view.manifest.latest().await?;
-        build_target(&self.catalog, self.id.clone(), self.role, partitioned).await
+        let target = build_target(&self.catalog, self.id.clone(), self.role, partitioned).await?;
+        Ok(target.with_idempotency_key(self.idempotency_key.clone()))
+    }
+
+    #[must_use]
+    pub fn with_idempotency_key(self, idempotency_key: Option<IdempotencyKey>) -> Self {
+        Self { idempotency_key, ..self }
     }
 
     /// The same selection as a virtual table over the partitions of every spec.

@@ -1,7 +1,7 @@
 //! Group commit for records: writes that arrive while a commit is in progress share the next one.
 //!
 //! Writes share a queue only if they select the same rows, so any of their targets can commit for
-//! all.
+//! all. A write with an idempotency key joins no queue, because it leaves a receipt of its own.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -41,10 +41,21 @@ impl GroupCommit {
         write: WriteKind,
         rows: RecordBatch,
     ) -> Result<Vec<String>> {
+        let (reply, answer) = oneshot::channel();
+        let queued = QueuedWrite { table, rows, reply };
+        if queued.table.target.idempotency_key.is_some() {
+            tokio::spawn(Box::pin(commit(vec![queued], write)));
+        } else {
+            self.enqueue(queued, write)?;
+        }
+        answer.await.unwrap_or_else(|_| Err(Error::internal("a write was dropped")))
+    }
+
+    fn enqueue(self: &Arc<Self>, queued: QueuedWrite, write: WriteKind) -> Result<()> {
+        let table = &queued.table;
         let selected =
             table.target.selection().map(|it| it.rows().to_text(&table.layout)).transpose()?;
         let key = (Arc::as_ptr(&table.layout).addr(), selected.unwrap_or_default(), write);
-        let (reply, answer) = oneshot::channel();
         let layout = table.layout.clone();
         let start = |key: &QueueKey| {
             let queues = self.clone();
@@ -55,8 +66,8 @@ impl GroupCommit {
             });
             Vec::new()
         };
-        self.0.lock().entry(key).or_insert_with_key(start).push(QueuedWrite { table, rows, reply });
-        answer.await.unwrap_or_else(|_| Err(Error::internal("a write was dropped")))
+        self.0.lock().entry(key).or_insert_with_key(start).push(queued);
+        Ok(())
     }
 
     async fn drain_queue(&self, key: QueueKey) {

@@ -18,7 +18,7 @@ use super::lifecycle::Include;
 use super::record::{CREATED_AT, EMBEDDING, EXTERNAL_ID, ID, Record, TEXT};
 use super::table::RecordTable;
 use super::{filters, json};
-use crate::catalog::Target;
+use crate::catalog::{Target, read_with_restarts};
 use crate::data::{self, OpenTarget};
 use crate::dataset::{self, size_of_batch};
 use crate::error::{Error, Result};
@@ -40,7 +40,7 @@ const REFINE_FACTOR: u32 = 3;
 
 /// Declares the request of a read: its own fields, and those that all reads have.
 macro_rules! read_request {
-    ($name:ident { $($own:tt)* }) => {
+    ($name:ident -> $reply:ty { $($own:tt)* }) => {
         #[derive(Debug, Default, Deserialize, ToSchema)]
         #[schema(as = context::$name)]
         pub struct $name {
@@ -58,6 +58,10 @@ macro_rules! read_request {
         }
 
         impl $name {
+            pub async fn run(self, target: Target) -> Result<$reply> {
+                read_with_restarts(&target, |target| self.read(target)).await
+            }
+
             fn options(&self) -> ReadOptions<'_> {
                 let expired = self.include_expired == Some(true);
                 let retired = self.include_retired == Some(true);
@@ -69,21 +73,21 @@ macro_rules! read_request {
     };
 }
 
-read_request!(Get { pub id: Option<String>, pub external_id: Option<String>, });
-read_request!(List {
+read_request!(Get -> Option<Record> { pub id: Option<String>, pub external_id: Option<String>, });
+read_request!(List -> Listed {
     /// The maximum number of records to return.
     #[schema(minimum = 1, maximum = 1000, default = 100)]
     pub limit: Option<u32>,
     /// The `page_token` from the previous page.
     pub page_token: Option<String>,
 });
-read_request!(Search {
+read_request!(Search -> Vec<Hit> {
     pub query: Vec<f32>,
     /// The maximum number of records to return.
     #[schema(minimum = 1, maximum = 1000, default = 10)]
     pub limit: Option<u32>,
 });
-read_request!(Retrieve {
+read_request!(Retrieve -> Vec<Ranked> {
     /// What to look for, in plain words. If the server has an embedding model and no vector is
     /// given, the text is also searched by its embedding.
     pub text: Option<String>,
@@ -220,7 +224,7 @@ async fn run_query(opened: &OpenTarget, query: &Query) -> Result<Vec<Record>> {
 
 impl Get {
     /// The newest record with this id.
-    pub async fn run(self, target: Target) -> Result<Option<Record>> {
+    async fn read(&self, target: Target) -> Result<Option<Record>> {
         let predicate = match (&self.id, &self.external_id) {
             (Some(id), None) => ident(ID).eq(lit(id)),
             (None, Some(id)) => ident(EXTERNAL_ID).eq(lit(id)),
@@ -236,7 +240,7 @@ impl Get {
 impl List {
     /// Lists oldest first. A page token holds the last record's sort key, so writes do not shift
     /// pages.
-    pub async fn run(self, target: Target) -> Result<Listed> {
+    async fn read(&self, target: Target) -> Result<Listed> {
         let table = RecordTable::new(target)?;
         let limit = check_limit(self.limit, 100)?;
         let names: Vec<_> =
@@ -278,7 +282,7 @@ fn after_token(table: &RecordTable, names: &[String], token: &str) -> Option<Exp
 }
 
 impl Search {
-    pub async fn run(self, target: Target) -> Result<Vec<Hit>> {
+    async fn read(&self, target: Target) -> Result<Vec<Hit>> {
         let table = RecordTable::new(target)?;
         let nearest = table.nearest(self.query.clone())?;
         let limit = Some(check_limit(self.limit, 10)?);
@@ -297,7 +301,7 @@ impl Search {
 }
 
 impl Retrieve {
-    pub async fn run(self, target: Target) -> Result<Vec<Ranked>> {
+    async fn read(&self, target: Target) -> Result<Vec<Ranked>> {
         let table = RecordTable::new(target)?;
         let limit = check_limit(self.limit, 10)?;
         if self.text.is_none() && self.vector.is_none() {

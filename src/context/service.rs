@@ -7,6 +7,7 @@ use std::sync::Arc;
 use chrono::{SecondsFormat, Utc};
 use datafusion::logical_expr::{ident, lit};
 use serde_json::Value;
+use uuid::Uuid;
 
 use super::embed::{Embedder, EmbeddingOptions};
 use super::group_commit::GroupCommit;
@@ -53,13 +54,12 @@ impl ContextService {
         dry_run: bool,
     ) -> Result<Vec<String>> {
         let has_ids = records.iter().any(|record| record.get(ID).is_some_and(|id| !id.is_null()));
-        self.write(
-            target,
-            records,
-            if has_ids { WriteKind::InsertIfAbsent } else { WriteKind::Append },
-            dry_run,
-        )
-        .await
+        // A repeat gets a later `created_at`, which can send it to a partition with no receipt.
+        let may_miss_receipt = target.idempotency_key.is_some()
+            && target.layout().is_some_and(|it| it.newest.columns().any(|key| key == CREATED_AT));
+        let write =
+            if has_ids || may_miss_receipt { WriteKind::InsertIfAbsent } else { WriteKind::Append };
+        self.write(target, records, write, dry_run).await
     }
 
     /// Stores records or replaces them by `external_id`, and returns the ids that they have now.
@@ -100,7 +100,10 @@ impl ContextService {
         for (index, record) in records.iter_mut().enumerate() {
             // A microsecond apart, so that the records of one request keep their order.
             let time = now + chrono::TimeDelta::microseconds(index.try_into().unwrap_or(0));
-            apply_defaults(record, &table, &time.to_rfc3339_opts(SecondsFormat::Micros, true))
+            let time = time.to_rfc3339_opts(SecondsFormat::Micros, true);
+            let key = table.target.idempotency_key.as_ref();
+            let id = key.map_or_else(Uuid::new_v4, |key| key.derived_id(index));
+            apply_defaults(record, &table, id, &time)
                 .map_err(|problem| invalid_record(index, &problem))?;
         }
         // Validate before embedding, so that an invalid request costs no call to the model.
@@ -113,7 +116,7 @@ impl ContextService {
         }
         let named = keys_in(&rows, &[SUPERSEDES.into()])?.into_iter().flatten().flatten();
         let superseded: Vec<_> = named.map(lit).collect();
-        let target = table.target.clone();
+        let target = table.target.clone().with_idempotency_key(None);
         let ids = self.group_commit.submit(table, write, rows).await?;
         if !superseded.is_empty() {
             // A failure here does not fail the request: the records are stored, and reads hide
@@ -150,7 +153,12 @@ impl ContextService {
 }
 
 /// Checks a record's field names, expands `text` to `text_payload`, and fills in defaults.
-fn apply_defaults(record: &mut Record, table: &RecordTable, now: &str) -> Result<(), String> {
+fn apply_defaults(
+    record: &mut Record,
+    table: &RecordTable,
+    id: Uuid,
+    now: &str,
+) -> Result<(), String> {
     let schema = &table.layout.arrow_schema;
     if schema.index_of("text").is_err()
         && let Some(text) = record.remove("text").filter(|it| !it.is_null())
@@ -172,7 +180,7 @@ fn apply_defaults(record: &mut Record, table: &RecordTable, now: &str) -> Result
     }
     let is_binary = record.contains_key("binary_payload") && !record.contains_key(TEXT);
     let defaults = [
-        (ID, &*uuid::Uuid::new_v4().to_string()),
+        (ID, &*id.to_string()),
         (CREATED_AT, now),
         ("run_id", "default"),
         ("role", "user"),

@@ -1,10 +1,10 @@
-//! What DescribeTable learns by opening a target.
+//! The details that DescribeTable gives about a target: its version, schema and size.
 
 use std::collections::HashMap;
 
 use arrow::datatypes::Schema;
 
-use crate::catalog::Target;
+use crate::catalog::{Target, read_with_restarts};
 use crate::dataset::Revision;
 use crate::error::Result;
 
@@ -16,8 +16,12 @@ pub struct TableDetails {
     pub stats: Option<(usize, usize)>,
 }
 
-/// `None` for a table that is only declared.
+/// Returns `None` for a table that is only declared.
 pub async fn describe_table(target: &Target, revision: &Revision) -> Result<Option<TableDetails>> {
+    read_with_restarts(target, |target| read_details(target, revision)).await
+}
+
+async fn read_details(target: Target, revision: &Revision) -> Result<Option<TableDetails>> {
     if let Some(partitioned) =
         target.partitioned.as_ref().filter(|_| target.is_virtual() && revision.is_latest())
     {

@@ -1,4 +1,4 @@
-//! A write to many partitions.
+//! A write to many partitions: routes rows to a [`PartitionWriter`] for each, and commits them.
 //!
 //! Rows wait in memory, within a budget, and go to each partition as uncommitted files. Only when
 //! every partition's share has been worked out are new partitions created and the files committed.
@@ -22,6 +22,7 @@ use crate::runtime::{join_all_without_cancelling, try_map_concurrently};
 
 const BUFFER_BYTES: usize = 128 << 20;
 
+/// What a write did to one partition.
 pub struct Written {
     pub handle: TableHandle,
     pub counts: RowCounts,
@@ -35,7 +36,7 @@ pub struct FanoutWriter<'a> {
     /// By spec and values.
     writers: HashMap<(u32, Vec<ScalarValue>), PartitionWriter<'a>>,
     new_partitions: usize,
-    /// The rest applies to a full selector alone.
+    /// This and the fields below are set only for a selector that names one partition.
     pub branch: Revision,
     pub mode: WriteMode,
     pub properties: Properties,
@@ -55,7 +56,7 @@ impl<'a> FanoutWriter<'a> {
         })
     }
 
-    /// Has this partition written even if it gets no rows, and refuses before any upload.
+    /// Creates this partition even if it gets no rows. Fails at once if it cannot be written.
     pub async fn require(&mut self, values: Vec<ScalarValue>) -> Result<()> {
         let writer = self.writer(values)?;
         writer.is_required = true;
@@ -75,15 +76,16 @@ impl<'a> FanoutWriter<'a> {
     /// The writer of a partition of the newest spec.
     fn writer(&mut self, values: Vec<ScalarValue>) -> Result<&mut PartitionWriter<'a>> {
         use std::collections::hash_map::Entry::{Occupied, Vacant};
-        let (view, catalog) = (&self.partitioned.view, &self.target.catalog);
+        let view = &self.partitioned.view;
+        let catalog = &self.target.catalog;
         let slot = match self.writers.entry((view.layout.newest.id, values)) {
             Occupied(slot) => return Ok(slot.into_mut()),
             Vacant(slot) => slot,
         };
         let values = &slot.key().1;
         let known = tree::get(&view.snapshot, &view.layout.newest, values)?;
-        let row = if let Some(row) = known {
-            row.clone()
+        let entry = if let Some(entry) = known {
+            entry.clone()
         } else {
             self.new_partitions += 1;
             let limit = catalog.limits.max_new_partitions;
@@ -95,15 +97,16 @@ impl<'a> FanoutWriter<'a> {
                     "--max-new-partitions",
                 )?;
             }
-            catalog::propose_partition(&catalog, view, values)?.with_properties(&self.properties)
+            catalog::propose_partition(catalog, view, values)?.with_properties(&self.properties)
         };
-        let handle = self.target.handle_for(values.clone(), &row)?;
+        let handle = self.target.handle_for(values.clone(), &entry)?;
         let mut writer = PartitionWriter::new(self.target, self.change, handle, known.is_none());
-        (writer.branch, writer.mode) = (self.branch.clone(), self.mode);
+        writer.branch = self.branch.clone();
+        writer.mode = self.mode;
         Ok(slot.insert(writer))
     }
 
-    /// Gets every row into storage and every partition into the manifest.
+    /// Does all but commit: writes every file, and adds the new partitions to the manifest.
     pub async fn stage(&mut self, rows: Option<Rows>) -> Result<()> {
         if let Some(rows) = rows {
             self.route(rows).await?;
@@ -122,24 +125,52 @@ impl<'a> FanoutWriter<'a> {
         {
             self.route_merge_rows(merge).await?;
         }
+        if self.target.idempotency_key.is_some() {
+            self.find_receipts().await?;
+        }
         let stages = self.writers.values_mut().map(|writer| Box::pin(writer.stage()));
         join_all_without_cancelling(stages.collect()).await.into_iter().collect::<Result<()>>()?;
         self.writers.retain(|_, writer| writer.has_work());
         self.create_partitions().await
     }
 
+    /// Looks for this write's receipt in each partition, so that a reused key is refused before
+    /// anything is committed. If every partition that the write changed has one, the write is
+    /// complete, and must leave alone the rows that have arrived in other partitions since.
+    async fn find_receipts(&mut self) -> Result<()> {
+        let mut lookups = Vec::new();
+        for writer in self.writers.values_mut() {
+            lookups.push(Box::pin(async move {
+                let base = writer.begin().await?.base().cloned();
+                writer.is_repeat_on(base.as_ref()).map(drop)
+            }));
+        }
+        join_all_without_cancelling(lookups).await.into_iter().collect::<Result<()>>()?;
+
+        let receipts = self.writers.values().filter_map(|writer| writer.earlier.as_ref());
+        let expected: Vec<_> = receipts.map(|receipt| receipt.datasets).collect();
+        if expected.iter().max().is_some_and(|most| expected.len() as u64 >= *most) {
+            let others: Vec<_> = self.writers.extract_if(|_, it| it.earlier.is_none()).collect();
+            for (_, writer) in others {
+                writer.abandon().await;
+            }
+        }
+        Ok(())
+    }
+
     async fn route(&mut self, rows: Rows) -> Result<()> {
         self.target.for_writing()?;
-        let rules =
-            Arc::new((self.partitioned.view.layout.clone(), self.partitioned.selection.clone()));
+        let selection = Arc::new(self.partitioned.selection.clone());
+        let limits = self.target.catalog.limits;
         // An empty batch first, so that a wrong schema is refused even if no rows follow.
         let mut batches =
             stream::iter([Ok(RecordBatch::new_empty(rows.schema))]).chain(rows.batches);
-        let (mut buffered, limits) = (0, self.target.catalog.limits);
+        let mut buffered = 0;
         while let Some(batch) = batches.try_next().await? {
-            let rules = rules.clone();
+            let layout = self.partitioned.view.layout.clone();
+            let selection = selection.clone();
             let routed = tokio::task::spawn_blocking(move || {
-                partition::route(&rules.0, &rules.1, &batch, &limits)
+                partition::route(&layout, &selection, &batch, &limits)
             });
             for (values, batch) in routed.await?? {
                 let bytes = size_of_batch(&batch);
@@ -149,7 +180,7 @@ impl<'a> FanoutWriter<'a> {
                 buffered += bytes;
             }
             if buffered > BUFFER_BYTES {
-                // Those above half the average hold most of the bytes, and make the larger files.
+                // Buffers above half the average size hold most of the bytes, and make large files.
                 self.flush(buffered / self.writers.len().max(1) / 2).await?;
                 buffered = self.writers.values().map(|writer| writer.buffered_bytes).sum();
             }
@@ -197,20 +228,20 @@ impl<'a> FanoutWriter<'a> {
         }
         let proposals =
             new.iter().map(|(key, writer)| (key.1.clone(), writer.handle.entry.clone()));
-        let rows = catalog::create_partitions(
+        let entries = catalog::create_partitions(
             &self.target.catalog,
             &self.partitioned.view,
             proposals.collect(),
         );
-        let rows = rows.await?;
+        let entries = entries.await?;
         let mut moves = Vec::new();
-        for ((key, writer), row) in new.into_iter().zip(rows) {
-            writer.handle = self.target.handle_for(key.1.clone(), &row)?;
+        for ((key, writer), entry) in new.into_iter().zip(entries) {
+            writer.handle = self.target.handle_for(key.1.clone(), &entry)?;
             writer.is_new = false;
             moves.extend(writer.pending.as_mut().map(|pending| (pending, writer.handle.store())));
         }
-        for (pending, table) in moves {
-            pending.move_to(table?).await?;
+        for (pending, store) in moves {
+            pending.move_to(store?).await?;
         }
         Ok(())
     }
@@ -222,9 +253,13 @@ impl<'a> FanoutWriter<'a> {
     }
 
     pub async fn commit(self) -> Result<Vec<Written>> {
-        let (view, mut writers) =
-            (&self.partitioned.view, self.writers.into_values().collect::<Vec<_>>());
-        let outcomes = if view.layout.settings.atomic && !writers.is_empty() {
+        let mut writers: Vec<_> = self.writers.into_values().collect();
+        let datasets = writers.len() as u64;
+        for writer in &mut writers {
+            writer.datasets = datasets;
+        }
+        let is_atomic = self.partitioned.view.layout.settings.atomic;
+        let outcomes = if is_atomic && writers.iter().any(|writer| writer.earlier.is_none()) {
             let operations = writers
                 .iter_mut()
                 .map(|writer| (writer.handle.clone(), writer as &mut dyn Operation))
@@ -241,8 +276,12 @@ impl<'a> FanoutWriter<'a> {
         };
         let mut named = Vec::new();
         for (writer, outcome) in writers.into_iter().zip(outcomes) {
-            let (handle, counts) = (writer.handle.clone(), writer.counts());
-            let unchanged = writer.base().map_or(1, |base| base.version_id());
+            let handle = writer.handle.clone();
+            let counts = writer.counts();
+            let version_if_unchanged = match &writer.earlier {
+                Some(receipt) => receipt.version,
+                None => writer.base().map_or(1, |base| base.version_id()),
+            };
             self.target.catalog.written.note(&handle);
             if outcome.as_ref().map_or_else(|error| !error.is_outcome_unknown(), Option::is_none) {
                 writer.abandon().await;
@@ -255,31 +294,42 @@ impl<'a> FanoutWriter<'a> {
                 outcome.map(|version| Written {
                     handle,
                     counts,
-                    version: version.map_or(unchanged, |it| it.version_id()),
+                    version: version.map_or(version_if_unchanged, |it| it.version_id()),
                 }),
             ));
         }
-        settle(named)
+        combine_outcomes(named, self.target.idempotency_key.is_some())
     }
 }
 
-/// All the commits, or an error that says which partitions took their rows.
-fn settle(outcomes: Vec<(String, Result<Written>)>) -> Result<Vec<Written>> {
+/// Returns every partition's commit, or an error that says which partitions took their rows.
+fn combine_outcomes(
+    outcomes: Vec<(String, Result<Written>)>,
+    has_idempotency_key: bool,
+) -> Result<Vec<Written>> {
+    // A commit in doubt comes first, so that the write does not pass for one that changed nothing.
+    let failures = outcomes.iter().filter_map(|(_, outcome)| outcome.as_ref().err());
+    let Some(failure) = failures.max_by_key(|failure| failure.is_outcome_unknown()).cloned() else {
+        return outcomes.into_iter().map(|(_, outcome)| outcome).collect();
+    };
     let names = |test: fn(&Result<Written>) -> bool| {
         let passing = outcomes.iter().filter(|(_, outcome)| test(outcome));
         passing.map(|(name, _)| name.as_str()).collect::<Vec<_>>()
     };
     let committed = names(Result::is_ok);
-    if let Some(failure) = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().err())
-        && !committed.is_empty()
-    {
-        tracing::error!(cause = %failure, "a write was applied in part");
-        let unknown = names(|outcome| outcome.as_ref().is_err_and(Error::is_outcome_unknown));
-        return Err(Error::InvalidState(format!(
-            "the rows for {committed:?} were committed, those for {unknown:?} may have been, and \
-             no others were ({})",
-            failure.public_message()
-        )));
+    if committed.is_empty() {
+        return Err(failure);
     }
-    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+    tracing::error!(cause = %failure, "a write was applied in part");
+    let unknown = names(|outcome| outcome.as_ref().is_err_and(Error::is_outcome_unknown));
+    let message = format!(
+        "the rows for {committed:?} were committed, those for {unknown:?} may have been, and no \
+         others were ({})",
+        failure.public_message()
+    );
+    Err(if has_idempotency_key {
+        Error::InvalidState(format!("{message}; send the same request again to complete it"))
+    } else {
+        Error::PartlyCommitted(message)
+    })
 }

@@ -50,6 +50,13 @@ async fn apply_to_dataset(
     };
     target.catalog.written.note(handle);
     let counts = writer.counts();
+    if let Some(receipt) = writer.earlier.take() {
+        writer.abandon().await;
+        return Ok((
+            CommitInfo::of_version(&*handle.store()?, branch, receipt.version).await,
+            counts,
+        ));
+    }
     if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown()) {
         writer.abandon().await;
     }

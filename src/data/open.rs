@@ -1,4 +1,5 @@
-//! Opening the partitions of a target, so that each selected row is in exactly one of them.
+//! Opens the partitions of a target. Each selected row is in exactly one of them, even while a
+//! repartition is moving it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,18 +11,18 @@ use crate::dataset::{MaskedDataset, Revision};
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
 use crate::partition::Origin;
+use crate::retry::Retry;
 use crate::runtime::try_map_concurrently;
 
-/// How often a read starts over because a partition was moved while it was opening the others.
-const MAX_RESTARTS: usize = 32;
-
-/// Opens the written datasets among [`Target::parts`], with each row in exactly one of them.
+/// Opens those of [`Target::handles`] that have been written. It starts over if a repartition
+/// removes one of them meanwhile, since its rows may have gone to a partition that is open already.
 pub async fn open_partitions(
     target: &Target,
     filter: Option<&Expr>,
 ) -> Result<Vec<(TableHandle, MaskedDataset)>> {
     let mut handles = target.handles(filter)?;
-    for _ in 0..MAX_RESTARTS {
+    let mut retry = Retry::contended();
+    loop {
         let read = |handle: TableHandle| async move {
             Ok(handle.read(&Revision::default()).await?.map(|masked| (handle, masked)))
         };
@@ -34,33 +35,29 @@ pub async fn open_partitions(
             return Ok(opened?.into_iter().flatten().collect());
         };
         let snapshot = view.manifest.latest().await?;
-        if older.iter().all(|row| snapshot.get(row.id()).is_some()) {
+        if older.iter().all(|entry| snapshot.get(entry.id()).is_some()) {
             return without_moved_rows(opened?.into_iter().flatten().collect());
         }
-        if !view.layout.is_current(snapshot.metadata())? {
+        retry.pause(Error::Conflict(Conflict::Sealed)).await?;
+        let view = NamespaceView { snapshot: view.manifest.latest().await?, ..view.clone() };
+        if !view.layout.is_current(view.snapshot.metadata())? {
             return Err(Error::Conflict(Conflict::LayoutChanging));
         }
-        handles = catalog::selected_handles(
-            &target.catalog,
-            &NamespaceView { snapshot, ..view.clone() },
-            selection,
-            filter,
-        )?;
+        handles = catalog::selected_handles(&target.catalog, &view, selection, filter)?;
     }
-    Err(Error::Conflict(Conflict::Sealed))
 }
 
-/// Hides the rows of a partition that is being moved which their new partitions already have.
+/// In a partition that is being moved, hides the rows that their new partitions already have.
 fn without_moved_rows(
     mut opened: Vec<(TableHandle, MaskedDataset)>,
 ) -> Result<Vec<(TableHandle, MaskedDataset)>> {
-    let took = |(handle, masked): &(TableHandle, MaskedDataset)| {
+    let moved_from = |(handle, masked): &(TableHandle, MaskedDataset)| {
         let partition_of = handle.partition_of.as_ref().filter(|_| !handle.is_of_older_spec())?;
         Some((masked.dataset.config().get(TOOK_KEY)?.clone(), partition_of.values.clone()))
     };
-    let takers: Vec<_> = opened.iter().filter_map(took).collect();
+    let destinations: Vec<_> = opened.iter().filter_map(moved_from).collect();
     for (handle, masked) in opened.iter_mut().filter(|(handle, _)| handle.is_of_older_spec()) {
-        let own = takers.iter().filter(|(source, _)| source == handle.entry.id());
+        let own = destinations.iter().filter(|(source, _)| source == handle.entry.id());
         let taken: HashSet<_> = own.map(|(_, values)| values.clone()).collect();
         if let Some(partition_of) = handle.partition_of.as_ref().filter(|_| !taken.is_empty()) {
             let origin = Origin::new(

@@ -14,8 +14,8 @@ use lance::Dataset;
 use super::commit::{begin_write, being_created, commit, open_for_change};
 use crate::catalog::{self, TableHandle, Target, dropped};
 use crate::dataset::{
-    self, Check, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Revision, RowCounts,
-    RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
+    self, Check, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Receipt, Revision,
+    RowCounts, RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
 };
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
@@ -69,6 +69,10 @@ pub struct PartitionWriter<'a> {
     pub buffered_bytes: usize,
     /// The positions of the rows of a merge that are inserted here unless they match.
     pub arrivals: Vec<u64>,
+    /// The receipt that shows this write to be a repeat, which commits nothing here.
+    pub earlier: Option<Receipt>,
+    /// How many datasets the whole write changes, for its receipt.
+    pub datasets: u64,
     routed: u64,
     staged: RowCounts,
 }
@@ -88,17 +92,38 @@ impl<'a> PartitionWriter<'a> {
             buffered: Vec::new(),
             buffered_bytes: 0,
             arrivals: Vec::new(),
+            earlier: None,
+            datasets: 1,
             routed: 0,
             staged: RowCounts::default(),
         }
     }
 
     pub fn counts(&self) -> RowCounts {
-        RowCounts { inserted: self.staged.inserted + self.routed, ..self.staged }
+        match &self.earlier {
+            Some(receipt) => receipt.counts,
+            None => RowCounts { inserted: self.staged.inserted + self.routed, ..self.staged },
+        }
     }
 
     pub fn has_work(&self) -> bool {
-        self.is_required || self.pending.as_ref().is_some_and(|pending| !pending.is_empty())
+        let has_files = self.pending.as_ref().is_some_and(|pending| !pending.is_empty());
+        self.is_required || has_files || self.earlier.is_some()
+    }
+
+    /// Whether `version` has the receipt of this write. Every row must have been read by now.
+    pub fn is_repeat_on(&mut self, version: Option<&Arc<Dataset>>) -> Result<bool> {
+        if let Some((key, version)) = self.target.idempotency_key.as_ref().zip(version)
+            && self.earlier.is_none()
+        {
+            self.earlier = key.receipt_in(version)?;
+        }
+        Ok(self.earlier.is_some())
+    }
+
+    fn receipt(&self) -> Option<Receipt> {
+        let key = self.target.idempotency_key.as_ref()?;
+        Some(key.receipt(self.counts(), self.datasets))
     }
 
     /// The version that the change was last staged on.
@@ -129,6 +154,9 @@ impl<'a> PartitionWriter<'a> {
 
     /// Works out what the change does to the dataset's rows.
     pub async fn stage(&mut self) -> Result<()> {
+        if self.is_repeat_on(self.base().cloned().as_ref())? {
+            return Ok(());
+        }
         let mut retry = Retry::contended();
         loop {
             match self.stage_on_base().await {
@@ -243,15 +271,33 @@ impl<'a> PartitionWriter<'a> {
 
     /// Commits to this dataset by itself. Returns the new version, if there was anything to commit.
     pub async fn commit_alone(&mut self) -> Result<Option<Arc<Dataset>>> {
+        if self.earlier.is_some() {
+            return Ok(None);
+        }
         if !catalog::is_live(&self.target.catalog, self.handle.location()).await? {
             return Err(dropped());
         }
         if matches!(self.change, Change::Append) {
-            return self.begin().await?.commit().await.map(Some);
+            return self.append().await;
         }
         let handle = self.handle.clone();
         let branch = self.branch.clone();
         commit(&handle, &branch, self).await
+    }
+
+    /// Commits the routed rows, in a group with the dataset's other appends.
+    async fn append(&mut self) -> Result<Option<Arc<Dataset>>> {
+        let mut receipt = self.receipt();
+        let pending = self.begin().await?;
+        pending.receipt.clone_from(&receipt);
+        match (pending.commit().await, &mut receipt) {
+            (Err(Error::Conflict(Conflict::Repeated { version })), Some(own)) => {
+                own.version = version;
+                self.earlier = receipt;
+                Ok(None)
+            }
+            (outcome, _) => outcome.map(Some),
+        }
     }
 
     /// Deletes the files of a write that will not be committed.
@@ -265,6 +311,9 @@ impl<'a> PartitionWriter<'a> {
 #[async_trait]
 impl Operation for PartitionWriter<'_> {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if self.is_repeat_on(head)? {
+            return Ok(None);
+        }
         if let Some(head) = head.filter(|_| self.branch.is_latest()) {
             self.handle.require_changeable(head)?;
         }
@@ -285,7 +334,9 @@ impl Operation for PartitionWriter<'_> {
             }
         }
         let always_commits = self.always_commits;
+        let receipt = self.receipt();
         let pending = self.begin().await?;
+        pending.receipt = receipt;
         if pending.is_empty() && head.is_some() && !always_commits {
             return Ok(None);
         }

@@ -1,4 +1,7 @@
-//! Reading a target's rows and what is known about them.
+//! Queries, counts, plans and statistics of a target.
+//!
+//! A virtual table is read as a set of partitions, and any other target as one dataset. A read
+//! starts again if its version is collected under it.
 
 use std::sync::Arc;
 
@@ -8,23 +11,23 @@ use futures::TryStreamExt;
 
 use super::open::open_partitions;
 use super::snapshots::open_snapshot;
-use crate::catalog::{TableHandle, Target, only_declared};
+use crate::catalog::{TableHandle, Target, only_declared, read_with_restarts};
 use crate::dataset::{self, MaskedDataset, Revision, Rows, Stats};
 use crate::error::Result;
 use crate::query::{self, DatasetSet, Plan, Query};
 use crate::runtime::try_map_concurrently;
 use crate::sql::Filter;
 
-/// How many partitions a plan names.
+/// The most partitions that a plan lists as kept, and as pruned.
 const MAX_NAMED: usize = 100;
 
-/// Datasets that are open at one state, for any number of queries.
+/// The partitions of a target, each open at one version, for any number of queries.
 pub struct OpenTarget {
     pub handles: Vec<TableHandle>,
     pub rows: DatasetSet,
 }
 
-/// Whether a read goes to the partitions as a set. Only a snapshot is a past state of that.
+/// Whether a read goes to the partitions as a set. A set has snapshots, but no versions or branches.
 fn fans_out(target: &Target, revision: &Revision) -> bool {
     target.is_virtual() && revision.version.is_none() && revision.branch.is_none()
 }
@@ -41,9 +44,10 @@ pub async fn open_for_reading(
         None => open_partitions(target, bind(filter, &layout.arrow_schema)?.as_ref()).await?,
     };
     let (handles, members): (_, Vec<_>) = opened.into_iter().unzip();
-    let then = members.first().filter(|_| tag.is_some());
+    let in_snapshot = members.first().filter(|_| tag.is_some());
     let rows = DatasetSet {
-        schema: then.map_or(layout.arrow_schema.clone(), |it| Arc::new(it.dataset.schema().into())),
+        schema: in_snapshot
+            .map_or(layout.arrow_schema.clone(), |it| Arc::new(it.dataset.schema().into())),
         members: members.into(),
         indexes: layout.settings.indexes.clone(),
         memory_bytes: target.catalog.limits.max_query_memory,
@@ -58,14 +62,14 @@ async fn plan_query(
 ) -> Result<(OpenTarget, Plan)> {
     // Text is scored against every row, and a post-filter sees the best of every row.
     let prunes = query.text.is_none() && (query.prefilter || query.nearest.is_none());
-    let reading =
+    let opened =
         open_for_reading(target, revision.tag.as_deref(), query.filter.as_ref().filter(|_| prunes))
             .await?;
-    let plan = Box::pin(query::plan(&reading.rows, query)).await?;
-    Ok((reading, plan))
+    let plan = Box::pin(query::plan(&opened.rows, query)).await?;
+    Ok((opened, plan))
 }
 
-/// The one whole dataset. A partition that is only declared reads as empty.
+/// Opens the target's one dataset. A partition that is only declared reads as empty.
 async fn open_single(target: &Target, revision: &Revision) -> Result<MaskedDataset> {
     let handle = target.single_handle()?;
     match (handle.read(revision).await?, handle.layout()) {
@@ -77,6 +81,8 @@ async fn open_single(target: &Target, revision: &Revision) -> Result<MaskedDatas
     }
 }
 
+/// The rows are read later, so the caller must wrap this and its first reads in
+/// [`read_with_restarts`].
 pub async fn query(target: &Target, revision: &Revision, query: &Query) -> Result<Rows> {
     if fans_out(target, revision) {
         return plan_query(target, revision, query).await?.1.run();
@@ -85,6 +91,10 @@ pub async fn query(target: &Target, revision: &Revision, query: &Query) -> Resul
 }
 
 pub async fn count(target: &Target, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
+    read_with_restarts(target, |it| async move { try_count(&it, revision, filter).await }).await
+}
+
+async fn try_count(target: &Target, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
     let (schema, members) = if fans_out(target, revision) {
         let rows = open_for_reading(target, revision.tag.as_deref(), filter).await?.rows;
         (rows.schema, rows.members)
@@ -108,9 +118,19 @@ pub async fn explain(
     query: &Query,
     verbose: bool,
 ) -> Result<String> {
+    let read = |it| async move { try_explain(&it, revision, query, verbose).await };
+    read_with_restarts(target, read).await
+}
+
+async fn try_explain(
+    target: &Target,
+    revision: &Revision,
+    query: &Query,
+    verbose: bool,
+) -> Result<String> {
     if fans_out(target, revision) {
-        let (reading, plan) = plan_query(target, revision, query).await?;
-        return Ok(describe_pruning(target, &reading)? + &plan.show(verbose));
+        let (opened, plan) = plan_query(target, revision, query).await?;
+        return Ok(describe_pruning(target, &opened)? + &plan.show(verbose));
     }
     without_paths(
         target,
@@ -119,20 +139,26 @@ pub async fn explain(
 }
 
 pub async fn analyze(target: &Target, revision: &Revision, query: &Query) -> Result<String> {
+    read_with_restarts(target, |it| async move { try_analyze(&it, revision, query).await }).await
+}
+
+async fn try_analyze(target: &Target, revision: &Revision, query: &Query) -> Result<String> {
     if fans_out(target, revision) {
-        let (reading, plan) = plan_query(target, revision, query).await?;
+        let (opened, plan) = plan_query(target, revision, query).await?;
         plan.run()?.batches.try_for_each(|_| std::future::ready(Ok(()))).await?;
-        return Ok(describe_pruning(target, &reading)? + &plan.show(false));
+        return Ok(describe_pruning(target, &opened)? + &plan.show(false));
     }
     without_paths(target, &query.analyze(&open_single(target, revision).await?.dataset).await?)
 }
 
-/// The partitions kept and pruned, of those that the caller may know of.
-fn describe_pruning(target: &Target, reading: &OpenTarget) -> Result<String> {
+/// Lists the partitions that were kept and pruned, among those that the caller may see.
+fn describe_pruning(target: &Target, opened: &OpenTarget) -> Result<String> {
     let partitioned = target.partitioned()?;
-    let (view, granted) = (&partitioned.view, partitioned.selection.widened());
-    let is_kept = |id: &str| reading.handles.iter().any(|handle| handle.entry.id() == id);
-    let (mut kept, mut pruned) = (Vec::new(), Vec::new());
+    let view = &partitioned.view;
+    let granted = partitioned.selection.widened();
+    let is_kept = |id: &str| opened.handles.iter().any(|handle| handle.entry.id() == id);
+    let mut kept = Vec::new();
+    let mut pruned = Vec::new();
     for partition in granted.visible_partitions(&view.layout, &view.snapshot, None)? {
         let names = if is_kept(partition.entry.id()) { &mut kept } else { &mut pruned };
         names.push(partition.segments(&view.layout)?.join(crate::id::DELIMITER));
@@ -153,16 +179,20 @@ fn without_paths(target: &Target, plan: &str) -> Result<String> {
 }
 
 pub async fn stats(target: &Target, revision: &Revision) -> Result<Stats> {
+    read_with_restarts(target, |it| async move { try_stats(&it, revision).await }).await
+}
+
+async fn try_stats(target: &Target, revision: &Revision) -> Result<Stats> {
     if !fans_out(target, revision) {
         return Stats::of(&target.single_handle()?.written(revision).await?).await;
     }
-    let of = |handle: TableHandle| async move {
+    let stats_of = |handle: TableHandle| async move {
         match handle.open(revision).await? {
             Some(dataset) => Stats::of(&dataset).await,
             None => Ok(Stats::default()),
         }
     };
-    Ok(try_map_concurrently(target.whole_handles()?, of)
+    Ok(try_map_concurrently(target.whole_handles()?, stats_of)
         .await?
         .into_iter()
         .fold(Stats::default(), Stats::and))

@@ -31,14 +31,15 @@ impl From<TagContents> for Tag {
     }
 }
 
-pub fn snapshots_of(row: &Entry) -> BTreeMap<String, u64> {
-    let text = row.column(SNAPSHOTS_COLUMN).and_then(|value| value.try_as_str()?);
+/// A partition's version in each snapshot that it is part of, by the snapshot's name.
+pub fn snapshots_of(entry: &Entry) -> BTreeMap<String, u64> {
+    let text = entry.column(SNAPSHOTS_COLUMN).and_then(|value| value.try_as_str()?);
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 /// Refuses to remove rows that a snapshot holds.
-pub fn require_in_no_snapshot(row: &Entry) -> Result<()> {
-    snapshots_of(row).keys().next().map_or(Ok(()), |tag| Err(held_by(&format!("tag {tag:?}"))))
+pub fn require_in_no_snapshot(entry: &Entry) -> Result<()> {
+    snapshots_of(entry).keys().next().map_or(Ok(()), |tag| Err(held_by(&format!("tag {tag:?}"))))
 }
 
 pub fn held_by(reference: &str) -> Error {
@@ -91,7 +92,7 @@ pub async fn list_tags(target: &Target, paging: &Paging) -> Result<Page<(String,
         .await?;
         return Ok(page.map(|(name, tag)| (name, tag.into())));
     }
-    // The name of a snapshot of a shared partition may be about someone else.
+    // A shared partition's snapshots are left out, since their names may reveal other tenants.
     let own = target.handles(None)?.into_iter().filter(|handle| handle.role.is_some());
     let names = own.flat_map(|handle| snapshots_of(&handle.entry).into_keys());
     Ok(paging.sorted_page(names.map(|name| (name, snapshot_tag(target))).collect()))
@@ -107,7 +108,7 @@ pub async fn describe_tag(target: &Target, name: &str) -> Result<Tag> {
 pub async fn create_tag(target: &Target, name: &str, at: &Revision) -> Result<()> {
     if !target.is_virtual() || at.branch.is_some() {
         let handle = target.single_handle()?;
-        let dataset = open_for_ref(&handle, at).await?;
+        let dataset = open_for_ref(handle, at).await?;
         return tag_version(handle, name, &dataset).await;
     }
     if snapshot_members(target, name).is_ok() {
@@ -127,7 +128,7 @@ pub async fn move_tag(target: &Target, name: &str, to: &Revision) -> Result<()> 
             "tag {name:?} is part of a snapshot; move it on the virtual table that has it"
         )));
     }
-    let dataset = open_for_ref(&handle, to).await?;
+    let dataset = open_for_ref(handle, to).await?;
     retag_version(handle, name, &dataset).await
 }
 
@@ -137,7 +138,7 @@ pub async fn delete_tag(target: &Target, name: &str) -> Result<()> {
     let members = snapshot_members(target, name);
     if let Ok(members) = &members {
         let versions = members.iter().map(|(handle, _)| (handle.entry.clone(), None)).collect();
-        record(&target.partitioned()?.view, name, versions).await?;
+        record_snapshot(&target.partitioned()?.view, name, versions).await?;
     }
     if target.is_virtual() {
         handles = members?.into_iter().map(|(handle, _)| handle).collect();
@@ -151,7 +152,7 @@ pub async fn delete_tag(target: &Target, name: &str) -> Result<()> {
     try_map_concurrently(handles, delete).await.map(drop)
 }
 
-/// A Lance tag of this name that a partition has of its own is taken over.
+/// Tags the latest version of each partition. A partition's own tag of this name is moved.
 async fn take_snapshot(target: &Target, name: &str) -> Result<()> {
     RefKind::Tag.check_new(name)?;
     target.whole_handles()?;
@@ -167,16 +168,16 @@ async fn take_snapshot(target: &Target, name: &str) -> Result<()> {
         Ok((handle.entry, Some(masked.dataset.version_id())))
     };
     let view = &target.partitioned()?.view;
-    require_settled(&view.snapshot)?;
-    record(view, name, try_map_concurrently(opened, tag).await?).await
+    require_no_task(&view.snapshot)?;
+    record_snapshot(view, name, try_map_concurrently(opened, tag).await?).await
 }
 
-fn require_settled(snapshot: &crate::manifest::Snapshot) -> Result<()> {
+fn require_no_task(snapshot: &crate::manifest::Snapshot) -> Result<()> {
     Task::of(snapshot)?.map_or(Ok(()), |task| Err(task.under_way()))
 }
 
 /// Sets the version of each partition in a snapshot, or takes the partition out of it.
-async fn record(
+async fn record_snapshot(
     view: &NamespaceView,
     name: &str,
     versions: Vec<(Entry, Option<u64>)>,
@@ -185,16 +186,16 @@ async fn record(
     let commit = view.manifest.commit(move |edit| {
         edit.add_column(SNAPSHOTS_COLUMN, DataType::Utf8)?;
         for (known, version) in &versions {
-            let row = require_unchanged(edit, known)?.clone();
-            let mut all = snapshots_of(&row);
+            let entry = require_unchanged(edit, known)?.clone();
+            let mut all = snapshots_of(&entry);
             all.remove(&name);
             if let Some(version) = version {
-                require_settled(edit)?;
+                require_no_task(edit)?;
                 all.insert(name.clone(), *version);
             }
             let text = (!all.is_empty()).then(|| serde_json::json!(all).to_string());
             edit.put(
-                row.with_column(SNAPSHOTS_COLUMN, datafusion::scalar::ScalarValue::Utf8(text)),
+                entry.with_column(SNAPSHOTS_COLUMN, datafusion::scalar::ScalarValue::Utf8(text)),
             )?;
         }
         Ok(())

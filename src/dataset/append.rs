@@ -1,6 +1,7 @@
 //! Group commit: appends that wait for one dataset's commit lock share the next version.
 //!
-//! Each has written its own files already, and is refused on its own if they no longer fit.
+//! Each append has written its own files already. It is refused on its own if they no longer fit
+//! the schema, or if it repeats a write that has been committed.
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use super::conditions::CommitConditions;
 use super::conflicts::{is_same_version, takes_files_of};
 use super::fence::Fence;
 use super::operation::{Operation, Proposal};
+use super::receipts::{Receipt, receipts_entry};
 use super::schema::difference;
 use super::store::{DatasetStore, WaitingAppend};
 use crate::error::{Error, Result};
@@ -26,14 +28,15 @@ pub async fn append(
     base: Arc<Dataset>,
     fragments: Vec<Fragment>,
     conditions: CommitConditions,
+    receipt: Option<Receipt>,
 ) -> Result<Arc<Dataset>> {
     let (reply, answer) = oneshot::channel();
-    store.appends.lock().push(WaitingAppend { base, fragments, conditions, reply });
+    store.appends.lock().push(WaitingAppend { base, fragments, conditions, receipt, reply });
     tokio::spawn(commit_next_group(store.clone()));
     answer.await.map_err(|_| Error::internal("a group commit ended without an answer"))?
 }
 
-/// Each append starts one of these and each takes at least one, so none is left waiting.
+/// Each append spawns this once, and each run takes at least one append, so none is left waiting.
 async fn commit_next_group(store: Arc<DatasetStore>) {
     let mut committer = Committer::lock(&store).await;
     let mut group = AppendGroup(take_group(&mut store.appends.lock()));
@@ -47,14 +50,15 @@ async fn commit_next_group(store: Arc<DatasetStore>) {
     }
 }
 
-/// The oldest append and those that the same checks stand for.
+/// Takes the oldest append, and the others for which the committer would make the same checks.
 fn take_group(waiting: &mut Vec<WaitingAppend>) -> Vec<WaitingAppend> {
     let Some(first) = waiting.first() else {
         return Vec::new();
     };
     let base = first.base.clone();
     let required = first.conditions.schema.clone();
-    let is_alike = |other: &mut WaitingAppend| {
+    let mut receipts: Vec<Receipt> = Vec::new();
+    let joins_group = |other: &mut WaitingAppend| {
         let same_schema = match (&required, &other.conditions.schema) {
             (Some(a), Some(b)) => difference(a, b).is_none(),
             (a, b) => a.is_none() && b.is_none(),
@@ -63,11 +67,17 @@ fn take_group(waiting: &mut Vec<WaitingAppend>) -> Vec<WaitingAppend> {
         let first_file = |it: &Dataset| it.fragments().first().map(|it| it.files.clone());
         let same_dataset = is_same_version(&base, &other.base)
             || (first_file(&base).is_some() && first_file(&base) == first_file(&other.base));
-        same_schema
-            && same_dataset
-            && Fence::of(base.manifest()) == Fence::of(other.base.manifest())
+        let same_fence = Fence::of(base.manifest()) == Fence::of(other.base.manifest());
+        // A second append with one key waits for the next group, and finds the first's receipt.
+        let is_repeat =
+            other.receipt.as_ref().is_some_and(|own| receipts.iter().any(|it| it.has_key_of(own)));
+        let joins = same_schema && same_dataset && same_fence && !is_repeat;
+        if joins {
+            receipts.extend(other.receipt.clone());
+        }
+        joins
     };
-    waiting.extract_if(.., is_alike).collect()
+    waiting.extract_if(.., joins_group).collect()
 }
 
 struct AppendGroup(Vec<WaitingAppend>);
@@ -76,15 +86,19 @@ struct AppendGroup(Vec<WaitingAppend>);
 impl Operation for AppendGroup {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
         let head = head.ok_or_else(replaced)?;
-        let is_misfit = |it: &mut WaitingAppend| !takes_files_of(head.schema(), it.base.schema());
-        for misfit in self.0.extract_if(.., is_misfit) {
-            let _ = misfit.reply.send(Err(schema_changed()));
+        for append in std::mem::take(&mut self.0) {
+            match require_applicable(&append, head) {
+                Ok(()) => self.0.push(append),
+                Err(refusal) => drop(append.reply.send(Err(refusal))),
+            }
         }
         let Some(first) = self.0.first() else {
             return Ok(None);
         };
         let mut conditions = first.conditions.clone();
         conditions.notes.extend(self.0.iter().flat_map(|it| it.conditions.notes.clone()));
+        let receipts = self.0.iter().filter_map(|it| it.receipt.as_ref());
+        conditions.notes.extend(receipts_entry(Some(head.as_ref()), receipts));
         let fragments = self.0.iter().flat_map(|it| it.fragments.clone()).collect();
         Ok(Some(Proposal {
             operation: lance_transaction::Operation::Append { fragments },
@@ -92,6 +106,13 @@ impl Operation for AppendGroup {
             staged_on: Some(first.base.clone()),
         }))
     }
+}
+
+fn require_applicable(append: &WaitingAppend, head: &Dataset) -> Result<()> {
+    if let Some(receipt) = &append.receipt {
+        receipt.require_new(head)?;
+    }
+    takes_files_of(head.schema(), append.base.schema()).then_some(()).ok_or_else(schema_changed)
 }
 
 pub fn schema_changed() -> Error {

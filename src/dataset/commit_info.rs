@@ -2,6 +2,10 @@
 
 use lance::Dataset;
 
+use super::open::open_revision;
+use super::revision::Revision;
+use super::store::DatasetStore;
+
 #[derive(Debug, Clone)]
 pub struct CommitInfo {
     pub version: u64,
@@ -17,6 +21,15 @@ impl CommitInfo {
         Self {
             version: dataset.version_id(),
             transaction_id: transaction.map(|transaction| transaction.uuid),
+        }
+    }
+
+    /// Describes an earlier commit to a branch. Its transaction is left out once it is collected.
+    pub async fn of_version(store: &DatasetStore, branch: &Revision, version: u64) -> Self {
+        let revision = Revision { version: Some(version), ..branch.clone() };
+        match open_revision(store, &revision).await {
+            Ok(Some(dataset)) => Self::of(&dataset).await,
+            _ => Self { version, transaction_id: None },
         }
     }
 }

@@ -22,6 +22,7 @@ use super::conflicts::{are_unchanged, takes_files_of};
 use super::lance_compat::{can_overflow, group_into_files, pinned_handler};
 use super::manifest_file::{DATA_DIR, fragment_files};
 use super::operation::{Operation, Proposal};
+use super::receipts::{Receipt, receipts_entry};
 use super::rows::Rows;
 use super::safeguard::Safeguard;
 use super::schema::difference;
@@ -63,6 +64,8 @@ pub struct PendingCommit {
     updated: Vec<Fragment>,
     removed: Vec<u64>,
     pub conditions: CommitConditions,
+    /// With a receipt, the commit fails with [`Conflict::Repeated`] if it has been made before.
+    pub receipt: Option<Receipt>,
     /// The most rows in a fragment, if not Lance's default.
     pub rows_per_file: Option<NonZeroUsize>,
     /// Whether the transaction is recorded as a delete.
@@ -83,6 +86,7 @@ impl PendingCommit {
             updated: Vec::new(),
             removed: Vec::new(),
             conditions: CommitConditions::default(),
+            receipt: None,
             rows_per_file: None,
             is_delete: false,
         }
@@ -246,7 +250,8 @@ impl PendingCommit {
         let is_append = self.mode == WriteMode::Append && self.independent == self.fragments.len();
         match self.staged_on.clone() {
             Some(base) if is_append && !self.removes_rows() && branch.is_none() => {
-                append(&store, base, self.fragments.clone(), self.conditions.clone()).await
+                let conditions = self.conditions.clone();
+                append(&store, base, self.fragments.clone(), conditions, self.receipt.clone()).await
             }
             _ => commit(&store, branch.as_deref(), self).await?.ok_or_else(replaced),
         }
@@ -328,7 +333,11 @@ impl PendingCommit {
 #[async_trait]
 impl Operation for PendingCommit {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if let Some((receipt, head)) = self.receipt.as_ref().zip(head) {
+            receipt.require_new(head)?;
+        }
         let mut conditions = self.conditions.clone();
+        conditions.notes.extend(receipts_entry(head.map(Arc::as_ref), &self.receipt));
         let operation = match (head, self.mode) {
             (None, _) if self.staged_on.is_some() => return Err(replaced()),
             (Some(_), WriteMode::Create) => return Err(lost_race()),

@@ -15,7 +15,7 @@ use super::refs::is_collected;
 use super::revision::Revision;
 use super::store::DatasetStore;
 use crate::error::{Conflict, Error, Result};
-use crate::format::UNPUBLISHED_KEY;
+use crate::format::{RECEIPTS_KEY, UNPUBLISHED_KEY};
 
 pub struct Restore {
     pub store: Arc<DatasetStore>,
@@ -40,9 +40,9 @@ impl Operation for Restore {
         // Lance restores the config too, but these keys describe the history and not the rows.
         let notes = &mut proposal.conditions.notes;
         notes.extend(Fence::of(head.manifest()).to_config());
-        notes.extend(
-            head.config().get(UNPUBLISHED_KEY).map(|it| (UNPUBLISHED_KEY.into(), it.clone())),
-        );
+        for key in [UNPUBLISHED_KEY, RECEIPTS_KEY] {
+            notes.extend(head.config().get(key).map(|it| (key.into(), it.clone())));
+        }
         Ok(Some(proposal))
     }
 }

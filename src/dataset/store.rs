@@ -22,6 +22,7 @@ use super::conditions::CommitConditions;
 use super::head::HeadFinder;
 use super::lance_compat::{VersionSink, found, pinned_handler};
 use super::pacing::Pacing;
+use super::receipts::Receipt;
 use super::revision::RefKind;
 use super::safeguard::Safeguard;
 use crate::error::{Error, Result};
@@ -78,6 +79,7 @@ pub(super) struct WaitingAppend {
     pub base: Arc<Dataset>,
     pub fragments: Vec<Fragment>,
     pub conditions: CommitConditions,
+    pub receipt: Option<Receipt>,
     pub reply: oneshot::Sender<Result<Arc<Dataset>>>,
 }
 

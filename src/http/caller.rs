@@ -18,6 +18,7 @@ use super::app::App;
 use super::audit::RequestAudit;
 use super::dialect::Dialect;
 use crate::auth::Scope;
+use crate::dataset::IdempotencyKey;
 use crate::error::{Error, Result};
 use crate::runtime::spawn_query;
 
@@ -28,6 +29,8 @@ pub struct Caller {
     pub scope: Scope,
     pub dialect: Dialect,
     pub audit: RequestAudit,
+    /// Set only on the routes that write rows.
+    pub idempotency_key: Option<IdempotencyKey>,
     pub(super) host: Option<HeaderValue>,
 }
 
@@ -47,6 +50,7 @@ impl FromRequestParts<Arc<App>> for Caller {
             audit,
             app: app.clone(),
             dialect: parts.extensions.get().copied().unwrap_or_default(),
+            idempotency_key: None,
             host: parts.headers.get(HOST).cloned(),
         })
     }

@@ -6,7 +6,7 @@
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use axum::http::header::CONTENT_LENGTH;
-use axum::http::{HeaderValue, StatusCode, Uri};
+use axum::http::{HeaderName, HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use lance_index::scalar::inverted::query::FtsQuery;
 use lance_namespace::models::JsonArrowSchema;
@@ -17,6 +17,7 @@ use super::fields::Fields;
 use crate::error::{Error, Result};
 use crate::page::{decode_token, encode_token};
 
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const TABLE_PREFIX: &str = "/v1/table/";
 const MAX_REWRITTEN_REPLY_BYTES: usize = 16 << 20;
 
@@ -44,6 +45,8 @@ pub(super) async fn serve(
         Err(refusal) => return refusal.into_response(),
     }
     request.extensions_mut().insert(Dialect::Remote);
+    let is_unsafe_to_repeat =
+        path.ends_with("/insert/") && !request.headers().contains_key(IDEMPOTENCY_KEY);
     let mut response = api(request).await;
     set_protocol_version(&mut response);
     // LanceDB expects 400 for a table that already exists, and reads most 404s as a missing table.
@@ -51,6 +54,11 @@ pub(super) async fn serve(
         response.extensions().get()
     {
         *response.status_mut() = StatusCode::BAD_REQUEST;
+    }
+    // LanceDB sends an insert again after a 5xx, under a new request id. That would double the rows
+    // of a commit that landed.
+    if is_unsafe_to_repeat && response.extensions().get().is_some_and(Error::is_outcome_unknown) {
+        *response.status_mut() = StatusCode::FAILED_DEPENDENCY;
     }
     if path.ends_with("/update/") {
         return rewrite_json(response, |reply| json!({"version": reply.get("version"), "rows_updated": reply.get("updated_rows")})).await;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderName, HeaderValue, Method};
+use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use tokio::sync::Semaphore;
 use tower::ServiceExt;
@@ -17,11 +17,11 @@ use super::app::App;
 use super::audit::{AuditGuard, RequestAudit};
 use super::dialect;
 use super::drain::drain_on_drop;
+use super::idempotency::REQUEST_ID;
 use crate::error::Error;
 use crate::metrics::METRICS;
 use crate::vending::Gateway;
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// These are answered even when the server is overloaded.
 const MONITORING_PATHS: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 
@@ -62,10 +62,12 @@ impl Dispatcher {
         let operation = guard.audit.update(|info| info.operation);
         guard.status = Some(status);
         span.record("operation", operation).record("status", status);
+        // 424 stands for a failure that clients must not retry.
+        let has_failed = status >= 500 || status == StatusCode::FAILED_DEPENDENCY;
         let class = match status {
+            _ if has_failed => "failed",
             ..400 => "ok",
-            400..500 => "refused",
-            _ => "failed",
+            _ => "refused",
         };
         let latency =
             METRICS.requests.get_or_create(&[("operation", operation), ("outcome", class)]);
@@ -73,7 +75,7 @@ impl Dispatcher {
         drop(latency);
         // The path is logged as it was sent, still percent-encoded, and the query not at all.
         let path = uri.path();
-        match response.extensions().get::<Error>().filter(|_| status >= 500) {
+        match response.extensions().get::<Error>().filter(|_| has_failed) {
             Some(error) => {
                 tracing::error!(request_id, %method, path, status, cause = error.to_string(), "request failed");
             }

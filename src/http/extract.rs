@@ -19,6 +19,7 @@ use serde_json::Value;
 use super::app::App;
 use super::caller::Caller;
 use super::fields::{Fields, parse_strict};
+use super::idempotency::{json_key, upload_key};
 use super::upload::Upload;
 use crate::auth::Role;
 use crate::catalog::{self, Properties, Target};
@@ -73,8 +74,9 @@ pub struct MapCall<T>(pub Call<T>, pub Properties);
 impl<T> Call<T> {
     /// Resolves the id to the rows that the caller may access with `role`.
     pub async fn target(&self, role: Role) -> Result<Target> {
-        let Caller { app, scope, .. } = &self.caller;
-        catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await
+        let Caller { app, scope, idempotency_key, .. } = &self.caller;
+        let target = catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await?;
+        Ok(target.with_idempotency_key(idempotency_key.clone()))
     }
 }
 
@@ -95,8 +97,9 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Call<T> {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
-        let caller = Caller::from_request_parts(&mut parts, app).await?;
+        let mut caller = Caller::from_request_parts(&mut parts, app).await?;
         let fields = read_json(&parts, body, &app.limits).await?;
+        caller.idempotency_key = json_key(&parts, &caller, &fields)?;
         Self::new(caller, &parts.uri, fields)
     }
 }
@@ -106,8 +109,10 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for ArrowCall<T> {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
+        let mut caller = Caller::from_request_parts(&mut parts, app).await?;
+        let (key, body) = upload_key(&parts, &caller, body)?;
+        caller.idempotency_key = key;
         let upload = Upload::new(body, app.limits.max_batch_bytes);
-        let caller = Caller::from_request_parts(&mut parts, app).await?;
         Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, upload))
     }
 }

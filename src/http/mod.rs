@@ -14,6 +14,7 @@ mod download;
 mod drain;
 mod extract;
 mod fields;
+mod idempotency;
 mod listen;
 mod mcp;
 mod openapi;

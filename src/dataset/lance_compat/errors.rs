@@ -1,5 +1,7 @@
 //! Turning Lance's and DataFusion's errors into [`Error`].
 
+use std::io;
+
 use datafusion::error::DataFusionError;
 
 use crate::error::{Conflict, Error, Result};
@@ -27,14 +29,14 @@ impl From<lance::Error> for Error {
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
-        Self::from_cause(&error).unwrap_or_else(|| lance::Error::from(error).into())
+        known_cause(&error).unwrap_or_else(|| lance::Error::from(error).into())
     }
 }
 
 fn from_lance(error: &lance::Error) -> Error {
     use lance::Error as Lance;
 
-    if let Some(known) = Error::from_cause(error) {
+    if let Some(known) = known_cause(error) {
         return known;
     }
     let message = without_source_locations(&error.to_string());
@@ -57,10 +59,6 @@ fn from_lance(error: &lance::Error) -> Error {
         | Lance::RetryableCommitConflict { .. }
         | Lance::IncompatibleTransaction { .. }
         | Lance::TooMuchWriteContention { .. } => Error::Conflict(Conflict::StaleBase),
-        Lance::NotFound { .. } => {
-            tracing::warn!(cause = message, "a file of a dataset is missing");
-            Error::MissingFile
-        }
         Lance::CorruptFile { .. } => {
             tracing::warn!(cause = message, "a dataset is damaged");
             Error::InvalidState(
@@ -68,11 +66,41 @@ fn from_lance(error: &lance::Error) -> Error {
             )
         }
         Lance::Timeout { .. } => Error::Unavailable(message),
+        _ if tells_of_missing_file(&message) => missing_file(&message),
         _ if CAUSED_BY_VALUES.iter().any(|kind| message.contains(kind)) => {
             Error::InvalidInput(message)
         }
         _ => Error::Internal(message),
     }
+}
+
+/// Like [`Error::from_cause`], but a file that is not there is the dataset's fault and not storage's.
+fn known_cause(error: &(dyn std::error::Error + 'static)) -> Option<Error> {
+    for cause in std::iter::successors(Some(error), |cause| cause.source()) {
+        let is_missing = matches!(cause.downcast_ref(), Some(lance::Error::NotFound { .. }))
+            || matches!(cause.downcast_ref(), Some(object_store::Error::NotFound { .. }))
+            || cause
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == io::ErrorKind::NotFound);
+        if is_missing {
+            return Some(missing_file(&without_source_locations(&error.to_string())));
+        }
+        if cause.is::<Error>() || cause.is::<object_store::Error>() {
+            break;
+        }
+    }
+    Error::from_cause(error)
+}
+
+/// Lance's decoders and caches pass some errors on as text alone.
+fn tells_of_missing_file(message: &str) -> bool {
+    (message.contains("Not found: ") || message.contains(" not found: "))
+        && ["/data/", "/_deletions/", "/_indices/"].iter().any(|folder| message.contains(folder))
+}
+
+fn missing_file(cause: &str) -> Error {
+    tracing::warn!(cause, "a file of a dataset is missing");
+    Error::MissingFile
 }
 
 fn names_flag(message: &str, flag: u64) -> bool {
@@ -107,6 +135,21 @@ mod tests {
         let error = Error::from(lance::Error::invalid_input("k must be positive, not 0"));
         let expected = "Invalid user input: k must be positive, not 0";
         assert_eq!(error, Error::invalid(expected));
+    }
+
+    #[test]
+    fn a_missing_file_is_recognized_however_it_is_wrapped() {
+        let path = "t.lance/data/0.lance";
+        let absent = || object_store::Error::NotFound { path: path.into(), source: "404".into() };
+        for error in [
+            Error::from(DataFusionError::External(absent().into())),
+            Error::from(DataFusionError::from(lance::Error::from(absent()))),
+            Error::from(lance::Error::from(io::Error::from(absent()))),
+            Error::from(lance::Error::io(absent().to_string())),
+            Error::from(lance::Error::io(lance::Error::from(absent()).to_string())),
+        ] {
+            assert_eq!(error, Error::MissingFile);
+        }
     }
 
     #[test]

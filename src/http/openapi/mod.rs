@@ -18,6 +18,7 @@ use utoipa::openapi::{
 };
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
+use super::idempotency::keyed_operation;
 use crate::id::SelectorText;
 
 pub(super) static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(document);
@@ -46,6 +47,9 @@ pub fn document() -> OpenApi {
     for (path, item) in &mut document.paths.paths {
         for operation in [&mut item.get, &mut item.post, &mut item.delete].into_iter().flatten() {
             add_errors(operation);
+            if keyed_operation(path).is_some() {
+                add_idempotency_key(operation);
+            }
             if path.contains("{id}") {
                 add_id(operation, components);
             }
@@ -61,6 +65,20 @@ fn add_errors(operation: &mut Operation) {
         .description("An error, with the spec's numeric code")
         .content("application/json", body.build());
     operation.responses.responses.insert("default".into(), error.build().into());
+}
+
+fn add_idempotency_key(operation: &mut Operation) {
+    let header = ParameterBuilder::new()
+        .name("Idempotency-Key")
+        .parameter_in(ParameterIn::Header)
+        .required(Required::False)
+        .description(Some(
+            "Up to 255 ASCII characters, such as a random UUID. Sending the same request again \
+             with this key completes what is missing, changes nothing twice, and gets the first \
+             reply. The same key with a different request gets code 13.",
+        ))
+        .schema(Some(String::schema()));
+    operation.parameters.get_or_insert_default().push(header.build().into());
 }
 
 /// Documents the three parts of an id: the path, its delimiter, and the body's selector.

@@ -40,8 +40,9 @@ async fn create(
     run_to_completion(async move {
         let properties = body.properties.unwrap_or_default();
         let rows = upload.rows().await?;
+        let key = caller.idempotency_key.as_ref();
         let (handle, version) =
-            data::create_table(&caller.app.catalog, &caller.scope, id, mode, properties, rows)
+            data::create_table(&caller.app.catalog, &caller.scope, id, mode, properties, rows, key)
                 .await?;
         Ok(Json(CreateTableResponse {
             location: Some(vend::client_uri(&caller, handle.location())),

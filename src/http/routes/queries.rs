@@ -11,6 +11,7 @@ use serde::Deserialize;
 use utoipa_axum::routes;
 
 use crate::auth::Role;
+use crate::catalog::read_with_restarts;
 use crate::data;
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
@@ -43,8 +44,14 @@ async fn query(headers: HeaderMap, call: Call<Fields>) -> Result<Response> {
     let (revision, query) = parse_query(&call.caller, call.body)?;
     let wants_json = headers.get(ACCEPT).is_some_and(|accepted| accepted == JSON_LINES);
     let reply = async move {
-        let rows = data::query(&target, &revision, &query).await?;
-        if wants_json { json_lines(rows).await } else { arrow_file(rows).await }
+        let revision = &revision;
+        let query = &query;
+        // Both encoders read the first rows before they return, and until then nothing is sent.
+        let read = |target| async move {
+            let rows = data::query(&target, revision, query).await?;
+            if wants_json { json_lines(rows).await } else { arrow_file(rows).await }
+        };
+        read_with_restarts(&target, read).await
     };
     call.caller.stream_query(reply).await
 }

@@ -119,8 +119,15 @@ impl Jobs {
         let definition = serde_json::to_string(&definition).map_err(Error::internal)?;
         let properties = Properties::from([(VIEW_KEY.into(), definition)]);
         let rows = Rows::of(schema, Vec::new());
-        let created =
-            data::create_plain_table(catalog, &id, role, WriteMode::Create, &properties, rows);
+        let created = data::create_plain_table(
+            catalog,
+            &id,
+            role,
+            WriteMode::Create,
+            &properties,
+            rows,
+            None,
+        );
         let (handle, version) = match created.await {
             Err(Error::Conflict(_)) => return Err(Error::TableExists(id.to_string())),
             created => created?,

@@ -1,0 +1,73 @@
+//! Starting a read again when the version that it opened is collected under it.
+//!
+//! A collected version and a damaged one both lack files. The collector moves a dataset's fence
+//! before it deletes anything, so a read that fails while no fence moves has met damage.
+
+use std::collections::HashMap;
+
+use super::handle::TableHandle;
+use super::target::Target;
+use crate::dataset::Fence;
+use crate::error::{Conflict, Error, Result};
+use crate::retry::Retry;
+use crate::runtime::try_map_concurrently;
+
+const MAX_ATTEMPTS: u32 = 16;
+
+/// The fence of each dataset of a target, by the id of its entry, unless it could not be read.
+type Fences = HashMap<String, Option<Fence>>;
+
+/// Runs `read`, and runs it again on the latest versions for as long as the collector overtakes it.
+/// `read` must have sent nothing to the caller when it fails.
+pub async fn read_with_restarts<T, F>(target: &Target, read: impl Fn(Target) -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let mut retry = Retry::attempts(MAX_ATTEMPTS);
+    let mut current = target.clone();
+    // Fences are read only after a failure, so the first restart is made on trust.
+    let mut fences_before: Option<Fences> = None;
+    loop {
+        let failure = match Box::pin(read(current)).await {
+            Err(failure) if may_be_collected(target, &failure) => failure,
+            outcome => return outcome,
+        };
+        retry.pause(failure.clone()).await?;
+        current = Box::pin(refreshed(target)).await?;
+        let fences = Box::pin(read_fences(&current)).await?;
+        let has_not_moved =
+            |before: Fences| before.iter().all(|(id, fence)| fences.get(id) == Some(fence));
+        if fences_before.is_some_and(has_not_moved) {
+            return Err(failure);
+        }
+        fences_before = Some(fences);
+    }
+}
+
+fn may_be_collected(target: &Target, failure: &Error) -> bool {
+    match failure {
+        Error::MissingFile => true,
+        // An atomic partition is read at the version that was published when it was resolved.
+        Error::VersionNotFound(_) => target.layout().is_some_and(|layout| layout.settings.atomic),
+        _ => false,
+    }
+}
+
+async fn refreshed(target: &Target) -> Result<Target> {
+    let target = target.refreshed().await?;
+    // The target keeps its layout, which knows no partition of a newer spec.
+    if let Some(view) = target.partitioned.as_ref().map(|partitioned| &partitioned.view)
+        && !view.layout.is_current(view.snapshot.metadata())?
+    {
+        return Err(Error::Conflict(Conflict::LayoutChanging));
+    }
+    Ok(target)
+}
+
+async fn read_fences(target: &Target) -> Result<Fences> {
+    let read = |handle: TableHandle| async move {
+        let head = handle.head().await.ok().flatten();
+        Ok((handle.entry.id().to_owned(), head.map(|head| Fence::of(head.manifest()))))
+    };
+    Ok(try_map_concurrently(target.handles(None)?, read).await?.into_iter().collect())
+}
