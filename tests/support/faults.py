@@ -38,14 +38,16 @@ class Exchange(_Forwarder):
     def forward(self) -> None:
         self._forward()
 
-    def apply_silently(self) -> None:
-        """Lets storage act on the request, and keeps its reply from the client."""
-        client, self.wfile = self.wfile, io.BytesIO()
+    def apply_silently(self) -> bytes:
+        """Lets storage act on the request, and gives its reply, which the client has not seen."""
+        reply = io.BytesIO()
+        client, self.wfile = self.wfile, reply
         try:
             self._forward()
         finally:
             self.wfile = client
         del self.headers["content-length"], self.headers["transfer-encoding"]
+        return reply.getvalue()
 
     def drop_header(self, name: str) -> None:
         """Removes a header. That breaks the signature, so the request is signed again."""
