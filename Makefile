@@ -67,7 +67,8 @@ PENNON_SIM_SEEDS ?= 100
 crash: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	$(FETCH) minio $(TOOLS)/minio
 	PENNON_BIN="$(BIN)" PENNON_CRASH_ROUNDS=$(PENNON_CRASH_ROUNDS) \
-		$(VENV)/bin/pytest -rP tests/resilience/test_crashes.py $(PYTEST_ARGS)
+		$(VENV)/bin/pytest -rP tests/resilience/test_crashes.py \
+		tests/resilience/test_job_crashes.py $(PYTEST_ARGS)
 
 simulate: $(PROTOC_IF_MISSING)
 	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib manifest::simulation

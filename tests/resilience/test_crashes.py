@@ -28,7 +28,6 @@ from support.roots import files_of
 ROUNDS = int(os.environ.get("PENNON_CRASH_ROUNDS", "3"))
 # The server leaves an interrupted drop alone for 20 s, and looks for such drops every 10 s.
 SWEEP_SECONDS = 30
-OVERTAKEN = "another writer changed the table first"
 
 
 def kill(server):
@@ -47,8 +46,8 @@ def kill_under_load(load, replicas, victims, delay):
                     load.run(step, server.admin)
                     under_way.add((step, server))
                 except ApiError as error:
-                    # On an overloaded machine a commit can lose every try to the other replica.
-                    if error.code != codes.THROTTLED and OVERTAKEN not in error.message:
+                    # On an overloaded machine a commit of the catalog can run out of time.
+                    if error.code != codes.THROTTLED:
                         raise
                     print(f"refused: {error}")
         except HTTPError:
