@@ -19,12 +19,13 @@ from support import codes
 from support.api import ApiError
 from support.process import wait_until
 from support.record_load import DirectWriteError, RecordLoad
+from support.roots import Bucket
 from support.settled import assert_no_findings, has_task
 
 ROUNDS = int(os.environ.get("PENNON_CRASH_ROUNDS", "3"))
 # A namespace keeps every spec that it has had, so a long run moves on to a new one.
 ROUNDS_PER_NAMESPACE = 10
-FLAGS = ["--vending=none", "--upkeep-interval=2s", "--version-retention=1s"]
+FLAGS = ["--upkeep-interval=2s", "--version-retention=1s"]
 OVERTAKEN = "another writer changed the table first"
 
 
@@ -101,18 +102,20 @@ def has_failed(worker):
 
 @pytest.mark.timeout(300 + 120 * ROUNDS)
 def test_kills_during_jobs_lose_and_double_nothing_and_every_job_finishes(serve, root):
-    replicas = [serve(root, *FLAGS), serve(root, *FLAGS)]
+    # With these LanceDB writes to storage itself, and not through a replica's gateway.
+    flags = FLAGS + (root.sts_flags if isinstance(root, Bucket) else ["--vending=none"])
+    replicas = [serve(root, *flags), serve(root, *flags)]
     loads, chance, kills, refusals = [], random.Random(0), itertools.count(), Counter()
     for n in range(ROUNDS):
         if n % ROUNDS_PER_NAMESPACE == 0:
-            loads.append(RecordLoad(replicas[0].admin, root))
+            loads.append(RecordLoad(replicas[0].admin))
         load = loads[-1]
         victims = [replicas, replicas[:1], replicas, replicas[1:]][n % 4]
         jobs = {server: chance.choice(load.jobs) for server in replicas}
         jobs |= {server: load.jobs[next(kills) % len(load.jobs)] for server in victims}
         print(f"round {n}: {[(job.__name__, it in victims) for it, job in jobs.items()]}")
         Round(load, victims, chance, refusals).run(jobs)
-        replicas = [serve(root, *FLAGS) if server in victims else server for server in replicas]
+        replicas = [serve(root, *flags) if server in victims else server for server in replicas]
         load.check(replicas[n % 2].admin)
 
     for load in loads:

@@ -5,16 +5,13 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import lancedb
 import pyarrow as pa
 
-from support import contexts
+from support import clients, contexts
 from support.api import Api
 from support.contexts import Memory
 from support.load import Ledger
-from support.roots import Root
 
 Step = Callable[[Api], None]
 
@@ -29,16 +26,19 @@ class DirectWriteError(Exception):
 class RecordLoad:
     """Each of `writes` and `jobs` is one kind of work. It is safe to run them from many threads."""
 
-    def __init__(self, api: Api, root: Root) -> None:
+    def __init__(self, api: Api) -> None:
         self.name = contexts.create(api, LAYOUTS[0])
         self.records = Ledger()
         self.acknowledged: Counter[str] = Counter()
         self.writes: list[Step] = [self.add, self.upsert, self.delete]
         self.jobs: list[Step] = [self.purge, self.optimize, self.repartition, self.drop, self.alter]
-        self._root = root
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._add(api, "direct")
+        # LanceDB takes its endpoint from the server alone, and without one it would turn to AWS.
+        described = api.table([self.name, "one=0"], "describe")
+        if described["location"].startswith("s3://"):
+            assert described["storage_options"]["aws_endpoint"].startswith("http://127.0.0.1:")
 
     def run(self, step: Step, api: Api) -> None:
         step(api)
@@ -85,7 +85,7 @@ class RecordLoad:
         found = max(api.partitions([self.name, "tenant=direct"]), key=lambda it: it["spec_id"])
         *namespace, name = found["table_id"]
         with self._as_lancedb():
-            table = self._connect(api).open_table(name, namespace_path=namespace)
+            table = clients.connect(api).open_table(name, namespace_path=namespace)
             like = table.search().limit(1).to_arrow().to_pylist()
         if not like:
             raise DirectWriteError("the partition has no record to copy")
@@ -99,11 +99,6 @@ class RecordLoad:
 
     def check(self, api: Api) -> None:
         self.records.check(api.query(self.name)["id"].to_pylist())
-
-    def _connect(self, api: Api) -> Any:
-        properties = {"uri": api.url, "headers.x-api-key": api.key}
-        options = self._root.storage_options
-        return lancedb.connect_namespace("rest", properties, storage_options=options)
 
     @contextmanager
     def _as_lancedb(self) -> Iterator[None]:
