@@ -53,7 +53,7 @@ impl ContextService {
         records: Vec<Record>,
         dry_run: bool,
     ) -> Result<Vec<String>> {
-        let has_ids = records.iter().any(|record| record.get(ID).is_some_and(|id| !id.is_null()));
+        let has_ids = has_ids(&records);
         // A repeat gets a later `created_at`, which can send it to a partition with no receipt.
         let may_miss_receipt = target.idempotency_key.is_some()
             && target.layout().is_some_and(|it| it.newest.columns().any(|key| key == CREATED_AT));
@@ -74,7 +74,8 @@ impl ContextService {
         {
             return Err(invalid_record(index, "external_id: an upsert needs one to match on"));
         }
-        self.write(target, records, WriteKind::Upsert, dry_run).await
+        let has_ids = has_ids(&records);
+        self.write(target, records, WriteKind::Upsert { has_ids }, dry_run).await
     }
 
     async fn write(
@@ -150,6 +151,10 @@ impl ContextService {
         }
         Ok(true)
     }
+}
+
+fn has_ids(records: &[Record]) -> bool {
+    records.iter().any(|record| record.get(ID).is_some_and(|id| !id.is_null()))
 }
 
 /// Checks a record's field names, expands `text` to `text_payload`, and fills in defaults.

@@ -25,13 +25,17 @@ pub(super) enum WriteKind {
     /// Skips each record whose `id` is already stored.
     InsertIfAbsent,
     /// Replaces the record with the same `external_id`. Its `id` and `created_at` are kept.
-    Upsert,
+    Upsert {
+        /// Whether the caller chose any id, which another record may then have.
+        has_ids: bool,
+    },
 }
 
 impl RecordTable {
     /// Converts records to a batch with every column. Fills in the key columns that the selector or
     /// the grant fixes, and fails if a record lies outside them.
     pub(super) async fn to_batch(&self, records: &[Record]) -> Result<RecordBatch> {
+        let owner = self.owner_columns();
         let column = |field: &Arc<arrow::datatypes::Field>| {
             let values: Vec<_> =
                 records.iter().map(|it| it.get(field.name()).unwrap_or(&Value::Null)).collect();
@@ -39,6 +43,12 @@ impl RecordTable {
                 let at = values.iter().position(|value| json::column(field, &[value]).is_err());
                 invalid_record(at.unwrap_or(0), &problem)
             });
+            let null_at = values.iter().position(|value| value.is_null());
+            if let Some(at) =
+                null_at.filter(|_| !field.is_nullable() && !owner.contains(field.name()))
+            {
+                return Err(required_column(at, field.name()));
+            }
             Ok((field.name().clone(), converted?, true))
         };
         let columns =
@@ -56,7 +66,8 @@ impl RecordTable {
         batches: &[RecordBatch],
     ) -> Result<Vec<Vec<String>>> {
         let schema = self.layout.arrow_schema.clone();
-        let on = self.with_owner(if write == WriteKind::Upsert { EXTERNAL_ID } else { ID });
+        let is_upsert = matches!(write, WriteKind::Upsert { .. });
+        let on = self.with_owner(if is_upsert { EXTERNAL_ID } else { ID });
         let mut merge = Merge { nulls_match: true, ..Merge::new(on.clone(), When::Never, true) };
         match write {
             WriteKind::Append => {
@@ -74,7 +85,7 @@ impl RecordTable {
                 )
                 .await?,
             ),
-            WriteKind::Upsert => {
+            WriteKind::Upsert { has_ids } => {
                 let is_current = self
                     .is_current(
                         &data::open_for_reading(&self.target, None, None).await?.rows.members,
@@ -83,6 +94,9 @@ impl RecordTable {
                 merge.update_matched = When::Always;
                 merge.keeps = vec![ID.into(), CREATED_AT.into()];
                 merge.among = Some(Filter::of(is_current));
+                if has_ids {
+                    merge.unique = self.with_owner(ID);
+                }
                 data::merge_staged(
                     &self.target,
                     &merge,
@@ -135,6 +149,14 @@ impl RecordTable {
         };
         batches.iter().zip(&keys).map(ids).collect()
     }
+}
+
+fn required_column(index: usize, name: &str) -> Error {
+    let alteration = serde_json::json!({"alterations": [{"path": name, "nullable": true}]});
+    Error::SchemaMismatch(format!(
+        "records[{index}].{name}: this column takes no nulls; give it a value in every record, or \
+         have an admin send {alteration} to the namespace's alter_columns"
+    ))
 }
 
 fn ids_in(batch: &RecordBatch) -> Result<Vec<String>> {

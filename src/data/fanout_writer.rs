@@ -14,13 +14,18 @@ use super::atomic::commit_together;
 use super::open::open_partitions;
 use super::partition_writer::{Change, PartitionWriter};
 use crate::catalog::{self, Partitioned, Properties, TableHandle, Target};
-use crate::dataset::{MergePlan, Operation, Revision, RowCounts, Rows, WriteMode, size_of_batch};
+use crate::dataset::{
+    Matches, MergePlan, Operation, Revision, RowCounts, Rows, WriteMode, size_of_batch,
+};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::partition::{self, tree};
+use crate::retry::Retry;
 use crate::runtime::{join_all_without_cancelling, try_map_concurrently};
 
 const BUFFER_BYTES: usize = 128 << 20;
+/// A file that is still missing after this many searches was not merely collected.
+const MAX_SEARCHES: u32 = 8;
 
 /// What a write did to one partition.
 pub struct Written {
@@ -64,7 +69,8 @@ impl<'a> FanoutWriter<'a> {
     }
 
     pub async fn write(mut self, rows: Option<Rows>) -> Result<Vec<Written>> {
-        match self.stage(rows).await {
+        let deadline = self.change.deadline();
+        match deadline.run(Box::pin(self.stage(rows))).await {
             Ok(()) => self.commit().await,
             Err(error) => {
                 self.abandon().await;
@@ -201,13 +207,12 @@ impl<'a> FanoutWriter<'a> {
         let layout = &self.partitioned.view.layout;
         let mut matched_in = HashMap::new();
         if layout.has_evolved() || !layout.newest.columns().all(|key| merge.is_on(key)) {
-            let opened = open_partitions(&self.target, merge.reach().as_ref()).await?;
-            let find =
-                |(handle, masked)| async move { Ok((handle, merge.find(&masked).await?.matched)) };
-            for (handle, matched) in try_map_concurrently(opened, find).await? {
-                let (_, partition) = TableHandle::partition(&handle)?;
+            let found = Box::pin(self.find_matches(merge)).await?;
+            merge.require_unique(found.iter().map(|(_, matches)| matches))?;
+            for (handle, matches) in found {
+                let (_, partition) = handle.partition()?;
                 let key = Arc::new((partition.spec.id, partition.values));
-                matched_in.extend(matched.into_iter().map(|position| (position, key.clone())));
+                matched_in.extend(matches.positions.iter().map(|position| (position, key.clone())));
             }
         }
         let keys = merge.columns(&layout.newest.columns().collect::<Vec<_>>())?;
@@ -215,10 +220,32 @@ impl<'a> FanoutWriter<'a> {
             let is_here = |key: &Arc<(u32, Vec<_>)>| key.0 == layout.newest.id && key.1 == values;
             positions.retain(|position| matched_in.get(position).is_none_or(is_here));
             if !positions.is_empty() {
-                self.writer(values)?.arrivals = positions;
+                self.writer(values)?.arrivals = positions.into_iter().collect();
             }
         }
         Ok(())
+    }
+
+    /// What a merge matches in each partition. Starts over if a version is collected meanwhile.
+    async fn find_matches(&self, merge: &MergePlan) -> Result<Vec<(TableHandle, Matches)>> {
+        let mut retry = Retry::attempts(MAX_SEARCHES);
+        let mut refreshed = None;
+        loop {
+            let target = refreshed.as_ref().unwrap_or(self.target);
+            let search = async {
+                let opened = open_partitions(target, merge.reach().as_ref()).await?;
+                let find =
+                    |(handle, masked)| async move { Ok((handle, merge.find(&masked).await?)) };
+                try_map_concurrently(opened, find).await
+            };
+            match search.await {
+                Err(gone @ (Error::MissingFile | Error::VersionNotFound(_))) => {
+                    retry.pause(gone).await?;
+                }
+                outcome => return outcome,
+            }
+            refreshed = Some(self.target.refreshed().await?);
+        }
     }
 
     async fn create_partitions(&mut self) -> Result<()> {
@@ -226,6 +253,7 @@ impl<'a> FanoutWriter<'a> {
         if new.is_empty() {
             return Ok(());
         }
+        self.change.deadline().begin_commit()?;
         let proposals =
             new.iter().map(|(key, writer)| (key.1.clone(), writer.handle.entry.clone()));
         let entries = catalog::create_partitions(
@@ -258,22 +286,21 @@ impl<'a> FanoutWriter<'a> {
         for writer in &mut writers {
             writer.datasets = datasets;
         }
-        let is_atomic = self.partitioned.view.layout.settings.atomic;
-        let outcomes = if is_atomic && writers.iter().any(|writer| writer.earlier.is_none()) {
-            let operations = writers
-                .iter_mut()
-                .map(|writer| (writer.handle.clone(), writer as &mut dyn Operation))
-                .collect();
-            match commit_together(operations).await {
-                Ok(versions) => versions.into_iter().map(Ok).collect(),
-                Err(error) => vec![Err(error); writers.len()],
+        let is_atomic = self.partitioned.view.layout.settings.atomic
+            && writers.iter().any(|writer| writer.earlier.is_none());
+        let commits = Box::pin(async {
+            if is_atomic {
+                let operations = writers
+                    .iter_mut()
+                    .map(|writer| (writer.handle.clone(), writer as &mut dyn Operation))
+                    .collect();
+                return Ok(commit_together(operations).await?.into_iter().map(Ok).collect());
             }
-        } else {
-            join_all_without_cancelling(
-                writers.iter_mut().map(|writer| Box::pin(writer.commit_alone())).collect(),
-            )
-            .await
-        };
+            let commits = writers.iter_mut().map(|writer| Box::pin(writer.commit_alone()));
+            Ok(join_all_without_cancelling(commits.collect()).await)
+        });
+        let outcomes = self.change.deadline().run(commits).await;
+        let outcomes: Vec<_> = outcomes.unwrap_or_else(|error| vec![Err(error); writers.len()]);
         let mut named = Vec::new();
         for (writer, outcome) in writers.into_iter().zip(outcomes) {
             let handle = writer.handle.clone();

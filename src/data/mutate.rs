@@ -1,4 +1,5 @@
-//! Update, delete and merge on a target. No change may move a row out of its partition.
+//! Update, delete and merge-insert on a table, a partition, or many partitions at once. No change
+//! may move a row out of its partition.
 //!
 //! A change to one dataset and a change across partitions are staged by the same
 //! [`PartitionWriter`].
@@ -7,9 +8,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{FieldRef, Schema as ArrowSchema};
 use futures::StreamExt;
 use lance_core::datatypes::Schema;
+use roaring::RoaringTreemap;
 
 use super::commit::begin_write;
 use super::fanout_writer::FanoutWriter;
@@ -17,8 +18,8 @@ use super::insert::write_empty;
 use super::partition_writer::{Change, PartitionWriter};
 use crate::catalog::{Properties, Target, check_properties, only_declared, set_properties};
 use crate::dataset::{
-    self, CommitInfo, Merge, MergePlan, Revision, RowCounts, RowMask, Rows, Update, UpdatePlan,
-    WriteMode,
+    self, CommitInfo, Deadline, Merge, MergePlan, Revision, RowCounts, RowMask, Rows, SpilledRows,
+    Update, UpdatePlan, WriteMode, with_system_columns,
 };
 use crate::error::{Error, Result};
 use crate::partition;
@@ -30,24 +31,33 @@ fn fans_out(target: &Target, branch: &Revision) -> bool {
     branch.is_latest() && (target.is_virtual() || is_atomic)
 }
 
-/// Changes the target's one dataset, on which `plan` works the change out. Hanging up cancels it.
+/// Changes the target's one dataset, to whose schema `plan` binds the change. `arrivals` are the
+/// source rows that a merge may insert. Hanging up cancels the change.
 async fn apply_to_dataset(
     target: &Target,
     branch: &Revision,
-    plan: impl FnOnce(&Schema) -> Result<(Change, Vec<u64>)>,
+    deadline: &Deadline,
+    arrivals: RoaringTreemap,
+    plan: impl FnOnce(&Schema) -> Result<Change>,
 ) -> Result<(CommitInfo, RowCounts)> {
     let handle = target.single_handle()?;
-    let pending = begin_write(handle, branch, WriteMode::Append).await?;
-    let (change, arrivals) = plan(pending.base().ok_or_else(only_declared)?.schema())?;
+    let pending = deadline.run(Box::pin(begin_write(handle, branch, WriteMode::Append))).await?;
+    let change = plan(pending.base().ok_or_else(only_declared)?.schema())?;
     let mut writer = PartitionWriter::new(target, &change, handle.clone(), false);
     writer.pending = Some(pending);
     writer.branch = branch.clone();
     writer.arrivals = arrivals;
     writer.always_commits = true;
-    let outcome = match writer.stage().await {
-        Ok(()) => writer.commit_alone().await,
-        Err(error) => Err(error),
-    };
+    if let Err(error) = deadline.run(Box::pin(writer.stage())).await {
+        writer.abandon().await;
+        // The schema was checked by `plan`, so what does not fit is a value.
+        return Err(if let Error::SchemaMismatch(why) = error {
+            Error::invalid(why)
+        } else {
+            error
+        });
+    }
+    let outcome = deadline.run(Box::pin(writer.commit_alone())).await;
     target.catalog.written.note(handle);
     let counts = writer.counts();
     if let Some(receipt) = writer.earlier.take() {
@@ -63,7 +73,7 @@ async fn apply_to_dataset(
     Ok((CommitInfo::of(&*outcome?.ok_or_else(only_declared)?).await, counts))
 }
 
-/// Runs to its end even if the caller hangs up, which would leave some partitions changed.
+/// Runs to its end even if the caller hangs up, since stopping could leave only some changed.
 async fn apply_to_partitions(target: &Target, change: Change) -> Result<(CommitInfo, RowCounts)> {
     let owned = target.clone();
     let write = async move { FanoutWriter::new(&owned, &change)?.write(None).await };
@@ -76,7 +86,7 @@ async fn apply_to_partitions(target: &Target, change: Change) -> Result<(CommitI
     Ok((CommitInfo { version, transaction_id: None }, written.iter().map(|it| it.counts).sum()))
 }
 
-/// Gives the commit and the number of rows changed.
+/// Returns the commit and the number of rows changed.
 pub async fn update(
     target: &Target,
     branch: &Revision,
@@ -98,10 +108,20 @@ pub async fn update(
             ));
         }
     }
-    let plan = |schema: &Schema| UpdatePlan::new(update, schema).map(Change::Update);
-    let (commit, counts) = match target.layout().filter(|_| fans_out(target, branch)) {
-        Some(layout) => apply_to_partitions(target, plan(&layout.schema)?).await?,
-        None => apply_to_dataset(target, branch, |schema| Ok((plan(schema)?, Vec::new()))).await?,
+    let (commit, counts) = if let Some(layout) =
+        target.layout().filter(|_| fans_out(target, branch))
+    {
+        // Across partitions, a column that cannot be set has always been code 13.
+        let plan = match UpdatePlan::new(update, &layout.schema, &layout.arrow_schema) {
+            Err(Error::Unsupported(why)) => return Err(Error::invalid(why)),
+            plan => plan?,
+        };
+        apply_to_partitions(target, Change::Update(plan)).await?
+    } else {
+        let plan = |schema: &Schema| {
+            UpdatePlan::new(update, schema, &with_system_columns(schema)).map(Change::Update)
+        };
+        apply_to_dataset(target, branch, &Deadline::default(), RoaringTreemap::new(), plan).await?
     };
     if !properties.is_empty() {
         let manifest =
@@ -111,24 +131,25 @@ pub async fn update(
     Ok((commit, counts.updated))
 }
 
-/// Gives the commit and the number of rows deleted.
+/// Returns the commit and the number of rows deleted.
 pub async fn delete(
     target: &Target,
     branch: &Revision,
     filter: &Filter,
 ) -> Result<(CommitInfo, u64)> {
     if !fans_out(target, branch) {
-        let plan = |schema: &Schema| {
-            Ok((Change::Delete(Some(filter.bind(&Arc::new(schema.into()))?)), Vec::new()))
-        };
-        let (commit, counts) = apply_to_dataset(target, branch, plan).await?;
+        let plan =
+            |schema: &Schema| Ok(Change::Delete(Some(filter.bind(&with_system_columns(schema))?)));
+        let (commit, counts) =
+            apply_to_dataset(target, branch, &Deadline::default(), RoaringTreemap::new(), plan)
+                .await?;
         return Ok((commit, counts.deleted));
     }
     target.require_exists(branch).await?;
     delete_staged(target, filter).await
 }
 
-/// A delete from partitions, which leaves its filter in no file.
+/// Deletes from every partition that the target selects, even if that is only one.
 pub async fn delete_staged(target: &Target, filter: &Filter) -> Result<(CommitInfo, u64)> {
     let filter = filter.bind(&target.partitioned()?.view.layout.arrow_schema)?;
     apply_to_partitions(target, Change::Delete(Some(filter)))
@@ -145,50 +166,47 @@ pub async fn merge(
     if fans_out(target, branch) {
         return merge_staged(target, merge, rows).await;
     }
+    let deadline = &merge.deadline;
     let is_unwritten = match target.single_handle() {
-        Ok(handle) => handle.open(branch).await?.is_none(),
+        Ok(handle) => deadline.run(Box::pin(handle.open(branch))).await?.is_none(),
         Err(Error::TableNotFound(_)) if branch.is_latest() => true,
         Err(refusal) => return Err(refusal),
     };
-    let rows = dataset::gather(own_rows(target, rows)?, usize::MAX).await?;
+    let rows = SpilledRows::collect(own_rows(target, rows)?, target.catalog.limits.max_batch_bytes);
+    let rows = deadline.run(Box::pin(rows)).await?;
+    let mut arrivals = RoaringTreemap::new();
+    if merge.insert_unmatched {
+        arrivals.insert_range(0..rows.num_rows());
+    }
     let plan = |schema: &Schema| {
-        let given = |field: &&FieldRef| rows.column_by_name(field.name()).is_some();
-        let fields: Vec<_> =
-            ArrowSchema::from(schema).fields().iter().filter(given).cloned().collect();
-        let rows =
-            dataset::conform(&rows, &Arc::new(ArrowSchema::new(fields)), |_, values| Ok(values))?;
-        let arrivals =
-            if merge.insert_unmatched { (0..rows.num_rows() as u64).collect() } else { Vec::new() };
-        Ok((Change::Merge(Box::new(MergePlan::new(merge, schema, rows)?)), arrivals))
+        MergePlan::of_spilled(merge, schema, rows.clone()).map(|plan| Change::Merge(Box::new(plan)))
     };
     if !is_unwritten {
-        return apply_to_dataset(target, branch, plan).await;
+        return apply_to_dataset(target, branch, deadline, arrivals, plan).await;
     }
     // Planned first, so that a merge that cannot work creates nothing.
     match target.layout() {
         Some(layout) => plan(&layout.schema)?,
-        None => plan(&Schema::try_from(rows.schema_ref().as_ref())?)?,
+        None => plan(&Schema::try_from(rows.schema.as_ref())?)?,
     };
+    deadline.begin_commit()?;
     // The first version has no rows, so that merges which race for it still match.
-    write_empty(target, rows.schema()).await?;
+    write_empty(target, rows.schema.clone()).await?;
     let target = if target.partitioned.is_some() { &target.refreshed().await? } else { target };
-    apply_to_dataset(target, branch, plan).await
+    apply_to_dataset(target, branch, deadline, arrivals, plan).await
 }
 
-/// A merge into partitions that is worked out again whenever another writer came first.
+/// Merges into every partition that the target selects. The rows must fit in memory.
 pub async fn merge_staged(
     target: &Target,
     merge: &Merge,
     rows: Rows,
 ) -> Result<(CommitInfo, RowCounts)> {
     let layout = &target.partitioned()?.view.layout;
-    let rows =
-        dataset::gather(own_rows(target, rows)?, target.catalog.limits.max_batch_bytes).await?;
-    apply_to_partitions(
-        target,
-        Change::Merge(Box::new(MergePlan::new(merge, &layout.schema, rows)?)),
-    )
-    .await
+    let rows = dataset::gather(own_rows(target, rows)?, target.catalog.limits.max_batch_bytes);
+    let rows = merge.deadline.run(Box::pin(rows)).await?;
+    let plan = MergePlan::new(merge, &layout.schema, rows)?;
+    apply_to_partitions(target, Change::Merge(Box::new(plan))).await
 }
 
 /// Fills in and checks the key columns of rows, and adds no other column.
@@ -196,7 +214,8 @@ pub fn own_rows(target: &Target, rows: Rows) -> Result<Rows> {
     let Some(partitioned) = &target.partitioned else {
         return Ok(rows);
     };
-    let (layout, selection) = (partitioned.view.layout.clone(), partitioned.selection.clone());
+    let layout = partitioned.view.layout.clone();
+    let selection = partitioned.selection.clone();
     let keys: BTreeSet<_> = selection.rows().columns().into_iter().collect();
     let fields = layout.arrow_schema.fields().iter().enumerate();
     let kept = fields.filter(|(_, field)| {
@@ -206,7 +225,8 @@ pub fn own_rows(target: &Target, rows: Rows) -> Result<Rows> {
         layout.arrow_schema.project(&kept.map(|(position, _)| position).collect::<Vec<_>>())?,
     );
     let admit = {
-        let (schema, limits) = (schema.clone(), target.catalog.limits);
+        let schema = schema.clone();
+        let limits = target.catalog.limits;
         move |batch| partition::admit(&layout, &schema, &selection, &batch, &limits)
     };
     admit(RecordBatch::new_empty(rows.schema))?;

@@ -10,12 +10,13 @@ use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use datafusion::logical_expr::Expr;
 use lance::Dataset;
+use roaring::RoaringTreemap;
 
 use super::commit::{begin_write, being_created, commit, open_for_change};
 use crate::catalog::{self, TableHandle, Target, dropped};
 use crate::dataset::{
-    self, Check, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Receipt, Revision,
-    RowCounts, RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
+    self, Check, Deadline, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Receipt,
+    Revision, RowCounts, RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
 };
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
@@ -38,6 +39,10 @@ pub enum Change {
 }
 
 impl Change {
+    pub fn deadline(&self) -> Deadline {
+        if let Self::Merge(merge) = self { merge.deadline.clone() } else { Deadline::default() }
+    }
+
     /// The filter for the partitions whose own rows may change, unless none can.
     #[expect(clippy::option_option, reason = "no partition, every partition, or some")]
     pub fn reach(&self) -> Option<Option<Expr>> {
@@ -68,7 +73,7 @@ pub struct PartitionWriter<'a> {
     pub buffered: Vec<RecordBatch>,
     pub buffered_bytes: usize,
     /// The positions of the rows of a merge that are inserted here unless they match.
-    pub arrivals: Vec<u64>,
+    pub arrivals: RoaringTreemap,
     /// The receipt that shows this write to be a repeat, which commits nothing here.
     pub earlier: Option<Receipt>,
     /// How many datasets the whole write changes, for its receipt.
@@ -91,7 +96,7 @@ impl<'a> PartitionWriter<'a> {
             pending: None,
             buffered: Vec::new(),
             buffered_bytes: 0,
-            arrivals: Vec::new(),
+            arrivals: RoaringTreemap::new(),
             earlier: None,
             datasets: 1,
             routed: 0,
@@ -335,11 +340,13 @@ impl Operation for PartitionWriter<'_> {
         }
         let always_commits = self.always_commits;
         let receipt = self.receipt();
+        let deadline = self.change.deadline();
         let pending = self.begin().await?;
         pending.receipt = receipt;
         if pending.is_empty() && head.is_some() && !always_commits {
             return Ok(None);
         }
+        deadline.begin_commit()?;
         pending.prepare(head).await
     }
 }

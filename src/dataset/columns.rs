@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema};
 use async_trait::async_trait;
 use lance::Dataset;
+use lance::dataset::transaction as lance_transaction;
 use lance::dataset::{ColumnAlteration, NewColumnTransform};
 use lance_core::datatypes::{Field, Schema};
 use lance_datafusion::planner::Planner;
@@ -62,8 +63,21 @@ impl SchemaChange {
         let known = id_map(model.schema(), before);
         Box::pin(self.apply(&mut model)).await?;
         let mut after = model.schema().clone();
+        self.set_nullability(&mut after, None);
         lift(&mut after.fields, -1, &known, &mut { last_id });
         Ok(after)
+    }
+
+    /// Lets the added columns of `schema` take nulls, which later rows have in them. Lance makes the
+    /// column of a constant required. A change that an older release began has that in its `planned`
+    /// schema, and must end with it.
+    fn set_nullability(&self, schema: &mut Schema, planned: Option<&Schema>) {
+        let Self::Add(columns) = self else { return };
+        let is_added = |field: &&mut Field| columns.iter().any(|(name, _)| *name == field.name);
+        for field in schema.fields.iter_mut().filter(is_added) {
+            let mut planned = planned.into_iter().flat_map(|schema| &schema.fields);
+            field.nullable = planned.find(|it| it.name == field.name).is_none_or(|it| it.nullable);
+        }
     }
 
     /// The id in `after` of a field of `before`, unless it was dropped. A cast gives a new one.
@@ -118,12 +132,14 @@ impl SchemaChange {
 pub struct SchemaOperation<'a> {
     store: Arc<DatasetStore>,
     change: &'a SchemaChange,
+    /// The schema that a namespace has recorded as the outcome, if this changes a partition.
+    pub planned: Option<&'a Schema>,
     staged: Option<StagedChange>,
 }
 
 impl<'a> SchemaOperation<'a> {
     pub fn new(store: Arc<DatasetStore>, change: &'a SchemaChange) -> Self {
-        Self { store, change, staged: None }
+        Self { store, change, planned: None, staged: None }
     }
 
     /// Stages a change that writes rows, which takes long, before the lock is taken.
@@ -149,11 +165,8 @@ impl<'a> SchemaOperation<'a> {
             staged.finish(outcome).await;
         }
     }
-}
 
-#[async_trait]
-impl Operation for SchemaOperation<'_> {
-    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+    async fn propose(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
         if let Some(staged) = &mut self.staged {
             match staged.prepare(head).await {
                 // Nothing was recorded if the staging failed on a version that had been collected.
@@ -162,6 +175,19 @@ impl Operation for SchemaOperation<'_> {
             }
         }
         self.stage(head.ok_or_else(replaced)?.clone()).await?.prepare(head).await
+    }
+}
+
+#[async_trait]
+impl Operation for SchemaOperation<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        let mut proposal = self.propose(head).await?;
+        if let Some(lance_transaction::Operation::Merge { schema, .. }) =
+            proposal.as_mut().map(|proposal| &mut proposal.operation)
+        {
+            self.change.set_nullability(schema, self.planned);
+        }
+        Ok(proposal)
     }
 }
 

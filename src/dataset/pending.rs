@@ -9,8 +9,9 @@ use lance::Dataset;
 use lance::dataset::transaction::{self as lance_transaction, UpdateMode};
 use lance::dataset::{InsertBuilder, WriteDestination, WriteParams};
 use lance_core::datatypes::Schema;
-use lance_table::format::Fragment;
+use lance_table::format::{Fragment, RowIdMeta};
 use lance_table::io::deletion::deletion_file_path;
+use lance_table::rowids::{RowIdSequence, write_row_ids};
 use object_store::path::Path;
 use roaring::RoaringTreemap;
 
@@ -166,6 +167,26 @@ impl PendingCommit {
         };
         let batches = stream::iter([Ok(first)]).chain(batches).boxed();
         self.write_files(Rows { schema, batches }).await
+    }
+
+    /// Writes derived rows, of which the first replace rows of the base and keep their stable ids.
+    /// `row_ids` gives those once the rows have been read. The commit numbers the other rows.
+    pub async fn write_updated(
+        &mut self,
+        rows: Rows,
+        row_ids: impl FnOnce() -> Vec<u64>,
+    ) -> Result<()> {
+        let earlier = self.fragments.len();
+        self.write_derived(rows).await?;
+        let mut row_ids = row_ids().into_iter();
+        for fragment in self.fragments.iter_mut().skip(earlier) {
+            let own: Vec<_> = row_ids.by_ref().take(fragment.physical_rows.unwrap_or(0)).collect();
+            if !own.is_empty() {
+                let encoded = write_row_ids(&RowIdSequence::from(own.as_slice()));
+                fragment.row_id_meta = Some(RowIdMeta::Inline(encoded.into()));
+            }
+        }
+        Ok(())
     }
 
     /// Starts a new file wherever a dictionary column would outgrow its key type.

@@ -1,7 +1,8 @@
-//! Deleting the rows that pass a filter.
+//! Stages the deletion of the rows that pass a filter.
 
 use datafusion::logical_expr::Expr;
 use futures::TryStreamExt;
+use lance::dataset::scanner::Scanner;
 use roaring::RoaringTreemap;
 
 use super::request::RowCounts;
@@ -14,11 +15,22 @@ pub async fn stage_delete(
     pending: &mut PendingCommit,
     filter: Option<&Expr>,
 ) -> Result<RowCounts> {
-    let mut batches = masked.scan_rows(masked.dataset.scan(), filter, |_| false).await?;
-    let mut doomed = RoaringTreemap::new();
+    let matching = matching_addresses(masked, masked.dataset.scan(), filter).await?;
+    let deleted = matching.len();
+    pending.remove(matching).await?;
+    Ok(RowCounts { deleted, ..RowCounts::default() })
+}
+
+/// The addresses of the rows of `scan` that pass the mask and `filter`.
+pub(super) async fn matching_addresses(
+    masked: &MaskedDataset,
+    scan: Scanner,
+    filter: Option<&Expr>,
+) -> Result<RoaringTreemap> {
+    let mut batches = masked.scan_rows(scan, filter, |_| false).await?;
+    let mut matching = RoaringTreemap::new();
     while let Some(batch) = batches.try_next().await? {
-        doomed.extend(addresses(&batch)?);
+        matching.extend(addresses(&batch)?);
     }
-    let deleted = doomed.len();
-    pending.remove(doomed).await.map(|()| RowCounts { deleted, ..RowCounts::default() })
+    Ok(matching)
 }

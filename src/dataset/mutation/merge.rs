@@ -1,171 +1,162 @@
-//! A merge whose rows are held in memory, so that they can be matched in many datasets.
+//! Stages a merge-insert: a hash join of the source rows with a dataset, one chunk at a time.
+//!
+//! Every chunk is matched with the same version, so the outcome does not depend on where the chunks
+//! end. A merge across partitions has a single chunk, which all of them share.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StructArray, UInt64Array};
-use arrow::compute::{cast, concat_batches, filter_record_batch, take_record_batch};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use arrow::row::{RowConverter, SortField};
-use datafusion::logical_expr::{Expr, ident, lit};
-use datafusion::physical_plan::PhysicalExpr;
-use datafusion::scalar::ScalarValue;
-use futures::TryStreamExt;
-use lance::dataset::scanner::Scanner;
-use lance_core::ROW_ID;
-use lance_datafusion::planner::Planner;
+use arrow::array::{RecordBatch, new_null_array};
+use arrow::datatypes::FieldRef;
+use datafusion::logical_expr::Expr;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use lance_core::datatypes::Schema;
 use lance_table::format::Fragment;
 use roaring::RoaringTreemap;
+use tokio::task::spawn_blocking;
 
+use super::deadline::Deadline;
+use super::delete::matching_addresses;
+use super::matcher::{Chunk, Matcher, Matches};
+use super::replaced::ReplacedRows;
 use super::request::{Merge, RowCounts, When};
+use super::source::SpilledRows;
 use super::update::Check;
-use crate::dataset::masked::{MaskedDataset, addresses, column, u64_column, verdicts};
+use crate::dataset::masked::{BATCH_BYTES, MaskedDataset};
 use crate::dataset::pending::PendingCommit;
-use crate::dataset::rows::{Rows, conform, stored_columns};
-use crate::dataset::schema::require_column;
-use crate::dataset::size::size_of_batch;
+use crate::dataset::rows::Rows;
+use crate::dataset::size::conformed_size;
 use crate::error::{Error, Result};
 
-/// A column with more values than this is scanned, not looked up.
-const LONGEST_LIST: usize = 1024;
+/// The most rows in a batch of inserted ones.
+const MAX_BATCH_ROWS: usize = 8192;
 
+type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// A merge and its source rows, bound to a schema.
 pub struct MergePlan {
-    /// The table's schema.
-    schema: SchemaRef,
-    /// The rows sent, in the table's types and with any of its columns.
-    rows: RecordBatch,
-    on: Vec<String>,
-    encoder: RowConverter,
-    by_key: HashMap<Box<[u8]>, Vec<u64>>,
+    matcher: Arc<Matcher>,
+    source: Source,
     updates: bool,
-    /// Over `source` and `target`.
-    update_if: Option<Arc<dyn PhysicalExpr>>,
     pub inserts: bool,
     deletes: bool,
     delete_if: Option<Expr>,
-    keeps: Vec<String>,
-    among: Option<Expr>,
+    pub deadline: Deadline,
 }
 
-/// What a merge finds in one dataset.
-#[derive(Default)]
-pub struct Found {
-    /// The position of the row sent, by the id of the row that it matches.
-    pairs: HashMap<u64, u64>,
-    /// The positions of the rows sent that match.
-    pub matched: HashSet<u64>,
-    /// The addresses of the rows that match.
-    pub addresses: RoaringTreemap,
+enum Source {
+    Gathered(Arc<Chunk>),
+    Spilled(Arc<SpilledRows>),
 }
 
 impl MergePlan {
-    pub fn new(
-        merge: &Merge,
-        stored: &lance_core::datatypes::Schema,
-        rows: RecordBatch,
-    ) -> Result<Self> {
-        let schema: SchemaRef = Arc::new(stored.into());
-        let name = |name: &String| {
-            let name = &require_column(stored, name)?.name;
-            rows.column_by_name(name).map(|_| name.clone()).ok_or_else(|| {
-                Error::invalid(format!("the rows lack {name:?}, which they are matched on"))
-            })
-        };
-        let on = merge.on.iter().map(name).collect::<Result<Vec<_>>>()?;
-        let keys = key_columns(&rows, &on)?;
-        let encoder = RowConverter::new(
-            keys.iter().map(|it| SortField::new(it.data_type().clone())).collect(),
-        );
-        let encoder = encoder.map_err(Error::invalid)?;
-        let mut by_key: HashMap<Box<[u8]>, Vec<u64>> = HashMap::new();
-        for (position, key) in encoder.convert_columns(&keys)?.iter().enumerate() {
-            if merge.nulls_match || keys.iter().all(|column| column.is_valid(position)) {
-                by_key.entry(key.data().into()).or_default().push(position as u64);
-            }
+    /// A merge of rows that are in memory, which can be routed to many partitions.
+    pub fn new(merge: &Merge, stored: &Schema, rows: RecordBatch) -> Result<Self> {
+        let matcher = Matcher::new(merge, stored, rows.schema_ref())?;
+        let chunk = matcher.chunk(0, &[rows])?;
+        Self::bind(merge, matcher, Source::Gathered(Arc::new(chunk)))
+    }
+
+    /// A merge of any number of rows into one dataset.
+    pub fn of_spilled(merge: &Merge, stored: &Schema, rows: Arc<SpilledRows>) -> Result<Self> {
+        let matcher = Matcher::new(merge, stored, &rows.schema)?;
+        let is_missing =
+            |field: &&FieldRef| !field.is_nullable() && rows.schema.index_of(field.name()).is_err();
+        let missing = matcher.table.fields().iter().find(is_missing);
+        if let Some(field) = missing.filter(|_| merge.insert_unmatched) {
+            return Err(Error::invalid(format!(
+                "column {:?} takes no nulls, so rows cannot be inserted without it; send it, or \
+                 leave out when_not_matched_insert_all",
+                field.name()
+            )));
         }
-        let update_if = merge.update_matched.filter().map(|filter| {
-            let pair = pair_schema(&rows.schema(), &schema);
-            Planner::new(pair.clone())
-                .create_physical_expr(&filter.bind(&pair)?)
-                .map_err(Error::blame_request)
-        });
+        Self::bind(merge, matcher, Source::Spilled(rows))
+    }
+
+    fn bind(merge: &Merge, matcher: Matcher, source: Source) -> Result<Self> {
+        let delete_if = merge.delete_unmatched.filter().map(|filter| filter.bind(&matcher.table));
         Ok(Self {
+            delete_if: delete_if.transpose()?,
             updates: !matches!(merge.update_matched, When::Never),
-            update_if: update_if.transpose()?,
             inserts: merge.insert_unmatched,
             deletes: !matches!(merge.delete_unmatched, When::Never),
-            delete_if: merge.delete_unmatched.filter().map(|it| it.bind(&schema)).transpose()?,
-            keeps: merge.keeps.clone(),
-            among: merge.among.as_ref().map(|it| it.bind(&schema)).transpose()?,
-            schema,
-            rows,
-            on,
-            encoder,
-            by_key,
+            deadline: merge.deadline.clone(),
+            matcher: Arc::new(matcher),
+            source,
         })
     }
 
-    /// The rows sent, with all of the table's columns.
-    fn new_rows(&self, positions: Vec<u64>) -> Result<RecordBatch> {
-        let rows = take_record_batch(&self.rows, &UInt64Array::from(positions))?;
-        conform(&rows, &self.schema, |_, values| Ok(values))
+    fn gathered(&self) -> Result<&Chunk> {
+        match &self.source {
+            Source::Gathered(chunk) => Ok(chunk),
+            Source::Spilled(_) => Err(Error::internal("a spilled merge was routed to partitions")),
+        }
     }
 
-    /// These columns of the rows sent, with nulls for those that they lack.
-    pub fn columns(&self, names: &[&str]) -> Result<RecordBatch> {
-        let fields =
-            self.schema.fields().iter().filter(|field| names.contains(&field.name().as_str()));
-        let column = |field: &Arc<Field>| {
-            let nulls = || arrow::array::new_null_array(field.data_type(), self.rows.num_rows());
-            (
-                field.name().clone(),
-                self.rows.column_by_name(field.name()).cloned().unwrap_or_else(nulls),
-            )
+    fn chunks(&self) -> BoxStream<'_, Result<Arc<Chunk>>> {
+        let rows = match &self.source {
+            Source::Gathered(chunk) => return stream::iter([Ok(chunk.clone())]).boxed(),
+            Source::Spilled(rows) => rows,
         };
-        Ok(RecordBatch::try_from_iter(fields.map(column))?)
+        let mut next_start = 0;
+        let index = move |batches: Vec<RecordBatch>| {
+            let start = next_start;
+            next_start += batches.iter().map(|batch| batch.num_rows() as u64).sum::<u64>();
+            let matcher = self.matcher.clone();
+            async move { spawn_blocking(move || matcher.chunk(start, &batches).map(Arc::new)).await? }
+        };
+        rows.chunks(self.matcher.source.clone()).and_then(index).boxed()
     }
 
+    /// These columns of the source rows, with nulls for those that the source lacks.
+    pub fn columns(&self, names: &[&str]) -> Result<RecordBatch> {
+        let rows = &self.gathered()?.rows;
+        let column = |field: &FieldRef| {
+            let given = rows.column_by_name(field.name()).cloned();
+            let values =
+                given.unwrap_or_else(|| new_null_array(field.data_type(), rows.num_rows()));
+            (field.name().clone(), values)
+        };
+        let fields = self.matcher.table.fields().iter();
+        let named = fields.filter(|field| names.contains(&field.name().as_str()));
+        Ok(RecordBatch::try_from_iter(named.map(column))?)
+    }
+
+    /// Whether a source row has the same value in this column as every target row that it meets.
     pub fn is_on(&self, column: &str) -> bool {
-        self.on.iter().any(|key| key == column)
+        let has = |key: &[String]| key.iter().any(|name| name == column);
+        has(&self.matcher.on) && (self.matcher.unique.is_empty() || has(&self.matcher.unique))
     }
 
     /// Whether a matched row can get another value in this column.
     pub fn sets(&self, column: &str) -> bool {
-        !self.is_on(column)
-            && !self.keeps.iter().any(|kept| kept == column)
-            && self.rows.column_by_name(column).is_some()
+        self.matcher.sets(column)
     }
 
-    /// A test that every row which the merge can change passes.
+    /// A predicate that every target row passes which the merge depends on, if one is known.
     pub fn reach(&self) -> Option<Expr> {
-        let matching = self.lookup();
-        if self.deletes {
-            matching.zip(self.delete_if.clone()).map(|(a, b)| a.or(b))
-        } else {
-            matching
+        let Source::Gathered(chunk) = &self.source else { return None };
+        let lookup = self.matcher.lookup(chunk)?;
+        if self.deletes { Some(lookup.or(self.delete_if.clone()?)) } else { Some(lookup) }
+    }
+
+    pub async fn find(&self, masked: &MaskedDataset) -> Result<Matches> {
+        self.matcher.find(self.gathered()?, masked, None).await
+    }
+
+    /// Enforces [`Merge::unique`] across partitions, given what was found in each of them.
+    pub fn require_unique<'a>(&self, found: impl Iterator<Item = &'a Matches>) -> Result<()> {
+        let chunk = self.gathered()?;
+        let mut inserted = positions_of(chunk);
+        let mut taken = RoaringTreemap::new();
+        for matches in found {
+            inserted -= &matches.positions;
+            taken |= &matches.taken;
         }
+        self.matcher.require_unique(chunk, &inserted, &taken)
     }
 
-    fn lookup(&self) -> Option<Expr> {
-        let listed = |name: &String| {
-            let values = self.rows.column_by_name(name)?;
-            let mut distinct = HashSet::new();
-            for row in 0..values.len() {
-                distinct.insert(ScalarValue::try_from_array(values, row).ok()?);
-                let is_plain = !values.data_type().is_nested() && values.logical_null_count() == 0;
-                (is_plain && distinct.len() <= LONGEST_LIST).then_some(())?;
-            }
-            (!distinct.is_empty())
-                .then(|| ident(name).in_list(distinct.into_iter().map(lit).collect(), false))
-        };
-        self.on.iter().filter_map(listed).chain(self.among.clone()).reduce(Expr::and)
-    }
-
-    pub async fn find(&self, masked: &MaskedDataset) -> Result<Found> {
-        self.find_in(masked, masked.dataset.scan()).await
-    }
-
-    /// Whether a row in these fragments has the key of a row that was sent.
+    /// Whether a row in these fragments has a key of a source row.
     pub async fn matches_any(
         &self,
         masked: &MaskedDataset,
@@ -174,136 +165,95 @@ impl MergePlan {
         if fragments.is_empty() {
             return Ok(false);
         }
-        let mut scan = masked.dataset.scan();
-        scan.with_fragments(fragments).use_scalar_index(false);
-        Ok(!self.find_in(masked, scan).await?.matched.is_empty())
-    }
-
-    async fn find_in(&self, masked: &MaskedDataset, scan: Scanner) -> Result<Found> {
-        let is_key = |name: &str| self.is_on(name);
-        let mut batches = masked.scan_rows(scan, self.lookup().as_ref(), is_key).await?;
-        let mut found = Found::default();
-        while let Some(batch) = batches.try_next().await? {
-            let keys = self.encoder.convert_columns(&key_columns(&batch, &self.on)?)?;
-            for ((key, id), address) in
-                keys.iter().zip(u64_column(&batch, ROW_ID)?).zip(addresses(&batch)?)
-            {
-                let Some(sent @ [first, ..]) = self.by_key.get(key.data()).map(Vec::as_slice)
-                else {
-                    continue;
-                };
-                if sent.len() > 1 && self.updates {
-                    return Err(Error::invalid(
-                        "several of the rows sent match one row of the table; send each key once",
-                    ));
-                }
-                found.pairs.insert(*id, *first);
-                found.matched.extend(sent);
-                found.addresses.insert(*address);
+        let mut chunks = self.chunks();
+        while let Some(chunk) = chunks.try_next().await? {
+            let matches = self.matcher.find(&chunk, masked, Some(&fragments)).await?;
+            if !matches.positions.is_empty() || !matches.taken.is_empty() {
+                return Ok(true);
             }
         }
-        Ok(found)
+        Ok(false)
     }
 
-    /// `shard` is `None` for an unwritten dataset. Of the rows at `arrivals`, those that match
-    /// nothing here are inserted.
+    /// `masked` is `None` for an unwritten dataset. Of the source rows at the positions `arrivals`,
+    /// those that match nothing here are inserted.
     pub async fn stage(
         &self,
         masked: Option<&MaskedDataset>,
         pending: &mut PendingCommit,
-        arrivals: &[u64],
+        arrivals: &RoaringTreemap,
         check: Check,
     ) -> Result<RowCounts> {
-        let (mut found, mut counts) = (Found::default(), RowCounts::default());
-        let (mut removed, mut batches) = (RoaringTreemap::new(), Vec::new());
-        if let Some(masked) = masked {
-            found = self.find(masked).await?;
-            if self.updates && !found.pairs.is_empty() {
-                let mut old = masked
-                    .scan_rows(masked.scan_ids(found.pairs.keys().copied()), None, |_| true)
-                    .await?;
-                while let Some(old) = old.try_next().await? {
-                    let (new, replaced) = self.updated(&old, &found)?;
-                    check(&new)?;
-                    removed.extend(addresses(&replaced)?);
-                    batches.push(new);
-                }
-                counts.updated = removed.len();
+        let mut counts = RowCounts::default();
+        let mut matched = RoaringTreemap::new();
+        let replaced = ReplacedRows::new(pending);
+        let mut chunks = self.chunks();
+        while let Some(chunk) = chunks.try_next().await? {
+            let matches = match masked {
+                Some(masked) => self.matcher.find(&chunk, masked, None).await?,
+                None => Matches::default(),
+            };
+            let inserted = (positions_of(&chunk) & arrivals) - &matches.positions;
+            self.matcher.require_unique(&chunk, &inserted, &matches.taken)?;
+            counts.inserted += inserted.len();
+            matched |= &matches.addresses;
+
+            let mut batches = self.inserted_rows(chunk.clone(), inserted);
+            if let Some(masked) = masked.filter(|_| self.updates && !matches.row_ids.is_empty()) {
+                let scan = masked.scan_ids(matches.row_ids.iter());
+                let old = masked.scan_rows(scan, None, |name| self.matcher.reads(name)).await?;
+                let updated = self.updated_rows(chunk, old, replaced.clone(), check.clone());
+                batches = updated.chain(batches).boxed();
             }
-            if self.deletes {
-                let mut rest = masked
-                    .scan_rows(masked.dataset.scan(), self.delete_if.as_ref(), |_| false)
-                    .await?;
-                while let Some(rest) = rest.try_next().await? {
-                    removed.extend(
-                        addresses(&rest)?.iter().filter(|it| !found.addresses.contains(**it)),
-                    );
-                }
-                counts.deleted = removed.len() - counts.updated;
-            }
+            replaced.write(pending, Rows { schema: self.matcher.table.clone(), batches }).await?;
         }
-        let new: Vec<_> =
-            arrivals.iter().copied().filter(|it| !found.matched.contains(it)).collect();
-        if !new.is_empty() {
-            counts.inserted = new.len() as u64;
-            batches.push(self.new_rows(new)?);
+        let mut removed = replaced.into_addresses();
+        counts.updated = removed.len();
+        if let Some(masked) = masked.filter(|_| self.deletes) {
+            let scan = self.matcher.scan(masked, None);
+            let deleted =
+                matching_addresses(masked, scan, self.delete_if.as_ref()).await? - matched;
+            counts.deleted = deleted.len();
+            removed |= deleted;
         }
-        pending.write_derived(Rows::of(self.schema.clone(), batches)).await?;
-        pending.remove(removed).await.map(|()| counts)
+        pending.remove(removed).await?;
+        Ok(counts)
     }
 
-    /// The new rows for a batch of matched ones, and those that they replace.
-    fn updated(&self, old: &RecordBatch, found: &Found) -> Result<(RecordBatch, RecordBatch)> {
-        let positions = u64_column(old, ROW_ID)?.iter().map(|id| found.pairs.get(id).copied());
-        let sent = take_record_batch(&self.rows, &positions.collect::<UInt64Array>())?;
-        let stored = stored_columns(old, &self.schema)?;
-        let chosen = match &self.update_if {
-            None => BooleanArray::from(vec![true; old.num_rows()]),
-            Some(test) => {
-                let sides =
-                    [&sent, &stored].map(|it| Arc::new(StructArray::from(it.clone())) as ArrayRef);
-                let pair =
-                    RecordBatch::try_new(pair_schema(&sent.schema(), &self.schema), sides.into())?;
-                verdicts(test, &pair)?
-            }
-        };
-        let new = conform(&stored, &self.schema, |field, kept| {
-            let given =
-                sent.column_by_name(field.name()).filter(|_| !self.keeps.contains(field.name()));
-            Ok(given.cloned().unwrap_or(kept))
-        })?;
-        Ok((filter_record_batch(&new, &chosen)?, filter_record_batch(old, &chosen)?))
+    fn updated_rows(
+        &self,
+        chunk: Arc<Chunk>,
+        old: Batches,
+        replaced: ReplacedRows,
+        check: Check,
+    ) -> Batches {
+        let matcher = self.matcher.clone();
+        let update = Arc::new(move |old: RecordBatch| -> Result<Vec<RecordBatch>> {
+            let updated = matcher.updated_rows(&chunk, &old, &replaced)?;
+            updated.iter().try_for_each(|batch| check(batch))?;
+            Ok(updated)
+        });
+        let updated = old.and_then(move |old| {
+            let update = update.clone();
+            async move { spawn_blocking(move || update(old)).await? }
+        });
+        updated.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed()
+    }
+
+    /// Streams in small batches, since the columns that the source lacks may be wide even as nulls.
+    fn inserted_rows(&self, chunk: Arc<Chunk>, positions: RoaringTreemap) -> Batches {
+        let matcher = self.matcher.clone();
+        let row_bytes = conformed_size(&chunk.rows, &matcher.table) / chunk.rows.num_rows().max(1);
+        let rows_per_batch = usize::try_from(BATCH_BYTES).unwrap_or(usize::MAX) / row_bytes.max(1);
+        let start = chunk.start;
+        let offsets = stream::iter(positions).map(move |position| position - start);
+        let batches = offsets.chunks(rows_per_batch.clamp(1, MAX_BATCH_ROWS));
+        batches.map(move |offsets| matcher.inserted_rows(&chunk, offsets)).boxed()
     }
 }
 
-/// All of a stream's rows, if they take no more than `limit` bytes.
-pub async fn gather(mut rows: Rows, limit: usize) -> Result<RecordBatch> {
-    let (mut batches, mut bytes) = (Vec::new(), 0);
-    while let Some(batch) = rows.batches.try_next().await? {
-        bytes += size_of_batch(&batch);
-        crate::limits::within(
-            "bytes in a merge across partitions",
-            bytes,
-            limit,
-            "--max-batch-bytes",
-        )?;
-        batches.push(batch);
-    }
-    concat_batches(&rows.schema, &batches).map_err(Error::invalid)
-}
-
-fn key_columns(rows: &RecordBatch, on: &[String]) -> Result<Vec<ArrayRef>> {
-    let plain = |name: &String| {
-        let values = column(rows, name)?;
-        match values.data_type() {
-            DataType::Dictionary(_, plain) => Ok(cast(values, plain)?),
-            _ => Ok(values.clone()),
-        }
-    };
-    on.iter().map(plain).collect()
-}
-
-fn pair_schema(source: &Schema, target: &Schema) -> SchemaRef {
-    let side = |name, of: &Schema| Field::new_struct(name, of.fields().clone(), false);
-    Arc::new(Schema::new(vec![side("source", source), side("target", target)]))
+fn positions_of(chunk: &Chunk) -> RoaringTreemap {
+    let mut positions = RoaringTreemap::new();
+    positions.insert_range(chunk.start..chunk.start + chunk.rows.num_rows() as u64);
+    positions
 }

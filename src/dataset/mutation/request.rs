@@ -1,5 +1,6 @@
-//! What an update or a merge asks for, and the rows that it turns out to change.
+//! The arguments of an update or a merge, and the counts of the rows that it changed.
 
+use super::deadline::Deadline;
 use crate::sql::Filter;
 
 /// New values, as SQL expressions over the old row, for the rows that pass a filter.
@@ -17,20 +18,26 @@ pub enum When {
     If(Filter),
 }
 
+/// How the *source* rows, which the caller sends, are merged into the table's *target* rows.
 #[derive(Debug)]
 pub struct Merge {
+    /// The key columns. A source row matches the target rows that have its values in them.
     pub on: Vec<String>,
     pub update_matched: When,
     pub insert_unmatched: bool,
-    /// Rows of the table that match no row sent.
+    /// Applies to the target rows that no source row matches.
     pub delete_unmatched: When,
     pub use_index: bool,
-    /// Whether null equals null in `on`. Like what follows, only a [`MergePlan`](super::Matching) can.
+    /// Treat null keys as equal. Otherwise a row with a null key matches nothing.
     pub nulls_match: bool,
-    /// The columns in which a matched row keeps its own values.
+    /// The columns in which a matched target row keeps its own values.
     pub keeps: Vec<String>,
-    /// The rows that can match, if not all.
+    /// If set, only the target rows that pass this filter can match.
     pub among: Option<Filter>,
+    /// The columns of a second key, if any. The merge fails rather than insert a row whose values
+    /// in them another row has.
+    pub unique: Vec<String>,
+    pub deadline: Deadline,
 }
 
 impl When {
@@ -41,16 +48,17 @@ impl When {
 
 impl Merge {
     pub fn new(on: Vec<String>, update_matched: When, insert_unmatched: bool) -> Self {
-        let (delete_unmatched, keeps) = (When::Never, Vec::new());
         Self {
             on,
             update_matched,
             insert_unmatched,
-            delete_unmatched,
+            delete_unmatched: When::Never,
             use_index: true,
             nulls_match: false,
+            keeps: Vec::new(),
             among: None,
-            keeps,
+            unique: Vec::new(),
+            deadline: Deadline::default(),
         }
     }
 }
@@ -63,8 +71,8 @@ pub struct RowCounts {
 }
 
 impl std::iter::Sum for RowCounts {
-    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
-        tallies.fold(Self::default(), |a, b| Self {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), |a, b| Self {
             inserted: a.inserted + b.inserted,
             updated: a.updated + b.updated,
             deleted: a.deleted + b.deleted,

@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 
 use crate::auth::Role;
 use crate::data;
-use crate::dataset::{Merge, Revision, Update, When};
+use crate::dataset::{Deadline, Merge, Revision, Update, When};
 use crate::error::{Error, Result};
 use crate::http::app::Routes;
 use crate::http::extract::{ArrowCall, Call};
@@ -109,16 +109,8 @@ async fn merge_insert(
     let target = call.target(Role::Writer).await?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
     let merge = parse_merge(&call.body, &call.caller.app.limits)?;
-    let timeout = call.body.timeout.as_deref().map(humantime::parse_duration).transpose();
-    let timeout = timeout.map_err(|cause| {
-        Error::invalid(format!("timeout must be a duration such as 30s: {cause}"))
-    })?;
-    let work =
-        Box::pin(async { data::merge(&target, &branch, &merge, upload.rows().await?).await });
-    let done = tokio::time::timeout(timeout.unwrap_or(std::time::Duration::MAX), work).await;
-    let (commit, stats) = done.map_err(|_| {
-        Error::conflict("the merge was cancelled at its timeout; send it again with a longer one")
-    })??;
+    let rows = merge.deadline.run(Box::pin(upload.rows())).await?;
+    let (commit, stats) = Box::pin(data::merge(&target, &branch, &merge, rows)).await?;
     Ok(Json(MergeInsertIntoTableResponse {
         transaction_id: commit.transaction_id,
         num_updated_rows: Some(to_i64(stats.updated)),
@@ -141,6 +133,10 @@ fn parse_merge(request: &MergeInsertIntoTableRequest, limits: &Limits) -> Result
         (Some(true), None) => Ok(When::Always),
         (_, None) => Ok(When::Never),
     };
+    let timeout = request.timeout.as_deref().map(humantime::parse_duration).transpose();
+    let timeout = timeout.map_err(|cause| {
+        Error::invalid(format!("timeout must be a duration such as 30s: {cause}"))
+    })?;
     let merge = Merge {
         on: request
             .on
@@ -161,6 +157,8 @@ fn parse_merge(request: &MergeInsertIntoTableRequest, limits: &Limits) -> Result
         nulls_match: false,
         keeps: Vec::new(),
         among: None,
+        unique: Vec::new(),
+        deadline: timeout.map(Deadline::after).unwrap_or_default(),
     };
     if matches!(
         (&merge.update_matched, merge.insert_unmatched, &merge.delete_unmatched),

@@ -72,7 +72,8 @@ pub async fn run_alter_task(
 async fn alter_partition(handle: &TableHandle, task: &AlterSchema, schema: &Schema) -> Result<()> {
     data::ensure_first_version(handle).await?;
     roll_back_alter(handle).await?;
-    let change = SchemaOperation::new(handle.store()?, &task.change);
+    let mut change = SchemaOperation::new(handle.store()?, &task.change);
+    change.planned = Some(schema);
     let mut alter = AlterPartition { handle, task_id: &task.id, schema, change };
     let outcome = data::commit_unchecked(handle, &mut alter).await;
     alter.change.finish(&outcome).await;
