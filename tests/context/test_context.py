@@ -297,3 +297,21 @@ def test_optimize_takes_turns_with_itself_and_with_upkeep(admin, space):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: admin.table(memory.id, "optimize"), range(3)))
     assert admin.count(memory.id) == 1100
+
+
+def test_records_can_be_added_after_a_column_of_a_constant(admin, space, acme):
+    acme.add({"text": "before"})
+    admin.table(space, "add_columns", new_columns=[{"name": "importance", "expression": "0"}])
+    acme.add({"text": "after"})
+    assert [record["importance"] for record in acme.records()] == [0, None]
+
+
+def test_a_record_that_lacks_a_required_column_is_told_how_to_go_on(admin, space, acme):
+    admin.table(space, "add_columns", new_columns=[{"name": "importance", "expression": "0"}])
+    admin.table(space, "alter_columns", alterations=[{"path": "importance", "nullable": False}])
+    acme.add({"text": "complete", "importance": 1})
+    with refused(codes.SCHEMA_MISMATCH, "records[0].importance", "alter_columns"):
+        acme.add({"text": "incomplete"})
+    admin.table(space, "alter_columns", alterations=[{"path": "importance", "nullable": True}])
+    acme.add({"text": "incomplete"})
+    assert acme.texts() == ["complete", "incomplete"]

@@ -230,3 +230,9 @@ def test_lancedb_changes_a_schema_over_its_remote_protocol(admin, ns, table):
     remote.drop_columns(["agent"])
     schema = clients.dataset(admin, table).schema
     assert (schema.field("half").type, "agent" in schema.names) == (pa.float64(), False)
+
+
+def test_the_column_of_a_constant_takes_nulls(admin, client, table):
+    assert add(client, table, {"name": "score", "expression": "0"}).version == 2
+    admin.insert(table, rows([4]))
+    assert column(admin, table, "score") == [0, 0, 0, None]
