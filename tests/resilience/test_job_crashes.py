@@ -20,7 +20,7 @@ from support.api import ApiError
 from support.process import wait_until
 from support.record_load import DirectWriteError, RecordLoad
 from support.roots import Bucket
-from support.settled import assert_no_findings, has_task
+from support.settled import assert_no_findings, has_system_job, has_task
 
 ROUNDS = int(os.environ.get("PENNON_CRASH_ROUNDS", "3"))
 # A namespace keeps every spec that it has had, so a long run moves on to a new one.
@@ -118,6 +118,7 @@ def test_kills_during_jobs_lose_and_double_nothing_and_every_job_finishes(serve,
         replicas = [serve(root, *flags) if server in victims else server for server in replicas]
         load.check(replicas[n % 2].admin)
 
+    wait_until(lambda: not has_system_job(root), "every job is finished", 120)
     for load in loads:
         wait_until(lambda it=load: not has_task(replicas[0].admin, root, it.name), "its job ends")
         for server in replicas:

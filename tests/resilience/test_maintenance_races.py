@@ -9,7 +9,7 @@ import pytest
 
 from support import clients, codes
 from support.api import refused
-from support.data import ids, partitioned, rows
+from support.data import ids, partitioned, rows, rows_of
 from support.faults import FaultyStorage
 from support.holds import held, is_data_file, is_table_commit
 from support.outcomes import stored_ids
@@ -115,14 +115,39 @@ def test_a_repartition_succeeds_while_another_replica_writes(serve, storage, buc
     writer.insert("t", rows([0]))
     writer.partition("t", "evolve", partition_by="tenant")
     with held(storage, lambda: mover.partition("t", "repartition"), step) as repartition:
-        # A replica that writes to a namespace takes up the job that it finds there.
         writer.insert("t", rows([1]))
+        # A replica that starts takes up the jobs that it finds, whoever is running them.
+        serve(bucket)
         wait_until(
             lambda: {found["spec_id"] for found in writer.partitions("t")} == {2},
-            "the writer has moved the rows",
+            "another replica has moved the rows",
         )
     repartition.result()
     assert stored_ids(mover, ACME) == [0, 1]
+
+
+def test_a_change_to_a_partition_that_is_moved_and_deleted_meanwhile_is_a_conflict(
+    serve, storage, bucket
+):
+    slow, mover = serve(storage.root).admin, serve(bucket).admin
+    partitioned(mover, "agent", name="t")
+    mover.insert("t", rows_of(("acme", "bot"), ("gone", "bot")))
+    mover.partition("t", "evolve", partition_by="tenant")
+
+    def update():
+        slow.table("t", "update", predicate="id = 0", updates=[["id", "5"]])
+
+    def reads_rows(sent):
+        return sent.command == "GET" and "$dataset/data/" in sent.target
+
+    with held(storage, update, reads_rows) as late:
+        mover.partition("t", "repartition")
+        # An erasure deletes the files that a repartition has left for readers.
+        mover.table("t$tenant=gone", "drop")
+    with refused(codes.CONFLICT):
+        late.result()
+    update()
+    assert ids(mover.query("t")) == [5]
 
 
 def test_a_slow_replica_does_not_repeat_a_finished_schema_change(serve, storage, bucket):
@@ -132,7 +157,8 @@ def test_a_slow_replica_does_not_repeat_a_finished_schema_change(serve, storage,
     column = {"name": "n", "expression": "id + 1"}
     with held(storage, lambda: slow.table("t", "add_columns", new_columns=[column]), is_data_file):
         writer.insert("t", rows([1]))
-        wait_until(lambda: "n" in writer.query("t").column_names, "the writer has added the column")
+        serve(bucket)
+        wait_until(lambda: "n" in writer.query("t").column_names, "the new replica has added it")
         writer.table("t", "drop_columns", columns=["n"])
         before = versions_in_storage(bucket)
     assert versions_in_storage(bucket) == before

@@ -14,6 +14,14 @@ def has_task(api: Api, root: Root, namespace: str) -> bool:
     return "pennon.task" in lance.dataset(uri, storage_options=root.storage_options).metadata
 
 
+def has_system_job(root: Root) -> bool:
+    """Whether a request has left work to the runners. Sweeps wait out a grace period, and stay."""
+    uri = f"{root.uri}/_pennon/jobs/__manifest"
+    records = lance.dataset(uri, storage_options=root.storage_options).to_table(["object_id"])
+    ids = records["object_id"].to_pylist()
+    return any(id.startswith("system$") and not id.startswith("system$sweep-") for id in ids)
+
+
 def assert_no_findings(root: Root) -> None:
     done = pennon("check", *root.flags)
     assert done.returncode == 0, done.stdout + done.stderr
