@@ -1,7 +1,8 @@
-//! Making a dataset that exists a partition, where it lies and without rewriting a row.
+//! Adoption: making an existing dataset a partition, in place and without rewriting a row.
 //!
 //! The root manifest gets an *anchor* for it: a table row below the namespace, which no id reaches.
-//! So it is kept from overlapping other tables, and goes when the namespace does, like any table.
+//! The anchor keeps other tables from overlapping the dataset, and has its files deleted when the
+//! namespace is dropped.
 
 use std::sync::Arc;
 
@@ -62,8 +63,8 @@ pub async fn open_adoptee(
     adoptee.require_free(&*catalog.manifest().latest().await?).map(|()| adoptee)
 }
 
-/// Removes partitions with their files: `at_once`, or after the sweeper's grace. `finish` is
-/// told their number, and makes further edits in the same commit.
+/// Drops the partitions that `choose` picks. Their files are deleted `at_once`, or else later by
+/// garbage collection. `finish` is given their number, and makes further edits in the same commit.
 pub async fn remove_partitions(
     catalog: &Arc<Catalog>,
     view: &NamespaceView,
@@ -99,9 +100,9 @@ pub async fn release_adopted(
     if anchors.is_empty() {
         return Ok(());
     }
-    let doomed = anchors.clone();
+    let to_drop = anchors.clone();
     let choose =
-        move |root: &Snapshot| Ok(doomed.iter().filter_map(|id| root.get(id).cloned()).collect());
+        move |root: &Snapshot| Ok(to_drop.iter().filter_map(|id| root.get(id).cloned()).collect());
     drop_entries_when(catalog, catalog.manifest(), choose, |_, _| Ok(()), at_once).await?;
     let clear = view.manifest.commit(move |edit| {
         let mut rest = released(edit);
@@ -125,7 +126,8 @@ fn set_released(edit: &mut Edit, anchors: &[String]) {
 }
 
 impl Adoptee {
-    /// An anchor of its own is left from an attempt that was cut short.
+    /// Refuses a location that another table overlaps. The dataset's own anchor is no obstacle, since
+    /// an adoption that was cut short leaves one.
     fn require_free(&self, root: &Snapshot) -> Result<()> {
         if root.get(self.anchor.id()).is_some() { Ok(()) } else { self.claim.check(root) }
     }
@@ -147,28 +149,29 @@ impl Adoptee {
         root.put(self.anchor.clone())
     }
 
-    /// The columns of `required` that the dataset lacks, if with them it has that schema.
-    fn lacking(&self, required: &Schema) -> Result<ArrowSchema> {
+    /// The columns of `required` that the dataset lacks. Refuses if it differs in any other way.
+    fn missing_columns(&self, required: &Schema) -> Result<ArrowSchema> {
         let mut own = self.dataset.schema().clone();
         let all = ArrowSchema::from(required).fields;
-        let lacking =
+        let missing =
             all.iter().filter(|field| own.fields.iter().all(|it| it.name != *field.name()));
-        let lacking: Vec<_> =
-            lacking.map(|field| field.as_ref().clone().with_nullable(true)).collect();
-        own.extend(&lacking)?;
+        let missing: Vec<_> =
+            missing.map(|field| field.as_ref().clone().with_nullable(true)).collect();
+        own.extend(&missing)?;
         own.try_set_field_id(Some(self.dataset.manifest().max_field_id()))?;
         dataset::renumber_schema(&mut own, required);
         match dataset::difference(&own, required) {
-            None => Ok(ArrowSchema::new(lacking)),
+            None => Ok(ArrowSchema::new(missing)),
             Some(difference) => Err(Error::SchemaMismatch(format!(
                 "a partition must have the schema of its namespace, but {difference}"
             ))),
         }
     }
 
-    /// Merges the dataset's log, and gives it the columns and field ids of `layout`. Gives its version.
+    /// Merges the dataset's write-ahead log, and commits the columns and field ids of `layout`.
+    /// Returns the dataset's version.
     pub async fn fit(&self, layout: &Layout) -> Result<u64> {
-        let lacking = self.lacking(&layout.schema)?;
+        let missing = self.missing_columns(&layout.schema)?;
         self.merge_wal().await?;
         let head = self.handle.written(&Revision::default()).await?;
         if dataset::difference(head.schema(), &layout.schema).is_none() {
@@ -179,11 +182,11 @@ impl Adoptee {
         staged.conditions.schema = Some(layout.schema.clone());
         staged.conditions.renumbers = true;
         let change = |mut dataset: Dataset| async move {
-            if lacking.fields.is_empty() {
+            if missing.fields.is_empty() {
                 return Ok(dataset.update_config([(ADOPTED_KEY, "true")]).await.map(drop)?);
             }
             let added =
-                dataset.add_columns(NewColumnTransform::AllNulls(lacking.into()), None, None);
+                dataset.add_columns(NewColumnTransform::AllNulls(missing.into()), None, None);
             Box::pin(added).await.map_err(Error::blame_request)
         };
         let outcome = match staged.stage(change).await {
@@ -202,7 +205,8 @@ impl Adoptee {
         (spec, values): (u32, &[datafusion::scalar::ScalarValue]),
         version: u64,
     ) -> Result<Entry> {
-        let (spec, uri) = (layout.spec(spec)?, self.handle.location.uri());
+        let spec = layout.spec(spec)?;
+        let uri = self.handle.location.uri();
         if edit.table_at(&uri).is_some() {
             return Err(Error::invalid("that dataset is a partition of this namespace already"));
         }
@@ -215,13 +219,15 @@ impl Adoptee {
         tree::insert(edit, spec, values, &leaf)
     }
 
+    /// Refuses a dataset with a row that belongs in another partition than the target's.
     async fn require_rows_of(&self, target: &Target) -> Result<()> {
         let partitioned = target.partitioned()?;
-        let (layout, selection) = (&partitioned.view.layout, &partitioned.selection);
+        let layout = &partitioned.view.layout;
+        let selection = &partitioned.selection;
         let keys = selection.rows().columns();
         let is_key = |name: &str| keys.contains(&name);
         if let Some(other) =
-            self.lacking(&layout.schema)?.fields.iter().find(|it| !is_key(it.name()))
+            self.missing_columns(&layout.schema)?.fields.iter().find(|it| !is_key(it.name()))
         {
             return Err(Error::SchemaMismatch(format!(
                 "the dataset lacks the column {:?}; add it first",
@@ -235,8 +241,8 @@ impl Adoptee {
                 schema.fields.iter().filter(|it| is_key(it.name())).cloned().collect::<Vec<_>>(),
             ))
         };
-        let (present, all) =
-            (only_keys(masked.dataset.schema().into()), only_keys((&layout.schema).into()));
+        let present = only_keys(masked.dataset.schema().into());
+        let all = only_keys((&layout.schema).into());
         if present.fields.is_empty() {
             return Ok(());
         }
@@ -251,15 +257,17 @@ impl Adoptee {
     }
 }
 
-/// RegisterTable at a full selector.
+/// RegisterTable on an id that names one partition: adopts the dataset as that partition.
 pub async fn adopt(
     target: &Target,
     scope: &Scope,
     location: &str,
     properties: Properties,
 ) -> Result<TableHandle> {
-    let (catalog, partitioned) = (&target.catalog, target.for_writing()?);
-    let (view, values) = (&partitioned.view, partitioned.full(&target.id, target.role)?);
+    let catalog = &target.catalog;
+    let partitioned = target.for_writing()?;
+    let view = &partitioned.view;
+    let values = partitioned.full(&target.id, target.role)?;
     let exists = Error::TableExists(target.id.to_string());
     if tree::get(&view.snapshot, &view.layout.newest, &values)?.is_some() {
         return Err(exists);
@@ -276,8 +284,10 @@ pub async fn adopt(
         catalog.manifest().commit(move |root| adoptee.anchor(root)).await?;
     }
 
-    let (layout, own, new, limits) =
-        (view.layout.clone(), values.clone(), adoptee.clone(), catalog.limits);
+    let layout = view.layout.clone();
+    let own = values.clone();
+    let new = adoptee.clone();
+    let limits = catalog.limits;
     let put = view.manifest.commit(move |edit| {
         if tree::get(edit, &layout.newest, &own)?.is_some() {
             return Err(exists.clone());

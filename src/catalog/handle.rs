@@ -1,4 +1,6 @@
-//! One dataset of a target, and the version of it that a caller is to see.
+//! [`TableHandle`]: one dataset of a target, and the version of it that the caller may see.
+//!
+//! That is the latest, unless the catalog pins a version or a change of schema is under way.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -27,7 +29,7 @@ pub struct TableHandle {
     pub location: Location,
     /// The caller's role over every row, or `None` if the dataset is wider than the grant.
     pub role: Option<Role>,
-    /// What the selected rows pass, unless all rows are selected.
+    /// The filter for the caller's rows, if the dataset also holds others.
     pub filter: Option<RowFilter>,
     pub partition_of: Option<PartitionOf>,
     pub datasets: DatasetCache,
@@ -90,7 +92,7 @@ impl TableHandle {
             .is_some_and(|partition_of| partition_of.spec != partition_of.view.layout.newest.id)
     }
 
-    /// The state that the manifest tells readers to see; the latest unless it is pinned.
+    /// The revision that the catalog tells readers to see. By default that is the latest.
     pub fn pinned(&self) -> Revision {
         let text = |column| Some(self.entry.column(column)?.try_as_str()??.to_owned());
         Revision {
@@ -104,7 +106,7 @@ impl TableHandle {
         self.pinned().is_latest() && !self.is_atomic() && !self.is_of_older_spec()
     }
 
-    /// Refuses a change that would bypass the server's way of committing.
+    /// Refuses unless clients may commit to this dataset by themselves, or branch it.
     pub fn require_direct_writes(&self) -> Result<()> {
         self.require_unpinned()?;
         let refusal = "this partition is of an older spec or of an atomic namespace, and takes no \
@@ -219,7 +221,7 @@ impl TableHandle {
         MaskedDataset { dataset, mask: self.mask() }
     }
 
-    /// Refuses a version that takes no ordinary change.
+    /// Refuses a head that is pinned, or that lacks the namespace's schema.
     pub fn require_changeable(&self, dataset: &Dataset) -> Result<()> {
         self.require_unpinned()?;
         let refusal = |own| {
@@ -232,7 +234,7 @@ impl TableHandle {
         self.require_schema(dataset).map_err(refusal)
     }
 
-    /// This dataset as the latest manifest has it, with all its rows.
+    /// The same dataset under the namespace's latest manifest, and without a row filter.
     pub async fn refreshed(&self) -> Result<Self> {
         let mut handle = Self { filter: None, ..self.clone() };
         if let Some(partition_of) = &mut handle.partition_of {
@@ -254,6 +256,7 @@ pub fn last_alter(dataset: &Dataset) -> Option<(&str, u64)> {
     Some((id, before.parse().ok()?))
 }
 
+/// The ranges of an atomic partition's versions that were never published.
 pub fn unpublished(dataset: &Dataset) -> Vec<(u64, u64)> {
     let noted = dataset.config().get(UNPUBLISHED_KEY);
     noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
@@ -267,6 +270,7 @@ pub fn dropped() -> Error {
     Error::conflict("the table was dropped during this write")
 }
 
+/// A partition's row with its `read_version` set.
 pub fn pinned_at(edit: &mut Edit, row: Entry, version: Option<u64>) -> Result<Entry> {
     edit.add_column(READ_VERSION, DataType::UInt64)?;
     Ok(row.with_column(READ_VERSION, version.into()))

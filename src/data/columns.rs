@@ -1,4 +1,4 @@
-//! Changes to a table's schema. A partition keeps its namespace's columns; its metadata is its own.
+//! Changing the schema of one dataset. `maintenance/` changes that of a whole namespace.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use crate::catalog::{Properties, TableHandle};
 use crate::dataset::{CommitInfo, Revision, SchemaChange, SchemaOperation, field_at};
 use crate::error::{Conflict, Error, Result};
 
-/// What a change of schema made.
+/// The commit of a change of schema, and the schema after it.
 pub struct AlteredSchema {
     pub commit: CommitInfo,
     pub schema: Schema,

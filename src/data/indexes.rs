@@ -1,4 +1,7 @@
-//! A target's indexes. One that is made for a whole namespace is also given to later partitions.
+//! Creating, listing and dropping the indexes of a target.
+//!
+//! An index that is created on a whole namespace is recorded in its layout, so that maintenance
+//! builds it in later partitions too.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,10 +28,10 @@ pub async fn create_index(
         return build_index(&handle, branch.clone(), index, replace).await.map(Some);
     };
     let handles = target.whole_handles()?;
-    let mut model = dataset::empty_dataset(&layout.arrow_schema).await?;
-    let index = index.checked(&model)?;
+    let mut empty = dataset::empty_dataset(&layout.arrow_schema).await?;
+    let index = index.checked(&empty)?;
     if !index.is_for_vectors() {
-        index.clone().build(&mut model, false).await?;
+        index.clone().build(&mut empty, false).await?;
     }
     if !replace && list_indexes(target, branch).await?.iter().any(|it| it.index_name == index.name)
     {
@@ -89,7 +92,7 @@ async fn define_indexes(
 
 /// For a virtual table, the figures of each index are summed over its whole partitions.
 pub async fn list_indexes(target: &Target, revision: &Revision) -> Result<Vec<IndexContent>> {
-    let of = |handle: TableHandle| async move {
+    let indexes_of = |handle: TableHandle| async move {
         let Some(dataset) = handle.open(revision).await? else {
             return Ok((0, Vec::new()));
         };
@@ -97,11 +100,11 @@ pub async fn list_indexes(target: &Target, revision: &Revision) -> Result<Vec<In
     };
     let Some(layout) = target.layout().filter(|_| target.is_virtual() && revision.is_latest())
     else {
-        return Ok(of(target.single_handle()?.clone()).await?.1);
+        return Ok(indexes_of(target.single_handle()?.clone()).await?.1);
     };
     let found = try_map_concurrently(
         target.handles(None)?.into_iter().filter(|handle| handle.filter.is_none()),
-        of,
+        indexes_of,
     )
     .await?;
     let rows = i64::try_from(found.iter().map(|(rows, _)| rows).sum::<usize>()).unwrap_or(i64::MAX);

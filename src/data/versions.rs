@@ -1,4 +1,6 @@
-//! A dataset's versions, as far as the catalog lets a client see and add them.
+//! The version routes: listing, describing, creating and deleting the versions of one dataset.
+//!
+//! Callers are shown only versions that have been published and not collected.
 
 use std::ops::Range;
 
@@ -7,7 +9,7 @@ use crate::dataset::{self, Revision, StagedVersion, Version};
 use crate::error::{Error, Result};
 use crate::page::{Page, Paging, bad_token};
 
-/// The last version that readers may see on a branch, if the manifest has a say in that.
+/// The last version that readers may see on a branch, unless that is simply its head.
 async fn last_visible(handle: &TableHandle, branch: &Revision) -> Result<Option<u64>> {
     if branch.branch.is_some() || handle.partition_of.is_none() && handle.pinned().is_latest() {
         return Ok(None);
@@ -27,21 +29,22 @@ pub async fn list_versions(
     paging: &Paging,
 ) -> Result<Page<Version>> {
     let after: Option<u64> = paging.after().map(str::parse).transpose().map_err(|_| bad_token())?;
-    let (table, last) = (handle.store()?, last_visible(handle, branch).await?);
+    let store = handle.store()?;
+    let last = last_visible(handle, branch).await?;
     let key = |version: &Version| version.number.to_string();
     // Every open asks for the newest version alone, which needs no listing of the history.
     if descending && after.is_none() && paging.wanted() == 2 {
         let newest =
-            dataset::find_version(&table, &Revision { version: last, ..branch.clone() }).await?;
+            dataset::find_version(&store, &Revision { version: last, ..branch.clone() }).await?;
         if newest.is_none() {
-            table.require_branch(branch.branch.as_deref()).await?;
+            store.require_branch(branch.branch.as_deref()).await?;
         }
         let older = newest.clone().filter(|newest| newest.number > 1);
         return Ok(paging.cut(newest.into_iter().chain(older), key));
     }
-    let mut versions = dataset::list_versions(&table, branch.branch.as_deref()).await?;
+    let mut versions = dataset::list_versions(&store, branch.branch.as_deref()).await?;
     if versions.is_empty() {
-        table.require_branch(branch.branch.as_deref()).await?;
+        store.require_branch(branch.branch.as_deref()).await?;
     }
     if branch.branch.is_none() {
         let is_published = handle.published().await?;
@@ -72,24 +75,24 @@ pub async fn describe_version(handle: &TableHandle, revision: &Revision) -> Resu
 
 pub async fn create_version(handle: &TableHandle, staged: &StagedVersion) -> Result<Version> {
     handle.require_direct_writes()?;
-    let table = handle.store()?;
+    let store = handle.store()?;
     dataset::publish_version(
-        &table,
-        &dataset::validate_staged(&table, staged, handle.required_schema()).await?,
+        &store,
+        &dataset::validate_staged(&store, staged, handle.required_schema()).await?,
     )
     .await
 }
 
-/// Deletes the manifests of the versions in `ranges`, and gives their number.
+/// Deletes the manifests of the versions in `ranges`, and returns their number.
 pub async fn delete_versions(
     handle: &TableHandle,
     branch: &Revision,
     ranges: &[Range<u64>],
 ) -> Result<usize> {
-    let doomed = versions_to_delete(handle, branch, ranges).await?;
-    let table = handle.store()?;
-    dataset::delete_versions(&table, branch.branch.as_deref(), &doomed).await?;
-    Ok(doomed.len())
+    let versions = versions_to_delete(handle, branch, ranges).await?;
+    let store = handle.store()?;
+    dataset::delete_versions(&store, branch.branch.as_deref(), &versions).await?;
+    Ok(versions.len())
 }
 
 pub async fn versions_to_delete(
@@ -98,11 +101,12 @@ pub async fn versions_to_delete(
     ranges: &[Range<u64>],
 ) -> Result<Vec<Version>> {
     handle.require_direct_writes()?;
-    let (table, branch) = (handle.store()?, branch.branch.as_deref());
-    table.require_branch(branch).await?;
-    // Taking a held version back needs the one before it.
-    dataset::require_not_prepared(&table, branch).await?;
-    let mut versions = dataset::list_versions(&table, branch).await?;
+    let store = handle.store()?;
+    let branch = branch.branch.as_deref();
+    store.require_branch(branch).await?;
+    // Taking a prepared version back needs the one before it.
+    dataset::require_not_prepared(&store, branch).await?;
+    let mut versions = dataset::list_versions(&store, branch).await?;
     versions.retain(|version| ranges.iter().any(|range| range.contains(&version.number)));
     Ok(versions)
 }

@@ -41,7 +41,7 @@ const ROWS_PER_ROUND: usize = 1 << 20;
 pub struct Backfill {
     store: Arc<DatasetStore>,
     dataset: Arc<Dataset>,
-    /// The column alone.
+    /// A schema of just the computed column.
     column: Schema,
     /// What is read: the column, its inputs and those of the filter.
     read: SchemaRef,
@@ -55,9 +55,9 @@ pub struct Backfill {
 #[derive(Default)]
 pub struct Round {
     files: Vec<DataReplacementGroup>,
-    /// The fragments that are right once the files are committed.
+    /// The fragments whose values are current once the files are committed.
     pub visited: Vec<usize>,
-    /// Whether that leaves none.
+    /// Whether no other fragment is left to visit.
     pub is_last: bool,
     rows: usize,
 }
@@ -91,7 +91,8 @@ impl Backfill {
         };
 
         // A computed column reads only columns that were there before it.
-        let (mut needed, mut steps) = (HashSet::from([field.name.clone()]), Vec::new());
+        let mut needed = HashSet::from([field.name.clone()]);
+        let mut steps = Vec::new();
         for field in schema.fields.iter().take(index + 1).rev() {
             if needed.contains(&field.name)
                 && let Some(expression) = Expression::of(field, limits)?
@@ -123,14 +124,14 @@ impl Backfill {
         })
     }
 
-    /// Writes the column for at most `most` of the fragments that are not `done` and need it.
-    pub async fn stage(&self, done: &HashSet<usize>, most: usize) -> Result<Round> {
+    /// Writes the column for at most `limit` of the fragments that are not `done` and need it.
+    pub async fn stage(&self, done: &HashSet<usize>, limit: usize) -> Result<Round> {
         let mut round = Round::default();
         for fragment in self.dataset.get_fragments() {
             if done.contains(&fragment.id()) {
                 continue;
             }
-            if round.files.len() >= most || round.rows >= ROWS_PER_ROUND {
+            if round.files.len() >= limit || round.rows >= ROWS_PER_ROUND {
                 return Ok(round);
             }
             match self.rewrite(&fragment).await {
@@ -202,7 +203,8 @@ impl Backfill {
             found.ok_or_else(|| Error::internal(format!("a scan left out {name:?}")))
         };
         let name = self.column.fields.first().map_or("", |field| &field.name);
-        let (old, live) = (column(name)?, is_not_null(&column(ROW_ID)?)?);
+        let old = column(name)?;
+        let live = is_not_null(&column(ROW_ID)?)?;
         let failed = |cause: &dyn std::fmt::Display| {
             Error::invalid(format!("computing {name:?} failed on a row: {cause}"))
         };

@@ -272,14 +272,14 @@ fn overlap(schema: &Schema, a: &Field, b: &Field) -> bool {
     lies_in(a, b) || lies_in(b, a)
 }
 
-/// Refuses if a computed column reads the field, unless it is among those that `go` with it.
-fn require_unread(schema: &Schema, field: &Field, go: &[&Field]) -> Result<()> {
+/// Refuses if a computed column reads the field, unless that column is `dropped` with it.
+fn require_unread(schema: &Schema, field: &Field, dropped: &[&Field]) -> Result<()> {
     let reads_it = |reader: &&Field| {
         let is_field = |path: &String| {
             let input = schema.field(path);
             input.is_some_and(|input| overlap(schema, input, field))
         };
-        inputs(reader).iter().any(is_field) && go.iter().all(|gone| gone.id != reader.id)
+        inputs(reader).iter().any(is_field) && dropped.iter().all(|gone| gone.id != reader.id)
     };
     match schema.fields.iter().find(reads_it) {
         None => Ok(()),
@@ -299,7 +299,8 @@ fn check_drop(schema: &Schema, paths: &[String]) -> Result<()> {
 fn check_alter(schema: &Schema, changes: &[Alteration]) -> Result<()> {
     let mut earlier: Vec<(&Field, bool)> = Vec::new();
     for change in changes {
-        let (field, casts) = (field_at(schema, &change.path)?, change.data_type.is_some());
+        let field = field_at(schema, &change.path)?;
+        let casts = change.data_type.is_some();
         // A cast gives a field and all within it new ids, which Lance then fails to find.
         let clashes = |(other, cast): &(&Field, bool)| {
             other.id == field.id || ((casts || *cast) && overlap(schema, field, other))

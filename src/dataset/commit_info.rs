@@ -1,4 +1,4 @@
-//! What a change leaves behind for its caller to refer to.
+//! The version and transaction id of a commit, as replies report them.
 
 use lance::Dataset;
 

@@ -15,7 +15,7 @@ use super::schema::require_column;
 use crate::error::{Error, Result};
 
 /// Product quantization cannot be trained on fewer rows, and no vector index is worth it below.
-const ROWS_FOR_VECTOR_INDEX: usize = 256;
+const MIN_VECTOR_INDEX_ROWS: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NewIndex {
@@ -53,7 +53,7 @@ impl NewIndex {
     pub fn suits(&self, rows: usize) -> bool {
         let lists = self.settings.get("num_partitions").and_then(Value::as_u64).unwrap_or(0);
         rows >= self.least_rows
-            && (!self.is_for_vectors() || (rows >= ROWS_FOR_VECTOR_INDEX && rows as u64 >= lists))
+            && (!self.is_for_vectors() || (rows >= MIN_VECTOR_INDEX_ROWS && rows as u64 >= lists))
     }
 
     /// How the index is listed while no partition has it.
@@ -73,7 +73,7 @@ impl NewIndex {
         is_text.then(|| text_params(self.settings.clone()).ok())?
     }
 
-    /// Takes long, so it belongs in [`run_build`](super::heavy).
+    /// Takes long, so it belongs in [`run_build`](crate::runtime::run_build).
     pub async fn build(self, dataset: &mut Dataset, replace: bool) -> Result<()> {
         let kind = index_type(&self.kind)?;
         let params = resolve(kind, self.settings, dataset, &self.column)?;
@@ -103,7 +103,8 @@ pub async fn list_indexes(dataset: &Dataset) -> Result<Vec<IndexContent>> {
 }
 
 fn describe(dataset: &Dataset, index: &dyn IndexDescription, rows: u64) -> Result<IndexContent> {
-    let (segments, indexed) = (index.segments(), index.rows_indexed());
+    let segments = index.segments();
+    let indexed = index.rows_indexed();
     let columns = index.field_ids().iter().map(|id| dataset.schema().field_path(id.cast_signed()));
     Ok(IndexContent {
         index_name: index.name().into(),

@@ -11,7 +11,7 @@ use super::revision::Revision;
 use super::store::DatasetStore;
 use crate::error::{Error, Result};
 
-/// The state asked for. Only the latest state of an unwritten table is `None`.
+/// Opens a revision. It is `None` only for the latest version of a table that is not yet written.
 pub async fn open_revision(
     store: &DatasetStore,
     revision: &Revision,

@@ -202,7 +202,8 @@ mod tests {
     #[tokio::test]
     async fn only_its_own_batch_releases_a_manifest_and_lance_writes_on_it_only_then() {
         let schema = Schema::new(vec![Field::new("id", DataType::Int64, true)]);
-        let (schema, format) = ((&schema).try_into().unwrap(), DataStorageFormat::default());
+        let schema = (&schema).try_into().unwrap();
+        let format = DataStorageFormat::default();
         let mut manifest = Manifest::new(schema, Arc::default(), format, HashMap::new());
         manifest.writer_feature_flags = 1;
         let restore = Operation::Restore { version: 1 };

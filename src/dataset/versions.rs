@@ -73,10 +73,10 @@ pub async fn require_version(store: &DatasetStore, revision: &Revision) -> Resul
 pub async fn delete_versions(
     store: &DatasetStore,
     branch: Option<&str>,
-    doomed: &[Version],
+    versions: &[Version],
 ) -> Result<()> {
     let paths =
-        doomed.iter().map(|version| Ok(store.location().join(&version.path)?.path().clone()));
+        versions.iter().map(|version| Ok(store.location().join(&version.path)?.path().clone()));
     let paths = paths.collect::<Result<Vec<_>>>()?;
     free_slots(store, &store.branch_folder(branch)?, paths).await
 }

@@ -93,6 +93,7 @@ impl LanceAccess {
         Arc::new(ConditionalPutCommitHandler)
     }
 
+    #[cfg(test)]
     pub fn builder(&self) -> DatasetBuilder {
         self.builder_at(&self.uri)
     }
