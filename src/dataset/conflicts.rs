@@ -55,10 +55,15 @@ pub fn has_same_fragments(base: &Dataset, head: &Dataset) -> bool {
         && are_unchanged(base, head, base.fragments().iter().map(|fragment| fragment.id))
 }
 
+/// Lance's own comparison leaves out the schema's metadata, which a change of columns writes anew.
+fn has_same_schema(a: &Dataset, b: &Dataset) -> bool {
+    a.schema() == b.schema() && a.schema().metadata == b.schema().metadata
+}
+
 /// Whether two versions have the same rows, schema and indexes.
 pub async fn has_same_content(a: &Dataset, b: &Dataset) -> Result<bool> {
     Ok(has_same_fragments(a, b)
-        && a.schema() == b.schema()
+        && has_same_schema(a, b)
         && segments(a, |_| true).await? == segments(b, |_| true).await?)
 }
 
@@ -96,7 +101,7 @@ pub async fn holds_on(operation: &Operation, base: &Dataset, head: &Dataset) -> 
     if is_same_version(base, head) {
         return Ok(true);
     }
-    if base.schema() != head.schema() {
+    if !has_same_schema(base, head) {
         return Ok(false);
     }
     Ok(match operation {

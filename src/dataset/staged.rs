@@ -8,6 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use lance::Dataset;
+use lance::dataset::transaction::Operation::{Merge, Overwrite, Project, Rewrite};
 use lance::dataset::transaction::{self as lance_transaction, Transaction};
 use lance::index::DatasetIndexExt;
 use lance_index::frag_reuse::FRAG_REUSE_INDEX_NAME;
@@ -151,12 +152,23 @@ impl Recorder {
             pb::Transaction::decode(file.bytes().await?).map_err(Error::internal)?
         };
         let mut operation = Transaction::try_from(stored)?.operation;
-        // A rewrite's record of moved rows is not part of its stored transaction.
-        if let lance_transaction::Operation::Rewrite { frag_reuse_index, .. } = &mut operation {
-            let known = self.base.load_indices().await?;
-            let mut new =
-                built.indices.iter().filter(|it| known.iter().all(|old| old.uuid != it.uuid));
-            *frag_reuse_index = new.find(|index| index.name == FRAG_REUSE_INDEX_NAME).cloned();
+        // Some parts of an operation do not survive being stored.
+        match &mut operation {
+            Rewrite { frag_reuse_index, .. } => {
+                let known = self.base.load_indices().await?;
+                let mut new =
+                    built.indices.iter().filter(|it| known.iter().all(|old| old.uuid != it.uuid));
+                *frag_reuse_index = new.find(|index| index.name == FRAG_REUSE_INDEX_NAME).cloned();
+            }
+            Merge { schema, .. } | Project { schema, .. } | Overwrite { schema, .. } => {
+                schema.metadata.clone_from(&built.manifest.schema.metadata);
+                for built in built.manifest.schema.fields_pre_order() {
+                    if let Some(field) = schema.mut_field_by_id(built.id) {
+                        field.dictionary.clone_from(&built.dictionary);
+                    }
+                }
+            }
+            _ => {}
         }
         Ok(operation)
     }

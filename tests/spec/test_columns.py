@@ -154,6 +154,18 @@ def test_schema_metadata_is_replaced_and_every_key_is_data(admin, client, table)
         admin.table(table, "schema_metadata/update", size=1)
 
 
+def test_changes_of_columns_keep_dictionaries_and_the_schemas_metadata(admin, ns):
+    table = f"{ns}$roles"
+    data = pa.table({"id": [1, 2], "role": pa.array(["user", "tool"]).dictionary_encode()})
+    admin.create(table, data.replace_schema_metadata({"owner": "search"}))
+    admin.table(table, "add_columns", new_columns=[{"name": "twice", "expression": "id * 2"}])
+    admin.table(table, "alter_columns", alterations=[{"path": "twice", "rename": "double"}])
+    admin.table(table, "drop_columns", columns=["id"])
+    dataset = clients.dataset(admin, table)
+    assert dataset.schema_metadata == {"owner": "search"}
+    assert dataset.to_table().to_pydict() == {"role": ["user", "tool"], "double": [2, 4]}
+
+
 def test_field_metadata_is_merged_deleted_and_replaced(admin, client, table):
     update_fields(client, table, {"path": "id", "metadata": {"a": "1", "b": "2"}})
     merged = update_fields(

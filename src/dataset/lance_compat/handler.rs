@@ -10,6 +10,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt};
+use lance_core::datatypes::Field;
+use lance_file::version::ConcreteFileVersion;
 use lance_io::object_store::ObjectStore;
 use lance_table::format::{IndexMetadata, Manifest, Transaction};
 use lance_table::io::commit::{
@@ -110,5 +112,19 @@ pub async fn encode_manifest(
     let path = Path::from("manifest");
     let indices = Some(indices).filter(|indices| !indices.is_empty());
     write_manifest_file_to_path(&memory, manifest, indices, &path, transaction).await?;
+    if manifest.data_storage_format.version != ConcreteFileVersion::V1 {
+        forget_dictionary_values(&mut manifest.schema.fields);
+    }
     Ok(memory.read_one_all(&path).await?)
+}
+
+/// A new table's schema holds the dictionaries of its first batch, which only the legacy format
+/// stores. Lance would take the same schema, read back without them, for a different one.
+fn forget_dictionary_values(fields: &mut [Field]) {
+    for field in fields {
+        if let Some(dictionary) = &mut field.dictionary {
+            dictionary.values = None;
+        }
+        forget_dictionary_values(&mut field.children);
+    }
 }
