@@ -15,7 +15,7 @@ use crate::data;
 use crate::dataset::{self, Operation, Proposal, Restore, Revision, SchemaOperation};
 use crate::error::{Error, Result};
 use crate::format::RESHAPED_KEY;
-use crate::manifest::Kind;
+use crate::manifest::{Kind, Snapshot};
 use crate::partition::Layout;
 use crate::runtime::join_all_without_cancelling;
 
@@ -95,6 +95,12 @@ impl Operation for AlterPartition<'_> {
         let is_unchanged =
             |head: &&Arc<Dataset>| last_alter(head).is_none_or(|(id, _)| id != self.task_id);
         let Some(head) = head.filter(is_unchanged) else { return Ok(None) };
+        // Asked after the head was read. A slow runner must not repeat a task that another has
+        // ended, and a later task's commit would take the slot.
+        let now = self.handle.partition()?.0.manifest.latest().await?;
+        if !is_pending(&now, self.task_id)? {
+            return Ok(None);
+        }
         self.handle.require_schema(head)?;
         dataset::require_merged_wal(&*self.handle.store()?, head).await?;
         let Some(mut proposal) = self.change.prepare(Some(head)).await? else { return Ok(None) };
@@ -106,6 +112,10 @@ impl Operation for AlterPartition<'_> {
             .insert(RESHAPED_KEY.into(), format!("{} {}", self.task_id, head.version_id()));
         Ok(Some(proposal))
     }
+}
+
+fn is_pending(snapshot: &Snapshot, task_id: &str) -> Result<bool> {
+    Ok(matches!(Task::of(snapshot)?, Some(Task::AlterSchema(task)) if task.id == task_id))
 }
 
 /// Takes back a change of schema that reached this partition and was then given up.
@@ -128,8 +138,7 @@ impl Operation for RollBack<'_> {
         };
         let view = handle.partition()?.0;
         let now = view.manifest.latest().await?;
-        let is_pending = matches!(Task::of(&now)?, Some(Task::AlterSchema(task)) if task.id == id);
-        if is_pending || !view.layout.is_current(now.metadata())? {
+        if is_pending(&now, id)? || !view.layout.is_current(now.metadata())? {
             return Ok(None);
         }
         handle.require_schema(&*handle.written(&Revision::at(before)).await?)?;
