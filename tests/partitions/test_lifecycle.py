@@ -138,7 +138,8 @@ def test_upkeep_compacts_and_prunes_what_has_changed_and_nothing_else(serve, dir
         lambda: admin.table(busy, "stats")["fragment_stats"]["num_fragments"] < 8,
         "fragments are joined",
     )
-    wait_until(lambda: len(admin.versions(busy)) == 1, "old versions are pruned")
+    # Pruning is a commit too. The version that it replaced, with the same rows, may stay.
+    wait_until(lambda: len(admin.versions(busy)) <= 2, "old versions are pruned")
     assert admin.count(busy) == 20
     assert {path: it for path, it in directory.files().items() if folder in path} == quiet
 
