@@ -1,7 +1,5 @@
 //! Turning Lance's and DataFusion's errors into [`Error`].
 
-use std::io;
-
 use datafusion::error::DataFusionError;
 
 use crate::error::{Conflict, Error, Result};
@@ -74,20 +72,16 @@ fn from_lance(error: &lance::Error) -> Error {
     }
 }
 
-/// Like [`Error::from_cause`], but a file that is not there is the dataset's fault and not storage's.
+/// Like [`Error::from_cause`], but a missing file is the dataset's fault and not storage's.
 fn known_cause(error: &(dyn std::error::Error + 'static)) -> Option<Error> {
-    for cause in std::iter::successors(Some(error), |cause| cause.source()) {
-        let is_missing = matches!(cause.downcast_ref(), Some(lance::Error::NotFound { .. }))
+    let causes = std::iter::successors(Some(error), |cause| cause.source());
+    // Lance's reader of small files wraps its own NotFound in a generic storage error.
+    let is_missing = causes.take_while(|cause| !cause.is::<Error>()).any(|cause| {
+        cause.downcast_ref().is_some_and(lance::Error::is_not_found)
             || matches!(cause.downcast_ref(), Some(object_store::Error::NotFound { .. }))
-            || cause
-                .downcast_ref::<io::Error>()
-                .is_some_and(|it| it.kind() == io::ErrorKind::NotFound);
-        if is_missing {
-            return Some(missing_file(&without_source_locations(&error.to_string())));
-        }
-        if cause.is::<Error>() || cause.is::<object_store::Error>() {
-            break;
-        }
+    });
+    if is_missing {
+        return Some(missing_file(&without_source_locations(&error.to_string())));
     }
     Error::from_cause(error)
 }
@@ -141,10 +135,12 @@ mod tests {
     fn a_missing_file_is_recognized_however_it_is_wrapped() {
         let path = "t.lance/data/0.lance";
         let absent = || object_store::Error::NotFound { path: path.into(), source: "404".into() };
+        let shared = lance::Error::Shared { source: lance::Error::from(absent()).into() };
         for error in [
+            Error::from(lance::Error::from(object_store::Error::from(shared))),
             Error::from(DataFusionError::External(absent().into())),
             Error::from(DataFusionError::from(lance::Error::from(absent()))),
-            Error::from(lance::Error::from(io::Error::from(absent()))),
+            Error::from(lance::Error::from(std::io::Error::from(absent()))),
             Error::from(lance::Error::io(absent().to_string())),
             Error::from(lance::Error::io(lance::Error::from(absent()).to_string())),
         ] {
