@@ -94,16 +94,13 @@ async fn needed_files(
     Ok(paths)
 }
 
-/// Stock clients read the hint on a directory, which lists in no order, and not on a bucket.
+/// Lance starts from the hint on a store that lists in no order, such as S3 Express.
 pub async fn find_stale_hints(store: &DatasetStore) -> Result<Vec<StaleHint>> {
     #[derive(Deserialize)]
     struct Hint {
         version: u64,
     }
     let mut stale = Vec::new();
-    if store.location().local_dir().is_none() {
-        return Ok(stale);
-    }
     for branch in all_branches(store).await? {
         // Listed first, because the collector deletes the hint before it leaves a gap.
         let versions = list_versions(store, branch.as_deref()).await?;

@@ -172,7 +172,7 @@ async fn check_dataset(handle: &TableHandle) -> Vec<(Problem, String)> {
 async fn check_hints(handle: &TableHandle) -> Result<Vec<(Problem, String)>> {
     let describe = |StaleHint { file, found, head }| {
         let advice = format!(
-            "clients that open the folder take version {found} for the latest, which is {head}; \
+            "clients that read the hint take version {found} for the latest, which is {head}; \
              delete {file}"
         );
         (Problem::HiddenHead, advice)

@@ -110,10 +110,12 @@ def test_check_finds_a_head_that_a_hint_hides(five_versions, directory):
     hint.write_text('{"version": 1}')
     assert findings(directory) == []
     (folder / "_versions" / f"{2**64 - 1 - 3}.manifest").unlink()
-    assert lance.dataset(folder).version == 2
+    # Under this scheme Lance starts from the hint, as on any store that lists in no order.
+    uri = f"file-object-store://{folder}"
+    assert lance.dataset(uri).version == 2
     assert findings(directory) == [("hidden_head", id)]
     hint.unlink()
-    assert (lance.dataset(folder).version, findings(directory)) == (5, [])
+    assert (lance.dataset(uri).version, findings(directory)) == (5, [])
 
 
 @pytest.mark.parametrize("command", ["check", "migrate"])

@@ -1,6 +1,5 @@
 """Dictionary columns with more distinct values than their key type holds."""
 
-import lance
 import pyarrow as pa
 import pytest
 
@@ -55,10 +54,10 @@ def test_every_read_and_rewrite_keeps_the_rows(admin, kind, shape):
 
     admin.table(table.id, "optimize")
     assert 1 < len(table.dataset().get_fragments()) < len(parts)
-    assert by_id(table.dataset().to_table()) == expected
+    assert by_id(table.query()) == by_id(table.dataset().to_table()) == expected
 
     admin.table(table.id, "update", predicate="id >= 0", updates=[["id", "id"]])
-    assert by_id(table.dataset().to_table()) == expected
+    assert by_id(table.query()) == by_id(table.dataset().to_table()) == expected
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -66,14 +65,14 @@ def test_every_read_and_rewrite_keeps_the_rows(admin, kind, shape):
 def test_an_insert_of_many_batches_is_split_into_files(admin, kind, shape):
     whole = pa.concat_tables(fifties(shape))
     table = filled(admin, kind, [whole, whole])
-    stored = table.dataset().to_table()
-    assert (stored.num_rows, by_id(stored)) == (600, by_id(whole))
+    for stored in [table.query(), table.dataset().to_table()]:
+        assert (stored.num_rows, by_id(stored)) == (600, by_id(whole))
 
 
 def test_batches_that_repeat_their_values_stay_in_one_file(admin):
     whole = pa.concat_tables(words(range(n, n + 120), distinct=120) for n in range(0, 600, 120))
-    stored = filled(admin, "table", [whole]).dataset()
-    assert (len(stored.get_fragments()), by_id(stored.to_table())) == (1, by_id(whole))
+    table = filled(admin, "table", [whole])
+    assert (len(table.dataset().get_fragments()), by_id(table.query())) == (1, by_id(whole))
 
 
 def test_compaction_settles_on_fragments_that_cannot_be_joined(admin):
@@ -107,16 +106,6 @@ def test_rows_are_erased_from_a_large_fragment_with_a_full_dictionary(admin, dis
     admin.insert(name, whole.combine_chunks())
     admin.table(f"{name}$tenant=gone", "drop")
     assert by_id(admin.query(name)) == by_id(kept)
-
-
-def test_a_file_that_overflowed_when_it_was_written_is_still_read(serve, directory):
-    whole = pa.concat_tables(fifties())
-    lance.write_dataset(whole, directory.path / "old")
-    with pytest.raises(Exception, match="dictionary indices"):
-        lance.dataset(directory.path / "old").to_table()
-    admin = serve(directory).admin
-    admin.table("old", "register", location="old")
-    assert by_id(admin.query("old")) == by_id(whole)
 
 
 def test_a_new_column_that_would_overflow_is_refused(admin):

@@ -128,6 +128,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_file_that_overflowed_is_read_as_plain_values() {
+        let folder = tempfile::tempdir().unwrap();
+        let batches = [hundred_words("a"), hundred_words("b")];
+        let schema = batches[0].schema();
+        let rows = RecordBatchIterator::new(batches.map(Ok), schema);
+        let written = Dataset::write(rows, folder.path().to_str().unwrap(), None);
+        let dataset = Box::pin(written).await.unwrap();
+
+        assert!(may_be_overflow(&dataset.scan().try_into_batch().await.unwrap_err().into()));
+        let decoded = open_decoded(&dataset).await.unwrap();
+        assert_eq!(decoded.scan().try_into_batch().await.unwrap().num_rows(), 200);
+    }
+
+    #[tokio::test]
     async fn a_repeated_read_skips_the_rows_that_were_yielded() {
         let words = hundred_words("a");
         let damaged = Error::InvalidState("damaged".into());
