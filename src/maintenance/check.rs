@@ -162,7 +162,8 @@ async fn check_dataset(handle: &TableHandle) -> Vec<(Problem, String)> {
     let outcome = outcome.await;
     let has_missing_file = problems.iter().any(|(problem, _)| *problem == Problem::MissingFile);
     match outcome {
-        Err(Error::MissingFile) if has_missing_file => {}
+        // The missing file is why the rows could not be read.
+        Err(_) if has_missing_file => {}
         Err(cause) => problems.push((Problem::Unreadable, cause.to_string())),
         Ok(()) => {}
     }

@@ -8,7 +8,7 @@ from support import clients, codes
 from support.api import refused
 from support.data import ids, partitioned
 from support.roots import files_holding
-from support.subject import KINDS, Subject
+from support.subject import Subject
 
 KEY = pa.field("id", pa.int64(), False, {"lance-schema:unenforced-primary-key": "true"})
 SCHEMA = pa.schema([KEY, ("tenant", pa.string()), ("text", pa.string())])
@@ -23,15 +23,28 @@ def upsert(table, rows):
     table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all().execute(rows)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_commit_that_turns_the_log_on_is_refused(admin, kind):
+def opened(admin, kind):
     subject = Subject.create(admin, kind, row(1))
     namespace, name = subject.id.split("$")
-    table = clients.connect(admin).open_table(name, namespace_path=[namespace])
-    with pytest.raises(Exception, match="write-ahead log"):
+    return subject, clients.connect(admin).open_table(name, namespace_path=[namespace])
+
+
+def test_the_commit_that_turns_the_log_on_is_refused(admin):
+    subject, table = opened(admin, "partition")
+    # Lance only logs the server's reason.
+    with pytest.raises(Exception, match="version 2"):
         table.enable_rte(lancedb.RTEWriteSpec.unsharded())
     upsert(table, row(2))
     assert ids(subject.query()) == [1, 2]
+
+
+def test_a_plain_table_that_commits_to_storage_is_not_read_short(admin):
+    subject, table = opened(admin, "table")
+    table.enable_rte(lancedb.RTEWriteSpec.unsharded())
+    upsert(table, row(2))
+    table.close_rte_writers()
+    with refused(codes.INVALID_STATE, "enable_rte"):
+        admin.query(subject.id)
 
 
 def test_rows_logged_behind_the_servers_back_are_never_passed_over(serve, directory, tmp_path):

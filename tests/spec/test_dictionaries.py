@@ -90,7 +90,7 @@ def test_partitions_are_sorted_together_and_moved_into_one(admin):
     order = [{"column_name": "word", "ascending": False, "nulls_first": False}]
     assert admin.query(name, order_by=order)["id"].to_pylist() == list(range(299, -1, -1))
 
-    for by in ["bucket(id, 1)", "tenant", "bucket(id, 2)"]:
+    for by in ["bucket(id, 1)", "tenant", "bucket(tenant, 1)"]:
         admin.partition(name, "evolve", partition_by=by)
         admin.partition(name, "repartition")
         admin.table(name, "optimize")
@@ -100,12 +100,12 @@ def test_partitions_are_sorted_together_and_moved_into_one(admin):
 
 @pytest.mark.parametrize("distinct", [100, 128])
 def test_rows_are_erased_from_a_large_fragment_with_a_full_dictionary(admin, distinct):
-    kept = words(range(20_000), distinct=distinct)
-    whole = pa.concat_tables([kept, words([0], tenant="gone")]).unify_dictionaries()
-    name = partitioned(admin, "bucket(tenant, 1)", schema=kept.schema)
-    admin.insert(name, whole.combine_chunks())
+    whole = words(range(20_000), distinct=distinct)
+    whole = whole.set_column(1, "tenant", [["gone"] + ["acme"] * 19_999])
+    name = partitioned(admin, "bucket(tenant, 1)", schema=whole.schema)
+    admin.insert(name, whole)
     admin.table(f"{name}$tenant=gone", "drop")
-    assert by_id(admin.query(name)) == by_id(kept)
+    assert by_id(admin.query(name)) == by_id(whole.slice(1))
 
 
 def test_a_new_column_that_would_overflow_is_refused(admin):
