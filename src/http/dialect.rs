@@ -19,6 +19,7 @@ use crate::page::{decode_token, encode_token};
 
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const TABLE_PREFIX: &str = "/v1/table/";
+const UNREPEATABLE_WRITES: [&str; 3] = ["/insert/", "/update/", "/merge_insert/"];
 const MAX_REWRITTEN_REPLY_BYTES: usize = 16 << 20;
 
 /// The protocol that a request came in.
@@ -45,8 +46,8 @@ pub(super) async fn serve(
         Err(refusal) => return refusal.into_response(),
     }
     request.extensions_mut().insert(Dialect::Remote);
-    let is_unsafe_to_repeat =
-        path.ends_with("/insert/") && !request.headers().contains_key(IDEMPOTENCY_KEY);
+    let is_unsafe_to_repeat = UNREPEATABLE_WRITES.iter().any(|route| path.ends_with(route))
+        && !request.headers().contains_key(IDEMPOTENCY_KEY);
     let mut response = api(request).await;
     set_protocol_version(&mut response);
     // LanceDB expects 400 for a table that already exists, and reads most 404s as a missing table.
@@ -55,8 +56,8 @@ pub(super) async fn serve(
     {
         *response.status_mut() = StatusCode::BAD_REQUEST;
     }
-    // LanceDB sends an insert again after a 5xx, under a new request id. That would double the rows
-    // of a commit that landed.
+    // LanceDB sends a write again after a 5xx, and nothing marks the repeat: even its request id is
+    // new. A commit that landed would be applied twice.
     if is_unsafe_to_repeat && response.extensions().get().is_some_and(Error::is_outcome_unknown) {
         *response.status_mut() = StatusCode::FAILED_DEPENDENCY;
     }

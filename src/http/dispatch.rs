@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use tokio::sync::Semaphore;
 use tower::ServiceExt;
@@ -17,11 +17,11 @@ use super::app::App;
 use super::audit::{AuditGuard, RequestAudit};
 use super::dialect;
 use super::drain::drain_on_drop;
-use super::idempotency::REQUEST_ID;
 use crate::error::Error;
 use crate::metrics::METRICS;
 use crate::vending::Gateway;
 
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// These are answered even when the server is overloaded.
 const MONITORING_PATHS: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 

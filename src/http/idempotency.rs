@@ -3,19 +3,16 @@
 //! A key belongs to one caller and one operation, so nobody can use up or probe another's.
 
 use axum::body::Body;
-use axum::http::HeaderName;
 use axum::http::request::Parts;
 use futures::TryStreamExt;
 use serde_json::json;
-use uuid::Uuid;
 
 use super::caller::Caller;
-use super::dialect::{Dialect, IDEMPOTENCY_KEY};
+use super::dialect::IDEMPOTENCY_KEY;
 use super::fields::Fields;
 use crate::dataset::IdempotencyKey;
 use crate::error::{Error, Result};
 
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_KEY_BYTES: usize = 255;
 
 /// The operation of a path, if it is one that takes a key.
@@ -36,7 +33,7 @@ pub fn keyed_operation(path: &str) -> Option<&str> {
 /// The key of a request with a JSON body.
 pub fn json_key(parts: &Parts, caller: &Caller, body: &Fields) -> Result<Option<IdempotencyKey>> {
     let Some(key) = header_key(parts, caller)? else {
-        return Ok(request_id_key(parts, caller, body));
+        return Ok(None);
     };
     key.digest(json!(body).to_string().as_bytes());
     Ok(Some(key))
@@ -69,28 +66,11 @@ fn header_key(parts: &Parts, caller: &Caller) -> Result<Option<IdempotencyKey>> 
             "Idempotency-Key must be 1 to {MAX_KEY_BYTES} ASCII characters; send a random UUID"
         ))
     })?;
-    let key = key_of(caller, &json!([operation, text]));
+    // The tokens of one API key share its id, and differ in their grants.
+    let holder = caller.scope.key();
+    let identity = json!([holder.id, holder.grants, operation, text]);
+    let key = IdempotencyKey::new(identity.to_string().as_bytes());
     let request = json!([parts.uri.path(), parts.uri.query().unwrap_or_default()]);
     key.digest(request.to_string().as_bytes());
     Ok(Some(key))
-}
-
-/// LanceDB's remote client gives an update or a delete a random UUID as its request id, and keeps
-/// it when it retries. A proxy may give one id to many requests, so the request is part of the key.
-fn request_id_key(parts: &Parts, caller: &Caller, body: &Fields) -> Option<IdempotencyKey> {
-    if caller.dialect != Dialect::Remote {
-        return None;
-    }
-    keyed_operation(parts.uri.path())?;
-    let id = parts.headers.get(REQUEST_ID)?.to_str().ok()?;
-    let is_random = Uuid::try_parse(id).is_ok_and(|uuid| uuid.get_version_num() == 4);
-    let is_hyphenated = id.len() == uuid::fmt::Hyphenated::LENGTH;
-    (is_random && is_hyphenated)
-        .then(|| key_of(caller, &json!([id, parts.uri.path(), parts.uri.query(), body])))
-}
-
-fn key_of(caller: &Caller, write: &serde_json::Value) -> IdempotencyKey {
-    // The tokens of one API key share its id, and differ in their grants.
-    let holder = caller.scope.key();
-    IdempotencyKey::new(json!([holder.id, holder.grants, write]).to_string().as_bytes())
 }

@@ -1,6 +1,5 @@
 """Writes that are sent twice: with an Idempotency-Key, and by clients that retry on their own."""
 
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,8 +15,10 @@ INCREMENT = {"updates": [["id", "id + 10"]]}
 BOTH = rows_of(("acme", "bot"), ("globex", "bot"))
 
 
-def send(api, id, operation, body, key="once", kind="table", header="Idempotency-Key"):
-    headers = {header: key} | ({} if isinstance(body, dict) else {"content-type": ARROW_STREAM})
+def send(api, id, operation, body, key="once", kind="table"):
+    headers = {"Idempotency-Key": key} | (
+        {} if isinstance(body, dict) else {"content-type": ARROW_STREAM}
+    )
     return api.call("POST", f"/v1/{kind}/{path_id(id)}/{operation}", body, headers=headers)
 
 
@@ -181,41 +182,32 @@ def test_lancedb_does_not_resend_a_partial_commit(gateway_server):
     assert (caught.value.code, caught.value.status) == (codes.INVALID_STATE, 424)
 
 
-def test_lancedb_does_not_resend_an_insert_in_doubt(gateway_server):
+def test_lancedb_does_not_resend_a_write_in_doubt(gateway_server):
     api = gateway_server.admin
     name = unique()
     api.create(name, rows([0]))
     table = clients.remote(api).open_table(name)
-    with failing_commits(gateway_server, name), pytest.raises(HttpError, match="424"):
-        table.add(rows([1]))
+    with failing_commits(gateway_server, name):
+        for write in [
+            lambda: table.add(rows([1])),
+            lambda: table.update(values_sql={"id": "id + 10"}),
+            lambda: table.merge_insert("id").when_not_matched_insert_all().execute(rows([1])),
+        ]:
+            with pytest.raises(HttpError, match="424"):
+                write()
 
 
-def test_lancedb_retries_an_update_without_applying_it_twice(gateway_server):
+def test_lancedb_does_not_resend_a_partial_update(gateway_server):
     api = gateway_server.admin
     name = partitioned(api)
     api.insert(name, BOTH)
     table = clients.remote(api).open_table(name)
     with (
         failing_commits(gateway_server, f"{name}$tenant=globex"),
-        pytest.raises(Exception, match="send the same request again"),
+        pytest.raises(Exception, match="were committed"),
     ):
         table.update(values_sql={"id": "id + 10"})
     assert ids(api.query(name)) == [1, 10]
-
-
-def test_a_request_id_is_a_key_only_for_the_same_remote_request(admin):
-    name = unique()
-    admin.create(name, rows([0]))
-    random = str(uuid.uuid4())
-    for operation, step, request_id in [
-        *[("update/", 1, random)] * 2,
-        ("update/", 10, random),
-        *[("update/", 100, "set-by-a-proxy")] * 2,
-        *[("update", 1000, random)] * 2,
-    ]:
-        body = {"updates": [["id", f"id + {step}"]]}
-        send(admin, name, operation, body, request_id, header="x-request-id")
-    assert ids(admin.query(name)) == [2211]
 
 
 @pytest.mark.parametrize("by", ["tenant", "tenant, day(created_at) AS day"])
