@@ -194,6 +194,14 @@ impl<'a> PartitionWriter<'a> {
         let check = self.check()?;
         let mask = self.handle.mask();
         let arrivals = self.arrivals.clone();
+        // A partition that has been moved and deleted would pass for one with no rows to change.
+        if self.begin().await?.base().is_none()
+            && change.reach().is_some()
+            && !self.is_new
+            && !catalog::is_live(&self.target.catalog, self.handle.location()).await?
+        {
+            return Err(dropped());
+        }
         let pending = self.begin().await?;
         pending.is_delete = matches!(change, Change::Delete(_)) && pending.base().is_some();
         let rows = pending.base().cloned().map(|dataset| MaskedDataset { dataset, mask });

@@ -20,6 +20,7 @@ use lance_table::io::commit::VERSIONS_DIR;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt};
 
+use super::conditions::is_sealed;
 use super::fence::Fence;
 use super::head::parse_manifest_name;
 use super::lance_compat::found;
@@ -268,6 +269,38 @@ pub async fn discard_files(store: &DatasetStore, paths: Vec<Path>) {
     if let Err(cause) = delete_files(store, paths).await {
         tracing::warn!(%cause, "uncommitted files stay in storage until they are swept");
     }
+}
+
+/// Whether the head was sealed for a repartition less than a lease ago.
+pub async fn has_leased_seal(store: &DatasetStore) -> Result<bool> {
+    let Some(head) = store.find_head(None).await? else {
+        return Ok(false);
+    };
+    let Some((file, bytes)) = store.read(&head.path).await? else {
+        return Ok(false);
+    };
+    Ok(file.last_modified > Utc::now() - store.options.slot_lease
+        && store.keeps(Safeguard::SlotLease)
+        && ManifestFile::decode(bytes).await.is_ok_and(|head| is_sealed(&head.manifest)))
+}
+
+/// Deletes every row of a dataset that nothing leads to any more, and leaves its slots occupied.
+pub async fn delete_all_but_slots(store: &DatasetStore) -> Result<()> {
+    let folder = store.location().path();
+    let objects = &store.access.store.inner;
+    let listed: Vec<_> =
+        objects.list(Some(folder)).map_ok(|file| file.location).try_collect().await?;
+    let is_slot = |path: &Path| matches!(&segments(folder, path)[..], [dir, name] if dir == VERSIONS_DIR && parse_manifest_name(name).is_some());
+    let (slots, files): (Vec<_>, Vec<_>) = listed.into_iter().partition(is_slot);
+    delete_files(store, files).await?;
+    store.location().delete_unfinished(Utc::now().timestamp_millis()).await?;
+    for slot in slots {
+        let Some((_, bytes)) = store.read(&slot).await? else { continue };
+        if let Some(bytes) = ManifestFile::decode(bytes).await.ok().and_then(|it| it.scrubbed()) {
+            objects.put(&slot, bytes.into()).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Deletes a whole folder of a dataset, or the dataset's own, once nothing leads to it.

@@ -283,9 +283,16 @@ async fn is_ancestor_of_head(store: &DatasetStore, slot: &Slot) -> Result<bool> 
     let Some(head) = store.latest_of(slot.branch.as_deref()).await? else {
         return Ok(false);
     };
+    if head.version_id() == slot.number {
+        // In a folder that has been emptied meanwhile, any version is the highest.
+        let folder = store.branch_folder(slot.branch.as_deref())?;
+        let naming = head.manifest_location().naming_scheme;
+        let before = naming.manifest_path(folder.path(), slot.number.saturating_sub(1));
+        let is_first = slot.number == 1 || slot.branch.is_some();
+        return Ok(is_first || store.access.store.exists(&before).await?);
+    }
     let mut files = head.fragments().iter().flat_map(|fragment| &fragment.files);
-    Ok(head.version_id() == slot.number
-        || files.any(|file| Some(&file.path) == slot.new_file.as_ref()))
+    Ok(files.any(|file| Some(&file.path) == slot.new_file.as_ref()))
 }
 
 /// Once the manifest is stored, no failure may pass for a refusal.

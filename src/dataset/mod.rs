@@ -51,7 +51,7 @@ pub use append::schema_changed;
 pub use backfill::Backfill;
 pub use branches::{create_branch, delete_branch};
 pub use cache::DatasetCache;
-pub use collector::{Garbage, delete_folder};
+pub use collector::{Garbage, delete_all_but_slots, delete_folder, has_leased_seal};
 pub use columns::{Alteration, SchemaChange, SchemaOperation};
 pub use commit_info::CommitInfo;
 pub use committer::{Committer, Head, commit};

@@ -10,12 +10,12 @@ use futures::{StreamExt, stream};
 use lance_table::io::commit::VERSIONS_DIR;
 
 use crate::catalog::{self, Catalog, Claim, Tombstone, is_mounted, postponed, v1_name};
-use crate::data;
 use crate::error::{Error, Result};
 use crate::format::MOUNT_KEY;
 use crate::manifest::{MANIFEST_DIR, Snapshot};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::storage::Location;
+use crate::{data, dataset};
 
 /// How many tombstones share one reading of the root and one commit of their records.
 const TOMBSTONES_PER_COMMIT: usize = 1024;
@@ -41,8 +41,8 @@ pub async fn collect_due_tombstones(catalog: &Catalog, now: DateTime<Utc>) -> Re
         let mut emptied = Vec::new();
         for (tombstone, outcome) in tombstones.iter().zip(outcomes) {
             match outcome {
-                Ok(true) if !tombstone.emptied => emptied.push(tombstone.clone()),
-                Ok(_) => finished.push(tombstone.clone()),
+                Ok(true) => emptied.push(tombstone.clone()),
+                Ok(false) => finished.push(tombstone.clone()),
                 Err(cause) => postponed(&cause),
             }
         }
@@ -62,7 +62,7 @@ pub async fn delete_moved_partitions(catalog: &Catalog) -> Result<()> {
     Ok(())
 }
 
-/// Empties a folder unless it has come back into use, and returns whether it did.
+/// Empties a folder unless it has come back into use. Returns whether it must be visited again.
 async fn collect_tombstone(
     catalog: &Catalog,
     root: &Arc<Snapshot>,
@@ -84,7 +84,17 @@ async fn collect_tombstone(
     if is_v1_again || is_in_use(catalog, &root, &tombstone.location, &folder).await? {
         return Ok(false);
     }
-    catalog::delete_folder(catalog, &folder).await.map(|()| true)
+    // A slow write to a partition that has been moved must still find its slot taken.
+    if !tombstone.may_be_reused() {
+        let store = catalog.datasets.at(&folder)?;
+        if dataset::has_leased_seal(&store).await? {
+            if !tombstone.emptied {
+                dataset::delete_all_but_slots(&store).await?;
+            }
+            return Ok(true);
+        }
+    }
+    catalog::delete_folder(catalog, &folder).await.map(|()| !tombstone.emptied)
 }
 
 /// Whether a row still holds the folder, as it does after a drop that failed.
