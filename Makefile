@@ -60,9 +60,11 @@ soak: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
 wrk:
 	@command -v wrk >/dev/null || { echo 'The benchmarks need wrk: apt install wrk' >&2; exit 1; }
 
-# Long versions of two tests: rounds of SIGKILL under load, and seeds of the manifest's simulation.
+# Long versions of tests: rounds of SIGKILL under load, and seeds of the simulations of the rows
+# and of the manifest. PENNON_SIM_SEED runs one seed.
 PENNON_CRASH_ROUNDS ?= 100
-PENNON_SIM_SEEDS ?= 100
+PENNON_SIM_SEEDS ?= 1000
+PENNON_SIM_MANIFEST_SEEDS ?= 100
 
 crash: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 	$(FETCH) minio $(TOOLS)/minio
@@ -71,7 +73,9 @@ crash: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 		tests/resilience/test_job_crashes.py $(PYTEST_ARGS)
 
 simulate: $(PROTOC_IF_MISSING)
-	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib manifest::simulation
+	PENNON_SIM_SEEDS=$(PENNON_SIM_SEEDS) $(CARGO) test --locked --lib maintenance::simulation -- \
+		--include-ignored --test-threads 1 --nocapture
+	PENNON_SIM_SEEDS=$(PENNON_SIM_MANIFEST_SEEDS) $(CARGO) test --locked --lib manifest::simulation
 
 # Mutated input for each of Pennon's own parsers.
 PENNON_FUZZ_RUNS ?= 1000000

@@ -33,6 +33,11 @@ impl Scope {
         Self(Arc::new(key), proof)
     }
 
+    #[cfg(test)]
+    pub fn administrator() -> Self {
+        Self::new(KeyInfo::administrator("test".into()), Proof::Key)
+    }
+
     pub fn proof(&self) -> Proof {
         self.1
     }

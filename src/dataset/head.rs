@@ -54,9 +54,11 @@ impl HeadFinder {
         folder: &Location,
     ) -> Result<Option<ManifestLocation>> {
         let Some(dir) = folder.child(VERSIONS_DIR).local_dir() else {
-            // A bucket lists in order, so Lance reads one page and no hint.
+            // Lance reads one page and no hint from a store that it takes to list in order.
+            let mut store = access.store.as_ref().clone();
+            store.list_is_lexically_ordered = true;
             let handler = LanceAccess::commit_handler();
-            return found(handler.resolve_latest_location(folder.path(), &access.store).await);
+            return found(handler.resolve_latest_location(folder.path(), &store).await);
         };
         if let Some(head) = self.probe(folder).await? {
             return Ok(Some(head));

@@ -26,3 +26,19 @@ pub enum Safeguard {
     /// A merge commits only if no row with one of its keys has arrived.
     KeyCondition,
 }
+
+#[cfg(test)]
+impl Safeguard {
+    pub const ALL: [Self; 10] = [
+        Self::SlotLease,
+        Self::ConfirmHead,
+        Self::OutcomeLookup,
+        Self::OrphanGrace,
+        Self::OrphanFence,
+        Self::VersionFence,
+        Self::HistoryCheck,
+        Self::RewriteCondition,
+        Self::MutationCondition,
+        Self::KeyCondition,
+    ];
+}

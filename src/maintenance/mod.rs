@@ -15,6 +15,8 @@ mod namespaces;
 mod optimize;
 mod repartition;
 mod scheduler;
+#[cfg(test)]
+mod simulation;
 mod tasks;
 
 pub use alter_schema::alter_schema;

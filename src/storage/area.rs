@@ -49,7 +49,21 @@ pub enum Backend {
     Azure(AzureSettings),
     /// A store that a test supplies.
     #[cfg(test)]
-    Memory,
+    Memory {
+        lists_in_order: bool,
+    },
+}
+
+impl Backend {
+    /// Where listings are not in order, Lance looks for the latest version from a hint file.
+    pub fn lists_in_order(&self) -> bool {
+        match self {
+            Self::Local => false,
+            Self::S3 { .. } | Self::Gcs(_) | Self::Azure(_) => true,
+            #[cfg(test)]
+            Self::Memory { lists_in_order } => *lists_in_order,
+        }
+    }
 }
 
 impl Area {

@@ -140,7 +140,7 @@ fn lance_store(location: &Location, url: &Url) -> Result<ObjectStore> {
     } else {
         (url.clone(), None, DEFAULT_CLOUD_IO_PARALLELISM)
     };
-    let lists_in_order = !local;
+    let lists_in_order = location.backend().lists_in_order();
     let mut store = ObjectStore::new(
         location.store(),
         store_url,

@@ -43,10 +43,16 @@ impl Location {
     /// A root on a store that the test controls.
     #[cfg(test)]
     pub fn in_store(store: Arc<dyn ObjectStore>) -> Self {
+        Self::in_store_listing(store, true)
+    }
+
+    /// Unless the store `lists_in_order`, Lance treats it as it does a directory.
+    #[cfg(test)]
+    pub fn in_store_listing(store: Arc<dyn ObjectStore>, lists_in_order: bool) -> Self {
         Self::of(Arc::new(Area {
             origin: "memory://test".into(),
             path: "root".into(),
-            backend: Backend::Memory,
+            backend: Backend::Memory { lists_in_order },
             store,
             cloud: None,
             honours_conditions: false.into(),

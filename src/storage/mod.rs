@@ -6,6 +6,8 @@
 mod area;
 mod conditional;
 mod confined;
+#[cfg(test)]
+pub mod faulty;
 mod lance_access;
 mod listing;
 mod location;

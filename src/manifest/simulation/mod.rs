@@ -4,7 +4,6 @@
 //! workloads, fault rates and random streams. Time is real, so the interleaving still varies.
 
 mod checker;
-pub mod store;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -22,11 +21,11 @@ use rand::{Rng, SeedableRng};
 use tokio::time::sleep;
 
 use self::checker::{Call, Value, violation};
-use self::store::{Faults, FaultyStore};
 use super::tests::{eventually, files, ids_by_lance, lance_access};
 use super::{Edit, Entry, Kind, Manifest, ManifestOptions, Snapshot, columns};
 use crate::error::{Error, Result};
 use crate::storage::Location;
+use crate::storage::faulty::{Faults, FaultyStore};
 
 const DEFAULT_SEEDS: u64 = 2;
 const RETENTION: Duration = Duration::from_millis(400);

@@ -14,9 +14,9 @@ use arrow::array::AsArray;
 use futures::TryStreamExt;
 use object_store::memory::InMemory;
 
-use super::simulation::store::{Faults, FaultyStore};
 use super::{Entry, Kind, MANIFEST_DIR, Manifest, ManifestOptions, Snapshot};
 use crate::error::{Error, Result};
+use crate::storage::faulty::{Faults, FaultyStore};
 use crate::storage::{LanceAccess, LanceCaches, Location};
 
 const SHORT_RETENTION: Duration = Duration::from_millis(600);
