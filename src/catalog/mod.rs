@@ -54,7 +54,9 @@ pub use target::{
     Partitioned, Target, all_handles, partitioned_target, plain_handle, resolve_target,
     selected_handles, system_target,
 };
-pub use task::{AlterSchema, Task, change_layout, moving, require_moving, require_none_moving};
+pub use task::{
+    AlterSchema, Task, change_layout, is_erasing, moving, require_moving, require_none_moving,
+};
 pub use tombstones::{CredentialLifetime, GC_GRACE, Tombstone};
 pub use v1_tables::{hide_folder, list_v1_tables, show_folder};
 

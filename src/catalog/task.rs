@@ -95,6 +95,11 @@ pub async fn require_moving(view: &NamespaceView, source: &str) -> Result<()> {
     is_moving.then_some(()).ok_or(Error::Conflict(Conflict::Sealed))
 }
 
+/// Whether the erasure of these rows has yet to end.
+pub fn is_erasing(snapshot: &Snapshot, rows: &FilterText) -> Result<bool> {
+    Ok(matches!(Task::of(snapshot)?, Some(Task::Erase { rows: own }) if own == *rows))
+}
+
 pub fn require_none_moving(snapshot: &Snapshot) -> Result<()> {
     moving(snapshot)?.map_or(Ok(()), |_| Err(Error::Conflict(Conflict::Sealed)))
 }

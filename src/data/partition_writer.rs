@@ -20,7 +20,7 @@ use crate::dataset::{
 };
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
-use crate::partition::Selection;
+use crate::partition::{FilterText, Selection};
 use crate::retry::Retry;
 
 pub enum Change {
@@ -30,7 +30,10 @@ pub enum Change {
     /// Appends, and deletes the selected rows that were there.
     Replace,
     Delete(Option<Expr>),
+    /// Deletes the selected rows, for as long as the namespace's task is to erase these.
+    Erase(FilterText),
     Update(UpdatePlan),
+
     Merge(Box<MergePlan>),
     /// Appends, exactly once, the rows of the partition that a repartition is moving.
     Take {
@@ -48,7 +51,7 @@ impl Change {
     pub fn reach(&self) -> Option<Option<Expr>> {
         match self {
             Self::Append | Self::Create | Self::Take { .. } => None,
-            Self::Replace => Some(None),
+            Self::Replace | Self::Erase(_) => Some(None),
             Self::Delete(filter) => Some(filter.clone()),
             Self::Update(update) => Some(update.filter.clone()),
             Self::Merge(merge) => Some(merge.reach()),
@@ -203,7 +206,8 @@ impl<'a> PartitionWriter<'a> {
             return Err(dropped());
         }
         let pending = self.begin().await?;
-        pending.is_delete = matches!(change, Change::Delete(_)) && pending.base().is_some();
+        pending.is_delete =
+            matches!(change, Change::Delete(_) | Change::Erase(_)) && pending.base().is_some();
         let rows = pending.base().cloned().map(|dataset| MaskedDataset { dataset, mask });
         if let Some(rows) = rows.as_ref().filter(|_| change.reach().is_some()) {
             dataset::require_merged_wal(pending.store(), &rows.dataset).await?;
@@ -215,7 +219,9 @@ impl<'a> PartitionWriter<'a> {
             (Change::Create, Some(rows)) if rows.dataset.version_id() > 1 => {
                 return Err(being_created());
             }
-            (Change::Replace, Some(rows)) => dataset::stage_delete(rows, pending, None).await?,
+            (Change::Replace | Change::Erase(_), Some(rows)) => {
+                dataset::stage_delete(rows, pending, None).await?
+            }
             (Change::Delete(filter), Some(rows)) => {
                 dataset::stage_delete(rows, pending, filter.as_ref()).await?
             }
@@ -329,6 +335,13 @@ impl Operation for PartitionWriter<'_> {
         }
         if let Some(head) = head.filter(|_| self.branch.is_latest()) {
             self.handle.require_changeable(head)?;
+        }
+        // Asked after the head was read, so a slow runner spares rows that follow the task's end.
+        if let Change::Erase(rows) = self.change {
+            let now = self.handle.partition()?.0.manifest.latest().await?;
+            if !catalog::is_erasing(&now, rows)? {
+                return Ok(None);
+            }
         }
         if let Change::Take { source } = self.change {
             if head.is_some_and(|head| head.config().get(TOOK_KEY) == Some(source)) {

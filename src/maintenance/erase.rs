@@ -47,14 +47,15 @@ async fn drop_selection(target: &Target) -> Result<Erased<RemovedTable>> {
         let sweep_due_at = sweep_due_at(&handles)?;
         return Ok(Erased { outcome: RemovedTable::default(), sweep_due_at });
     }
-    let outcome = match drop_whole_partitions(&target.catalog, view, selection).await?.as_slice() {
-        [] => return Err(Error::TableNotFound(target.id.to_string())),
-        [row] => RemovedTable {
-            location: target.catalog.location_of(view.manifest.root(), row).ok(),
-            properties: row.properties(),
-        },
-        _ => RemovedTable::default(),
-    };
+    let outcome =
+        match drop_whole_partitions(&target.catalog, view, selection, None).await?.as_slice() {
+            [] => return Err(Error::TableNotFound(target.id.to_string())),
+            [row] => RemovedTable {
+                location: target.catalog.location_of(view.manifest.root(), row).ok(),
+                properties: row.properties(),
+            },
+            _ => RemovedTable::default(),
+        };
     Ok(Erased { outcome, sweep_due_at: None })
 }
 
@@ -65,13 +66,9 @@ pub async fn purge<T>(
     delete: impl Future<Output = Result<T>>,
 ) -> Result<Erased<T>> {
     let Partitioned { view, selection, .. } = target.partitioned()?;
+    let filter = filter.bind(&view.layout.arrow_schema)?;
     // Not `target.handles`, which leaves out an older partition whose rows are only in its history.
-    let handles = catalog::selected_handles(
-        &target.catalog,
-        view,
-        selection,
-        Some(&filter.bind(&view.layout.arrow_schema)?),
-    )?;
+    let mut handles = catalog::selected_handles(&target.catalog, view, selection, Some(&filter))?;
     let mut versions_before = Vec::new();
     for handle in &handles {
         if handle.role.is_none() && !selection.is_admin() {
@@ -90,6 +87,16 @@ pub async fn purge<T>(
     let lease = Lease::begin(catalog, task).await?;
     let erase = async {
         let outcome = delete.await?;
+        // The delete may have reached a partition that was created meanwhile.
+        let now = view.refreshed().await?;
+        for handle in catalog::selected_handles(catalog, &now, selection, Some(&filter))? {
+            if (handle.role.is_some() || selection.is_admin())
+                && view.snapshot.get(handle.entry.id()).is_none()
+            {
+                handles.push(handle);
+                versions_before.push(None);
+            }
+        }
         for (handle, before) in handles.iter().zip(versions_before) {
             erase_deleted_rows(handle, before).await?;
         }

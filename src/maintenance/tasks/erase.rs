@@ -23,7 +23,7 @@ pub async fn run_erase_task(
     let mut shared = catalog::selected_handles(catalog, &view, &selection, None)?;
     shared.retain(|handle| handle.filter.is_some());
     let erase = async {
-        drop_whole_partitions(catalog, &view, &selection).await?;
+        drop_whole_partitions(catalog, &view, &selection, Some(rows.clone())).await?;
         for handle in &shared {
             roll_back_alter(handle).await?;
             data::merge_wal(handle).await?;
@@ -34,7 +34,15 @@ pub async fn run_erase_task(
                 .push(handle.refreshed().await?.head().await?.map(|head| head.version_id()));
         }
         let rest = catalog::system_target(catalog, view.refreshed().await?, selection.clone());
-        FanoutWriter::new(&rest, &Change::Delete(None))?.write(None).await?;
+        let change = Change::Erase(rows.clone());
+        for written in FanoutWriter::new(&rest, &change)?.write(None).await? {
+            // A partition that was created meanwhile.
+            if shared.iter().all(|known| known.entry.id() != written.handle.entry.id()) {
+                shared.push(written.handle);
+                versions_before.push(None);
+            }
+        }
+
         for (handle, before) in shared.iter().zip(versions_before) {
             erase_deleted_rows(handle, before).await?;
         }
@@ -42,7 +50,8 @@ pub async fn run_erase_task(
     };
     let outcome: Result<()> = erase.await;
     if outcome.as_ref().is_err_and(|it| {
-        it.is_outcome_unknown() || matches!(it, Error::Conflict(_) | Error::Throttled(_))
+        it.is_outcome_unknown()
+            || matches!(it, Error::Conflict(_) | Error::Throttled(_) | Error::PartlyCommitted(_))
     }) {
         return outcome;
     }
@@ -53,16 +62,24 @@ pub async fn run_erase_task(
     outcome
 }
 
-/// Removes the partitions all of whose rows are selected.
+/// Removes the partitions all of whose rows are selected. For the task that erases `task_rows`, it
+/// removes none once that has ended, since they may have been written anew.
 pub async fn drop_whole_partitions(
     catalog: &Arc<Catalog>,
     view: &NamespaceView,
     selection: &Selection,
+    task_rows: Option<FilterText>,
 ) -> Result<Vec<Entry>> {
     let layout = view.layout.clone();
     let selection = selection.clone();
     let choose = move |now: &Snapshot| {
+        if let Some(rows) = &task_rows
+            && !catalog::is_erasing(now, rows)?
+        {
+            return Ok(Vec::new());
+        }
         require_none_moving(now)?;
+
         if !layout.is_current(now.metadata())? {
             return Err(Error::Conflict(Conflict::LayoutChanging));
         }
