@@ -88,7 +88,9 @@ impl StagedChange {
         let has_failed = outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown())
             || self.recorder.operation.lock().is_none();
         let mut files = self.written.take();
-        files.retain(|path| has_failed || path.parts().any(|it| it.as_ref() == TRANSACTIONS_DIR));
+        files.retain(|path| {
+            has_failed || path.parts().nth_back(1).is_some_and(|it| it.as_ref() == TRANSACTIONS_DIR)
+        });
         discard_files(&self.store, files).await;
     }
 }
