@@ -1,7 +1,8 @@
 //! Versions that direct clients stage, and ask the server to commit (managed versioning).
 //!
-//! The client has built the manifest, so it is checked and then stored byte for byte. A client that
-//! commits straight to storage races for the same slot, and one of the two wins.
+//! The client has built the manifest, so it is checked and then stored as it is, but for the keys
+//! of [`history_notes`]. A client that commits straight to storage races for the same slot, and one
+//! of the two wins.
 
 use std::time::Instant;
 
@@ -17,9 +18,10 @@ use super::collector::discard_files;
 use super::committer::{Slot, first_new_file, put_version};
 use super::fence::Fence;
 use super::lance_compat::named_wal_folder;
-use super::manifest_file::ManifestFile;
+use super::manifest_file::{ManifestFile, not_a_manifest};
 use super::new_files::{NewFiles, require_new_files};
 use super::refs::is_collected;
+use super::restore::history_notes;
 use super::revision::{RefKind, Revision};
 use super::safeguard::Safeguard;
 use super::schema::difference;
@@ -106,9 +108,21 @@ pub async fn validate_staged(
         (None, Some(name)) => RefKind::Branch.check_new(name).map(|()| staged.number)?,
     };
     let is_next = staged.number == next;
+    let mut bytes = file.bytes.clone();
     if is_next {
-        Box::pin(require_sound(store, &file)).await?;
+        let head = store.latest_of(staged.branch.as_deref()).await?;
+        require_no_new_named_wal(head.as_deref(), &file).await?;
+        // With another head, the slot is taken.
+        if let Some(head) = head.filter(|it| it.version_id() + 1 == staged.number) {
+            Box::pin(require_sound(store, &head, &file)).await?;
+            let mut lost = history_notes(&head);
+            lost.retain(|key, value| manifest.config.get(key) != Some(value));
+            if !lost.is_empty() {
+                bytes = file.with_config(lost).ok_or_else(not_a_manifest)?;
+            }
+        }
     }
+
     let new_file = file.transaction().and_then(|it| first_new_file(&it.operation));
     Ok(ValidatedVersion {
         slot: Slot {
@@ -120,28 +134,31 @@ pub async fn validate_staged(
         },
         is_next,
         manifest_flags: manifest.writer_feature_flags,
-        bytes: file.bytes,
+        bytes,
+
         source,
     })
 }
 
 /// Holds a client's manifest to what the committer would have checked.
-async fn require_sound(store: &DatasetStore, file: &ManifestFile) -> Result<()> {
-    let head = store.latest_of(file.manifest.branch.as_deref()).await?;
-    require_no_new_named_wal(head.as_deref(), file).await?;
-    // With another head, the slot is taken.
-    let Some(head) = head.filter(|it| it.version_id() + 1 == file.manifest.version) else {
-        return Ok(());
-    };
+async fn require_sound(store: &DatasetStore, head: &Dataset, file: &ManifestFile) -> Result<()> {
     let mut kind = NewFiles::Staged;
     match file.transaction().map(|it| (it.operation, it.read_version)) {
         Some((Operation::Restore { version }, _)) => {
-            if is_collected(store, &head, version).await? {
+            if is_collected(store, head, version).await? {
                 return Err(Revision::at(version).not_found());
             }
             kind = NewFiles::Restored;
         }
         Some((Operation::Append { .. } | Operation::Overwrite { .. }, _)) | None => {}
+        // The index may hold the values of rows that have been erased since.
+        Some((Operation::CreateIndex { new_indices, .. }, read_version))
+            if !new_indices.is_empty()
+                && head.manifest().branch.is_none()
+                && read_version < Fence::of(head.manifest()).collected_before =>
+        {
+            return Err(outdated(read_version));
+        }
         Some((_, read_version))
             if head.manifest().branch.is_none() && store.keeps(Safeguard::HistoryCheck) =>
         {
@@ -152,7 +169,7 @@ async fn require_sound(store: &DatasetStore, file: &ManifestFile) -> Result<()> 
     if !store.keeps(Safeguard::OrphanFence) {
         return Ok(());
     }
-    require_new_files(store, &head, &file.manifest, &file.indices, kind).await
+    require_new_files(store, head, &file.manifest, &file.indices, kind).await
 }
 
 /// Refuses to turn on a write-ahead log whose rows the server could not read, move or erase.
@@ -185,12 +202,16 @@ async fn require_history(
     let versions = list_versions(store, None).await?;
     let present = versions.iter().filter(|version| collected.contains(&version.number)).count();
     if (present as u64) < collected.end - collected.start {
-        return Err(Error::InvalidState(format!(
-            "this change was worked out on version {read_version}, and the versions after that have \
-             been pruned; open the table again and repeat it"
-        )));
+        return Err(outdated(read_version));
     }
     Ok(())
+}
+
+fn outdated(read_version: u64) -> Error {
+    Error::InvalidState(format!(
+        "this change was worked out on version {read_version}, and the versions after that have \
+         been pruned; open the table again and repeat it"
+    ))
 }
 
 /// Makes a validated manifest the next version.

@@ -1,6 +1,6 @@
 //! A version's manifest file: its bytes, what they hold, and the files that they name.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use lance::dataset::transaction::{Operation, Transaction};
@@ -19,6 +19,9 @@ pub const DATA_DIR: &str = "data";
 pub const INDICES_DIR: &str = "_indices";
 pub const DELETIONS_DIR: &str = "_deletions";
 pub const TRANSACTIONS_DIR: &str = "_transactions";
+
+/// The position of the message, the format's version and the magic number.
+pub const FOOTER_BYTES: usize = 16;
 
 pub struct ManifestFile {
     pub bytes: Bytes,
@@ -46,7 +49,7 @@ impl ManifestFile {
             Ok::<_, lance::Error>(Self { bytes, manifest, indices })
         };
         let decoded = tokio::spawn(decode).await.ok().and_then(Result::ok);
-        decoded.ok_or_else(|| Error::invalid("the file at manifest_path is not a Lance manifest"))
+        decoded.ok_or_else(not_a_manifest)
     }
 
     /// Where the inline transaction starts, and its protobuf message.
@@ -59,6 +62,12 @@ impl ManifestFile {
     /// The transaction that made this version. Old writers and very large commits leave it out.
     pub fn transaction(&self) -> Option<Transaction> {
         pb::Transaction::decode(self.transaction_section()?.1).ok()?.try_into().ok()
+    }
+
+    /// The bytes of this file with these keys set in its config.
+    pub fn with_config(&self, config: HashMap<String, String>) -> Option<Bytes> {
+        let fields = pb::Manifest { config, ..pb::Manifest::default() };
+        append_fields(&self.bytes, &fields.encode_to_vec())
     }
 
     /// The same file with a delete's predicate overwritten by spaces, if it holds one. That is the
@@ -78,6 +87,22 @@ impl ManifestFile {
         bytes.get_mut(at..at + predicate.len())?.fill(b' ');
         Some(bytes.into())
     }
+}
+
+pub fn not_a_manifest() -> Error {
+    Error::invalid("the file at manifest_path is not a Lance manifest")
+}
+
+/// Adds protobuf fields to the end of a manifest's message, where they override earlier ones. No
+/// offset moves, and fields that this Lance does not know are kept.
+pub fn append_fields(manifest: &[u8], fields: &[u8]) -> Option<Bytes> {
+    let (body, footer) = manifest.split_last_chunk::<FOOTER_BYTES>()?;
+    let start = usize::try_from(u64::from_le_bytes(*footer.first_chunk()?)).ok()?;
+    let mut bytes = [body, fields].concat();
+    let (length, message) = bytes.get_mut(start..)?.split_first_chunk_mut()?;
+    *length = u32::try_from(message.len()).ok()?.to_le_bytes();
+    bytes.extend(footer);
+    Some(bytes.into())
 }
 
 /// The data and deletion files of fragments. With `own_only`, those that a branch borrows from its

@@ -27,13 +27,11 @@ use uuid::Uuid;
 use super::committer::{Slot, put_version};
 use super::direct::{ValidatedVersion, put_validated};
 use super::lance_compat::encode_manifest;
-use super::manifest_file::ManifestFile;
+use super::manifest_file::{FOOTER_BYTES, ManifestFile, append_fields};
 use super::store::{DatasetStore, is_prepared};
 use crate::error::{Conflict, Error, Result};
 use crate::format::PREPARED_FLAG;
 
-/// The position of the message, the format's version and the magic number.
-const FOOTER_BYTES: usize = 16;
 /// Field 2047, which has a length.
 const UNKNOWN_KEY: [u8; 2] = [0xfa, 0x7f];
 /// Field 10, which is a varint. With `PREPARED_FLAG` as its highest bit it takes nine bytes.
@@ -42,15 +40,9 @@ const LENGTH_PREPARED: u8 = 16;
 const LENGTH_RELEASED: u8 = LENGTH_PREPARED + 1 + 9;
 
 fn marked(manifest: &[u8], flags: u64, batch: Uuid) -> Option<Bytes> {
-    let (body, footer) = manifest.split_last_chunk::<FOOTER_BYTES>()?;
-    let start = usize::try_from(u64::from_le_bytes(*footer.first_chunk()?)).ok()?;
-    let mut bytes =
-        [body, &UNKNOWN_KEY, &[LENGTH_PREPARED], batch.as_bytes(), &[FLAGS_KEY]].concat();
-    prost::encoding::encode_varint((flags % PREPARED_FLAG) | PREPARED_FLAG, &mut bytes);
-    let (length, message) = bytes.get_mut(start..)?.split_first_chunk_mut()?;
-    *length = u32::try_from(message.len()).ok()?.to_le_bytes();
-    bytes.extend(footer);
-    Some(bytes.into())
+    let mut mark = [&UNKNOWN_KEY[..], &[LENGTH_PREPARED], batch.as_bytes(), &[FLAGS_KEY]].concat();
+    prost::encoding::encode_varint((flags % PREPARED_FLAG) | PREPARED_FLAG, &mut mark);
+    append_fields(manifest, &mark)
 }
 
 /// The same manifest without its flag, if this batch prepared it.

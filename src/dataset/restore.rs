@@ -1,5 +1,6 @@
 //! Restoring: a new version that holds what an earlier one held.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -37,12 +38,17 @@ impl Operation for Restore {
         let mut proposal =
             Proposal::of(lance_transaction::Operation::Restore { version: self.version });
         proposal.conditions.schema.clone_from(&self.schema);
-        // Lance restores the config too, but these keys describe the history and not the rows.
-        let notes = &mut proposal.conditions.notes;
-        notes.extend(Fence::of(head.manifest()).to_config());
-        for key in [UNPUBLISHED_KEY, RECEIPTS_KEY] {
-            notes.extend(head.config().get(key).map(|it| (key.into(), it.clone())));
-        }
+        proposal.conditions.notes = history_notes(head);
         Ok(Some(proposal))
     }
+}
+
+/// The config keys that describe a dataset's history and not its rows. Lance restores the whole
+/// config, so these must be carried over from the head.
+pub fn history_notes(head: &Dataset) -> HashMap<String, String> {
+    let mut notes = Fence::of(head.manifest()).to_config();
+    for key in [UNPUBLISHED_KEY, RECEIPTS_KEY] {
+        notes.extend(head.config().get(key).map(|it| (key.into(), it.clone())));
+    }
+    notes
 }
