@@ -73,8 +73,17 @@ async fn head_to_change(handle: &TableHandle, branch: &Revision) -> Result<Optio
 
 /// The same for a table that must have been written. An atomic partition's is looked up anew.
 pub async fn open_for_change(handle: &TableHandle, branch: &Revision) -> Result<Arc<Dataset>> {
+    latest_to_change(handle, branch).await?.ok_or_else(only_declared)
+}
+
+/// The same for a table that had a version when the change began.
+pub async fn reopen_for_change(handle: &TableHandle, branch: &Revision) -> Result<Arc<Dataset>> {
+    latest_to_change(handle, branch).await?.ok_or_else(crate::catalog::dropped)
+}
+
+async fn latest_to_change(handle: &TableHandle, branch: &Revision) -> Result<Option<Arc<Dataset>>> {
     let handle = if handle.is_atomic() { &handle.refreshed().await? } else { handle };
-    head_to_change(handle, branch).await?.ok_or_else(only_declared)
+    head_to_change(handle, branch).await
 }
 
 /// Begins a write of rows on top of the latest version of a branch.
@@ -126,7 +135,7 @@ where
         let failure = match outcome {
             Err(stale @ Error::Conflict(Conflict::StaleBase)) => stale,
             Err(Error::MissingFile)
-                if open_for_change(handle, branch).await?.version_id() > base.version_id() =>
+                if reopen_for_change(handle, branch).await?.version_id() > base.version_id() =>
             {
                 Error::Conflict(Conflict::StaleBase)
             }

@@ -12,7 +12,7 @@ use datafusion::logical_expr::Expr;
 use lance::Dataset;
 use roaring::RoaringTreemap;
 
-use super::commit::{begin_write, being_created, commit, open_for_change};
+use super::commit::{begin_write, being_created, commit, reopen_for_change};
 use crate::catalog::{self, TableHandle, Target, dropped};
 use crate::dataset::{
     self, Check, Deadline, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Receipt,
@@ -172,7 +172,7 @@ impl<'a> PartitionWriter<'a> {
                 outcome => return outcome,
             }
             // Either the base has been replaced and collected, or the dataset is damaged.
-            let head = open_for_change(&self.handle, &self.branch).await?;
+            let head = reopen_for_change(&self.handle, &self.branch).await?;
             if self.base().is_none_or(|base| base.version_id() >= head.version_id()) {
                 return Err(Error::MissingFile);
             }
