@@ -8,7 +8,7 @@ use crate::manifest::Entry;
 
 pub async fn run(catalog: &Catalog, dry_run: bool) -> Result<Vec<String>> {
     let root = catalog.manifest().latest().await?;
-    let names = catalog::list_v1_tables(&catalog, &root).await?;
+    let names = catalog::list_v1_tables(catalog, &root).await?;
     let changes = names.iter().map(|name| format!("a row for the table {name:?}")).collect();
     if dry_run || names.is_empty() {
         return Ok(changes);

@@ -272,10 +272,10 @@ pub async fn adopt(
     if tree::get(&view.snapshot, &view.layout.newest, &values)?.is_some() {
         return Err(exists);
     }
-    propose_partition(&catalog, view, &values)?;
+    propose_partition(catalog, view, &values)?;
     let namespace = view.snapshot.metadata().get(MOUNTED_AT_KEY);
     let adoptee =
-        open_adoptee(&catalog, scope, &target.id, namespace.map_or("", |id| id), location).await?;
+        open_adoptee(catalog, scope, &target.id, namespace.map_or("", |id| id), location).await?;
     let adoptee = Arc::new(adoptee);
     adoptee.require_rows_of(target).await?;
     let version = adoptee.fit(&view.layout).await?;

@@ -36,7 +36,7 @@ pub struct Target {
 }
 
 #[derive(Clone)]
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
+
 enum Extent {
     /// Exactly one dataset, with all its rows. `None` is a partition that does not exist yet.
     Whole(Option<TableHandle>),
@@ -110,7 +110,7 @@ async fn build_target(
         match find_extent(catalog, &partitioned).await {
             // The partition of the other spec may have been collected while it was being read.
             Err(gone @ (Error::MissingFile | Error::VersionNotFound(_))) => {
-                retry.pause(gone).await?
+                retry.pause(gone).await?;
             }
             extent => break extent?,
         }

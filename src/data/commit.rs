@@ -10,7 +10,7 @@ use futures::FutureExt;
 use lance::Dataset;
 
 use super::atomic::commit_together;
-use crate::catalog::{TableHandle, only_declared};
+use crate::catalog::{TableHandle, dropped, only_declared};
 use crate::dataset::{
     self, Operation, PendingCommit, Proposal, Reserve, Revision, StagedChange, WriteMode,
 };
@@ -78,7 +78,7 @@ pub async fn open_for_change(handle: &TableHandle, branch: &Revision) -> Result<
 
 /// The same for a table that had a version when the change began.
 pub async fn reopen_for_change(handle: &TableHandle, branch: &Revision) -> Result<Arc<Dataset>> {
-    latest_to_change(handle, branch).await?.ok_or_else(crate::catalog::dropped)
+    latest_to_change(handle, branch).await?.ok_or_else(dropped)
 }
 
 async fn latest_to_change(handle: &TableHandle, branch: &Revision) -> Result<Option<Arc<Dataset>>> {

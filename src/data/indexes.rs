@@ -25,7 +25,7 @@ pub async fn create_index(
     let Some(layout) = target.layout().filter(|_| target.is_virtual() && branch.is_latest()) else {
         let handle = target.single_handle()?;
         let index = index.checked(&*handle.written(branch).await?)?;
-        return build_index(&handle, branch.clone(), index, replace).await.map(Some);
+        return build_index(handle, branch.clone(), index, replace).await.map(Some);
     };
     let handles = target.whole_handles()?;
     let mut empty = dataset::empty_dataset(&layout.arrow_schema).await?;

@@ -140,13 +140,12 @@ impl<'a> PartitionWriter<'a> {
     }
 
     pub async fn begin(&mut self) -> Result<&mut PendingCommit> {
-        let pending = match self.pending.take() {
-            Some(pending) => pending,
-            None => {
-                let pending = begin_write(&self.handle, &self.branch, self.mode).await;
-                // Maintenance finishes or undoes a change of schema that was cut short.
-                pending.inspect_err(|_| self.target.catalog.written.note(&self.handle))?
-            }
+        let pending = if let Some(pending) = self.pending.take() {
+            pending
+        } else {
+            let pending = begin_write(&self.handle, &self.branch, self.mode).await;
+            // Maintenance finishes or undoes a change of schema that was cut short.
+            pending.inspect_err(|_| self.target.catalog.written.note(&self.handle))?
         };
         Ok(self.pending.insert(pending))
     }

@@ -43,10 +43,6 @@ impl DatasetCache {
         }))
     }
 
-    pub fn options(&self) -> CollectorOptions {
-        self.0.options
-    }
-
     /// The dataset at a location. This reads nothing.
     pub fn at(&self, location: &Location) -> Result<Arc<DatasetStore>> {
         let store = self.0.recent.try_get_with_by_ref(location, || self.alive_or_new(location));

@@ -28,7 +28,7 @@ impl BackfillTask {
         handle.require_direct_writes()?;
         let dataset = handle.written(&branch).await?;
         let column = field_at(dataset.schema(), &self.column)?;
-        if is_partitioned_by(&handle, &column.name) {
+        if is_partitioned_by(handle, &column.name) {
             return Err(Error::invalid(format!(
                 "{:?} decides which partition a row lies in, so it cannot be backfilled",
                 self.column
