@@ -25,14 +25,14 @@ pub async fn commit(
     operation: &mut dyn Operation,
 ) -> Result<Option<Arc<Dataset>>> {
     if branch.is_latest() {
-        return commit_unchecked(handle, &mut KeepingSchema { handle, operation }).await;
+        return commit_any_schema(handle, &mut KeepingSchema { handle, operation }).await;
     }
     handle.require_direct_writes()?;
     dataset::commit(&handle.store()?, branch.branch.as_deref(), operation).await
 }
 
-/// Commits to the main branch an operation that answers for the partition's schema itself.
-pub async fn commit_unchecked(
+/// Commits to the main branch an operation that checks the schema on its own.
+pub async fn commit_any_schema(
     handle: &TableHandle,
     operation: &mut dyn Operation,
 ) -> Result<Option<Arc<Dataset>>> {

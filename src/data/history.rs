@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lance::Dataset;
 use lance::dataset::refs::BranchContents;
 
-use super::commit::{commit, commit_unchecked};
+use super::commit::{commit, commit_any_schema};
 use crate::catalog::{TableHandle, only_declared};
 use crate::dataset::{self, CommitInfo, Fence, RefKind, Restore, Revision, Safeguard};
 use crate::error::{Error, Result};
@@ -28,7 +28,7 @@ pub async fn restore(handle: &TableHandle, revision: &Revision) -> Result<Commit
     let mut restore = Restore { store: handle.store()?, version, schema: None };
     let restored = if branch.is_latest() {
         restore.schema = handle.required_schema().cloned();
-        commit_unchecked(handle, &mut restore).await?
+        commit_any_schema(handle, &mut restore).await?
     } else {
         commit(handle, &branch, &mut restore).await?
     };

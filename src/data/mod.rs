@@ -24,7 +24,7 @@ pub use atomic::ensure_first_version;
 pub use batch::Batch;
 pub use batch_journal::recover_batches;
 pub use columns::{AlteredSchema, alter_table_schema};
-pub use commit::{begin_write, commit, commit_unchecked, commit_with_lance, open_for_change};
+pub use commit::{begin_write, commit, commit_any_schema, commit_with_lance, open_for_change};
 pub use describe::{TableDetails, describe_table};
 pub use fanout_writer::FanoutWriter;
 pub use history::{create_branch, delete_branch, list_branches, restore};

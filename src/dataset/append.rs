@@ -12,9 +12,9 @@ use lance_table::format::Fragment;
 use tokio::sync::oneshot;
 
 use super::committer::{Committer, replaced};
-use super::conditions::CommitConditions;
 use super::conflicts::{is_same_version, takes_files_of};
 use super::fence::Fence;
+use super::manifest_checks::CommitConditions;
 use super::operation::{Operation, Proposal};
 use super::receipts::{Receipt, receipts_entry};
 use super::schema::difference;

@@ -4,7 +4,7 @@
 //!
 //! - A file that only versions behind the fence name goes at once.
 //! - A file that no version names may belong to a write under way, by anyone. It goes only if it is
-//!   older than the fence's time, which the committer holds late commits to.
+//!   older than the fence's cutoff. The committer refuses a commit whose files are that old.
 //! - The manifest of a version behind the fence stays in its slot for a lease after it was
 //!   replaced, or a slow writer's put-if-absent would succeed below the head.
 
@@ -20,10 +20,10 @@ use lance_table::io::commit::VERSIONS_DIR;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt};
 
-use super::conditions::is_sealed;
 use super::fence::Fence;
 use super::head::parse_manifest_name;
 use super::lance_compat::found;
+use super::manifest_checks::is_sealed;
 use super::manifest_file::{
     DATA_DIR, DELETIONS_DIR, INDICES_DIR, ManifestFile, TRANSACTIONS_DIR, named_files,
 };
@@ -42,7 +42,7 @@ pub struct Garbage {
     files: Vec<ObjectMeta>,
     /// Manifests whose lease is over.
     free_slots: Vec<ObjectMeta>,
-    /// Manifests that must stay for now and quote a predicate, each without that.
+    /// Leased manifests, rewritten without the predicate of their delete.
     scrubbed: Vec<(Path, bytes::Bytes)>,
     orphans_before: i64,
     /// The condemned versions.

@@ -15,8 +15,8 @@ use lance_datafusion::planner::Planner;
 use serde::{Deserialize, Serialize};
 
 use super::committer::replaced;
-use super::conditions::id_map;
 use super::field_metadata::{FieldUpdate, update};
+use super::manifest_checks::id_map;
 use super::operation::{Operation, Proposal};
 use super::rows::empty_dataset;
 use super::schema::field_at;

@@ -16,10 +16,10 @@ use lance_table::io::commit::ManifestLocation;
 use object_store::path::Path;
 use tokio::sync::OwnedMutexGuard;
 
-use super::conditions::CommitConditions;
 use super::conflicts::is_same_version;
 use super::fence::Fence;
 use super::lance_compat::{BuiltVersion, VersionSink, encode_manifest, found, pinned_handler};
+use super::manifest_checks::CommitConditions;
 use super::new_files::{NewFiles, require_new_files};
 use super::operation::{Operation, Proposal};
 use super::pacing::Pacing;

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use lance::Dataset;
 use lance::dataset::transaction::{self as lance_transaction, UpdateMap};
 
-use super::conditions::CommitConditions;
+use super::manifest_checks::CommitConditions;
 use crate::error::Result;
 
 #[async_trait]

@@ -9,8 +9,8 @@ use lance::dataset::transaction as lance_transaction;
 use lance_core::datatypes::Schema;
 
 use super::committer::replaced;
-use super::conditions::is_sealed;
 use super::fence::Fence;
+use super::manifest_checks::is_sealed;
 use super::operation::{Operation, Proposal};
 use super::refs::is_collected;
 use super::revision::Revision;

@@ -22,9 +22,9 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::collector::discard_files;
 use super::committer::replaced;
-use super::conditions::CommitConditions;
 use super::conflicts::holds_on;
 use super::lance_compat::{BuiltVersion, VersionSink, require_no_overflow};
+use super::manifest_checks::CommitConditions;
 use super::manifest_file::TRANSACTIONS_DIR;
 use super::operation::{Operation, Proposal};
 use super::safeguard::Safeguard;

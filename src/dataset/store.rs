@@ -18,9 +18,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::conditions::CommitConditions;
 use super::head::HeadFinder;
 use super::lance_compat::{VersionSink, found, pinned_handler};
+use super::manifest_checks::CommitConditions;
 use super::pacing::Pacing;
 use super::receipts::Receipt;
 use super::revision::RefKind;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use chrono::{DateTime, Utc};
 
 use super::erase_partition::{erase_deleted_rows, require_no_ref};
-use super::gc::delete_moved_partitions;
+use super::finish_drops::delete_moved_partitions;
 use super::jobs::{Lease, SystemTask, schedule_sweeps, sweep_due_at};
 use super::namespaces::{find_partition, folder_of};
 use super::tasks::{drop_whole_partitions, run_task};

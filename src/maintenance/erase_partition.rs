@@ -2,11 +2,11 @@
 //!
 //! A deleted row stays in its data file, in the terms and centroids of indexes, and in older
 //! versions. This rewrites the first two and collects the third. A copy that a failed write left in
-//! an uncommitted file goes with the later [`sweep_orphans`](super::collect::sweep_orphans).
+//! an uncommitted file goes with the later [`sweep_orphans`](super::prune::sweep_orphans).
 
 use std::collections::BTreeSet;
 
-use super::collect::{RaiseFence, condemn, millis_ago};
+use super::prune::{RaiseFence, condemn, millis_ago};
 use crate::catalog::{self, TableHandle};
 use crate::data::{self, held_by};
 use crate::dataset::{self, Revision};

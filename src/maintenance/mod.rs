@@ -5,14 +5,14 @@
 
 mod alter_schema;
 mod check;
-mod collect;
 mod erase;
 mod erase_partition;
-mod gc;
+mod finish_drops;
 mod jobs;
 mod migrations;
 mod namespaces;
 mod optimize;
+mod prune;
 mod repartition;
 mod scheduler;
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lance::Dataset;
 
-use super::collect::prune_versions;
+use super::prune::prune_versions;
 use crate::catalog::{TableHandle, Target};
 use crate::data;
 use crate::dataset::{self, Effort, OptimizePlan, Optimized, Revision};

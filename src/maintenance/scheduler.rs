@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 
-use super::collect::prune_versions;
 use super::namespaces::partitioned_namespaces;
 use super::optimize::compact_and_index;
+use super::prune::prune_versions;
 use super::tasks::{enqueue_task, roll_back_alter};
 use crate::catalog::{self, Catalog, TableHandle, Target};
 use crate::data;

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::Jobs;
 use super::lease::RENEWALS_PER_LEASE;
 use super::record::{Job, Order, Status, expired, now};
-use super::task::Task;
+use super::task::KeyTask;
 use crate::auth::{Grant, Role, Scope};
 use crate::catalog::{self, TableHandle};
 use crate::error::{Error, Result};
@@ -151,8 +151,8 @@ impl Run {
         let order: Order = self.job.order(&*self.jobs.catalog.jobs.latest().await?)?;
         let scope = self.scope(&order.grants).await?;
         match &order.task {
-            Task::Backfill(task) => Box::pin(self.backfill(&scope, task)).await,
-            Task::Refresh(task) => Box::pin(self.refresh(&scope, task)).await,
+            KeyTask::Backfill(task) => Box::pin(self.backfill(&scope, task)).await,
+            KeyTask::Refresh(task) => Box::pin(self.refresh(&scope, task)).await,
         }
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use super::Jobs;
 use super::attempt::Run;
-use super::task::{BackfillTask, Task};
+use super::task::{BackfillTask, KeyTask};
 use crate::auth::{Role, Scope};
 use crate::catalog::{self, TableHandle};
 use crate::data;
@@ -48,7 +48,7 @@ impl Jobs {
         let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
         let handle = target.single_handle()?;
         task.plan(handle, &self.catalog.limits).await?;
-        self.submit(scope, &target.id, handle, Task::Backfill(task)).await
+        self.submit(scope, &target.id, handle, KeyTask::Backfill(task)).await
     }
 }
 

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::record::{Job, Order};
-use self::task::Task;
+use self::task::KeyTask;
 use crate::auth::{Authenticator, Role, Scope};
 use crate::catalog::{self, Catalog, Resolved, TableHandle};
 use crate::error::{Error, Result};
@@ -86,7 +86,7 @@ impl Jobs {
         scope: &Scope,
         id: &Id,
         handle: &TableHandle,
-        task: Task,
+        task: KeyTask,
     ) -> Result<String> {
         // A selector can mean another partition to another key. A stored id cannot.
         let table = match catalog::resolve_id(&self.catalog, scope, id, Role::Writer).await? {

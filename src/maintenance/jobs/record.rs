@@ -12,7 +12,7 @@ use chrono::{DateTime, SubsecRound, Utc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::task::{SystemTask, Task};
+use super::task::{KeyTask, SystemTask};
 use crate::auth::{Grant, Scope};
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
@@ -47,7 +47,7 @@ impl std::fmt::Display for Status {
 /// What a key's job is to do, and with which of the key's grants. Only its runner reads this.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
-    pub task: Task,
+    pub task: KeyTask,
     pub grants: Vec<Grant>,
 }
 
@@ -88,11 +88,11 @@ pub fn now() -> DateTime<Utc> {
 }
 
 impl Job {
-    pub fn new(scope: &Scope, table: Vec<String>, location: &Location, task: &Task) -> Self {
+    pub fn new(scope: &Scope, table: Vec<String>, location: &Location, task: &KeyTask) -> Self {
         let random = hex::encode(rand::random::<[u8; 10]>());
         let operation = match task {
-            Task::Backfill(_) => "Backfill",
-            Task::Refresh(_) => "Refresh",
+            KeyTask::Backfill(_) => "Backfill",
+            KeyTask::Refresh(_) => "Refresh",
         };
         let id = format!("{ID_PREFIX}{:012x}{random}", now().timestamp_millis());
         let job = Self::queued(id, operation, location.path().to_string());

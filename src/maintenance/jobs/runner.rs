@@ -21,10 +21,10 @@ use super::record::{Job, now};
 use super::task::{SystemTask, is_sweep_id};
 use crate::catalog::{Catalog, GC_GRACE};
 use crate::error::Result;
-use crate::maintenance::collect::sweep_orphans;
 use crate::maintenance::erase::resume_purge;
-use crate::maintenance::gc::run_gc;
+use crate::maintenance::finish_drops::run_finish_drops;
 use crate::maintenance::namespaces::{find_namespace, find_partition};
+use crate::maintenance::prune::sweep_orphans;
 use crate::maintenance::tasks::{finish_tasks, scan_for_tasks};
 use crate::manifest::Snapshot;
 
@@ -72,7 +72,7 @@ impl Jobs {
         loop {
             if gc_due <= Instant::now() {
                 gc_due = Instant::now() + GC_GRACE / 2;
-                gc.start_if_idle(run_gc(catalog.clone()));
+                gc.start_if_idle(run_finish_drops(catalog.clone()));
             }
             if scan_due <= Instant::now() {
                 scan_due = Instant::now() + scan_interval;

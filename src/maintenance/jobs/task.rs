@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 /// The work of a job that a key asked for.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "operation")]
-pub enum Task {
+pub enum KeyTask {
     Backfill(BackfillTask),
     Refresh(RefreshTask),
 }

@@ -15,7 +15,7 @@ use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::attempt::{Run, replaced};
-use super::task::{RefreshTask, Task};
+use super::task::{KeyTask, RefreshTask};
 use super::{Jobs, require_room};
 use crate::auth::{Grant, Role, Scope};
 use crate::catalog::{self, Properties, Resolved, TableHandle, Target, only_declared};
@@ -135,7 +135,7 @@ impl Jobs {
         if !view.refresh {
             return Ok((version, None));
         }
-        let task = Task::Refresh(RefreshTask::default());
+        let task = KeyTask::Refresh(RefreshTask::default());
         let job = self.submit(scope, &id, &handle, task).await.map_err(|cause| {
             Error::InvalidState(format!(
                 "the view was created and is empty; refresh it later, since: {}",
@@ -150,7 +150,7 @@ impl Jobs {
         let target = catalog::resolve_target(&self.catalog, scope, id, Role::Writer).await?;
         let handle = target.single_handle()?;
         self.plan_refresh(scope, handle, task, None).await?;
-        self.submit(scope, &target.id, handle, Task::Refresh(task)).await
+        self.submit(scope, &target.id, handle, KeyTask::Refresh(task)).await
     }
 
     /// The plan of a view's query, and the view's schema, which its answer fits.

@@ -23,7 +23,7 @@ use crate::catalog::{TableHandle, Task};
 use crate::data;
 use crate::dataset::Revision;
 use crate::error::Result;
-use crate::maintenance::gc::collect_due_tombstones;
+use crate::maintenance::finish_drops::collect_due_tombstones;
 use crate::page::Paging;
 
 /// One for each tenant, and above every key of a plan.

@@ -19,7 +19,7 @@ use crate::catalog::{self, Properties};
 use crate::data;
 use crate::dataset::{Merge, NewIndex, Revision, SchemaChange, Update, When};
 use crate::error::{Error, Result};
-use crate::maintenance::collect::{prune_versions, sweep_orphans};
+use crate::maintenance::prune::{prune_versions, sweep_orphans};
 use crate::maintenance::tasks::finish_tasks;
 use crate::maintenance::{alter_schema, drop_table, optimize, purge, repartition};
 use crate::partition::SpecText;

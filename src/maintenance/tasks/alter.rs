@@ -75,7 +75,7 @@ async fn alter_partition(handle: &TableHandle, task: &AlterSchema, schema: &Sche
     let mut change = SchemaOperation::new(handle.store()?, &task.change);
     change.planned = Some(schema);
     let mut alter = AlterPartition { handle, task_id: &task.id, schema, change };
-    let outcome = data::commit_unchecked(handle, &mut alter).await;
+    let outcome = data::commit_any_schema(handle, &mut alter).await;
     alter.change.finish(&outcome).await;
     outcome.map(drop)
 }
@@ -123,7 +123,7 @@ pub async fn roll_back_alter(handle: &TableHandle) -> Result<()> {
     if handle.head().await?.is_none_or(|head| handle.require_schema(&head).is_ok()) {
         return Ok(());
     }
-    data::commit_unchecked(handle, &mut RollBack(handle)).await.map(drop)
+    data::commit_any_schema(handle, &mut RollBack(handle)).await.map(drop)
 }
 
 struct RollBack<'a>(&'a TableHandle);

@@ -9,7 +9,7 @@ use crate::catalog::{self, Catalog, NamespaceView, Task, require_none_moving};
 use crate::data::{self, Change, FanoutWriter, require_in_no_snapshot};
 use crate::error::{Conflict, Error, Result};
 use crate::maintenance::erase_partition::erase_deleted_rows;
-use crate::maintenance::gc::delete_moved_partitions;
+use crate::maintenance::finish_drops::delete_moved_partitions;
 use crate::maintenance::jobs::{cancel_sweeps, schedule_sweeps};
 use crate::manifest::{Entry, Snapshot};
 use crate::partition::{FilterText, Selection};

@@ -1,4 +1,4 @@
-//! Garbage collection: finishes the drops and batches that a crash or a failure left open, and
+//! Finishes the drops and batches that a crash or a failure left open, and
 //! empties a dropped folder once more when the credentials for it have expired.
 //!
 //! A folder is deleted only if it has a tombstone and no manifest entry names it.
@@ -21,7 +21,7 @@ use crate::{data, dataset};
 const TOMBSTONES_PER_COMMIT: usize = 1024;
 
 /// One round. What fails is left for the next.
-pub async fn run_gc(catalog: Arc<Catalog>) {
+pub async fn run_finish_drops(catalog: Arc<Catalog>) {
     if let Err(cause) = collect_due_tombstones(&catalog, Utc::now()).await {
         postponed(&cause);
     }
