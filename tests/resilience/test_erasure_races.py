@@ -117,6 +117,31 @@ def test_a_purge_that_loses_its_commits_to_appends_rewrites_once(serve, storage,
 
 
 @pytest.mark.filterwarnings("ignore:optimize.cleanup_older_than=0")
+def test_a_slow_drop_spares_rows_that_follow_its_end(serve, storage, bucket):
+    slow, other = serve(storage.root).admin, serve(bucket).admin
+    share_a_partition(other)
+    with held(storage, partial(ERASURES["drop"], slow), is_table_commit):
+        ERASURES["drop"](other)
+        Memory(other, "memory$tenant=gone").add({"id": "later", "text": "stays"})
+    assert record_ids(other) == ["later", "old"]
+
+
+def test_an_index_that_was_built_before_a_purge_is_refused(serve, storage, bucket):
+    eraser, indexer = serve(bucket).admin, serve(storage.root).admin
+    contexts.create(eraser, "bucket(tenant, 1) AS shared", name="memory")
+    Memory(eraser, "memory").add({"id": "old", "tenant": "kept", "text": "stays"})
+    Memory(eraser, "memory").add({"id": "x", "tenant": "gone", "text": MARKER})
+    table = open_directly(indexer)
+    with held(
+        storage,
+        partial(table.create_scalar_index, "text_payload", name="late"),
+        lambda sent: sent.command == "PUT" and "/_indices/" in sent.target,
+    ) as build:
+        ERASURES["purge"](eraser)
+    assert build.exception() is not None
+    assert "late" not in [index.name for index in open_directly(eraser).list_indices()]
+
+
 def test_lancedb_lists_versions_and_optimizes_after_a_purge(serve, root):
     api = serve(root).admin
     share_a_partition(api)

@@ -166,6 +166,30 @@ def test_a_slow_replica_does_not_repeat_a_finished_schema_change(serve, storage,
     assert slow.query("t").sort_by("id") == rows([0, 1, 2])
 
 
+def test_a_direct_restore_brings_back_no_pruned_version(serve, root):
+    api = serve(root).admin
+    partitioned(api, name="t")
+    for n in range(3):
+        api.insert("t", rows([n]))
+    api.table(ACME, "tags/create", tag="first", version=1)
+    api.table("t", "optimize", retention="0s")
+    kept = api.versions(ACME)
+    table = open_directly(api)
+    table.restore(1)
+    table.add(rows([3]))
+    assert sorted(api.versions(ACME)) == [*sorted(kept), max(kept) + 1, max(kept) + 2]
+    assert ids(api.query("t")) == ids(open_directly(api).to_arrow()) == [0, 3]
+
+
+def test_a_branch_that_is_named_like_a_folder_of_lance_keeps_its_new_column(admin, ns):
+    table, branch = f"{ns}$t", "_transactions"
+    admin.create(table, rows([1]))
+    admin.table(table, "branches/create", name=branch)
+    column = {"name": "n", "expression": "id + 1"}
+    admin.table(table, "add_columns", new_columns=[column], branch=branch)
+    assert admin.query(table, branch=branch)["n"].to_pylist() == [2]
+
+
 def test_an_idle_handle_reads_within_retention_and_appends_after_a_prune(serve, root):
     api = serve(root).admin
     partitioned(api, name="t")
