@@ -119,7 +119,8 @@ async fn is_in_use(
             && (partition.is_empty() || inner.table_at(partition).is_some())),
         // A half-deleted manifest cannot say which row mounted it, so every row is asked.
         Err(Error::InvalidState(_) | Error::MissingFile) => {
-            let (root, top) = (root.clone(), Some(top.to_owned()));
+            let root = root.clone();
+            let top = Some(top.to_owned());
             let is_mounted =
                 move || root.descendants("", None).any(|row| row.property(MOUNT_KEY) == top);
             Ok(tokio::task::spawn_blocking(is_mounted).await?)

@@ -65,7 +65,8 @@ impl<'a> Auditor<'a> {
 
     /// Once storage behaves, a new replica finishes what is open, and the table is in working order.
     pub async fn at_the_end(&mut self) -> Result<()> {
-        let (run, cluster) = (self.run, &self.run.cluster);
+        let run = self.run;
+        let cluster = &self.run.cluster;
         cluster.journal.note("the faults end".into());
         cluster.stop_faults();
         for position in 0..cluster.setup.replicas {
@@ -98,7 +99,8 @@ impl<'a> Auditor<'a> {
     }
 
     pub fn check_history(&self) {
-        let (history, findings) = (&self.run.record.lock().history, self.run.findings);
+        let history = &self.run.record.lock().history;
+        let findings = self.run.findings;
         for key in unexplained_keys(history) {
             findings
                 .add(Rule::Rows, format!("no order of the writes explains the reads of key {key}"));
@@ -113,7 +115,8 @@ impl<'a> Auditor<'a> {
     pub async fn note_checkpoints(&self, rows: Vec<Row>) -> Result<()> {
         for handle in handles(&self.replica).await? {
             if let Some(dataset) = handle.open(&Revision::default()).await? {
-                let (location, version) = (handle.location, dataset.version_id());
+                let location = handle.location;
+                let version = dataset.version_id();
                 let checkpoint = Checkpoint { location, version, rows: rows.clone() };
                 self.run.record.lock().checkpoints.push(checkpoint);
             }
@@ -184,7 +187,8 @@ impl<'a> Auditor<'a> {
         let mut present = BTreeSet::new();
         for handle in handles(&self.replica).await? {
             let stored = self.list(Some(handle.location.path())).await?;
-            let (main, paging) = (Revision::default(), Paging::new(None, None)?);
+            let main = Revision::default();
+            let paging = Paging::new(None, None)?;
             for version in data::list_versions(&handle, &main, false, &paging).await?.items {
                 let path = handle.location.join(&version.path)?.path().clone();
                 for named in self.files_named_by(&handle, path, version.e_tag).await? {
@@ -212,7 +216,8 @@ impl<'a> Auditor<'a> {
         if let Some(files) = self.named_files.get(&key) {
             return Ok(files.clone());
         }
-        let (store, base) = (handle.store()?.access.store.clone(), handle.location.path());
+        let store = handle.store()?.access.store.clone();
+        let base = handle.location.path();
         let manifest = read_manifest(&store, &path, None).await?;
         let mut files = vec![path.clone()];
         for fragment in manifest.fragments.iter() {

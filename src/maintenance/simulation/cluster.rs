@@ -83,12 +83,15 @@ impl Replica {
     }
 
     pub async fn insert(&self, selector: Option<Tenant>, rows: dataset::Rows) -> Result<()> {
-        let (target, main) = (self.target(selector).await?, Revision::default());
+        let target = self.target(selector).await?;
+        let main = Revision::default();
         Box::pin(data::insert(&target, &main, WriteMode::Append, rows)).await.map(drop)
     }
 
     async fn create_table(&self, shape: Shape) -> Result<()> {
-        let (scope, id, mode) = (Scope::administrator(), table_id(None), CreateMode::Create);
+        let scope = Scope::administrator();
+        let id = table_id(None);
+        let mode = CreateMode::Create;
         let [first, second] = FIRST_KEYS.map(|keys| rows::upload(&keys, 0));
         if let Shape::Partitioned { atomic, shared } = shape {
             let schema = dataset::to_ipc(&rows::schema().as_ref().try_into()?)?;

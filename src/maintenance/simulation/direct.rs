@@ -131,7 +131,8 @@ impl CommitHandler for ManagedVersioning {
         naming: ManifestNamingScheme,
         transaction: Option<Transaction>,
     ) -> Result<ManifestLocation, CommitError> {
-        let (version, path) = (manifest.version, naming.manifest_path(base, manifest.version));
+        let version = manifest.version;
+        let path = naming.manifest_path(base, manifest.version);
         let name = format!("{}-{}", path.filename().unwrap(), uuid::Uuid::new_v4());
         let staged = StagedVersion {
             branch: None,

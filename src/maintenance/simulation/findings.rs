@@ -25,7 +25,8 @@ pub struct Findings(Mutex<Vec<(Rule, String)>>);
 
 impl Findings {
     pub fn add(&self, rule: Rule, what: impl Into<String>) {
-        let (finding, mut all) = ((rule, what.into()), self.0.lock());
+        let finding = (rule, what.into());
+        let mut all = self.0.lock();
         if !all.contains(&finding) {
             all.push(finding);
         }

@@ -46,7 +46,8 @@ fn setting(name: &str) -> Option<u64> {
 
 /// Each seed has a runtime of its own, so that its background tasks end with it.
 fn run_seed(seed: u64, without: Option<Safeguard>) -> Option<Failure> {
-    let (findings, journal) = (Findings::default(), Journal::default());
+    let findings = Findings::default();
+    let journal = Journal::default();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .thread_stack_size(THREAD_STACK_BYTES)
         .enable_all()
@@ -66,7 +67,8 @@ fn run_seeds(
     without: Option<Safeguard>,
     is_enough: fn(&Failure) -> bool,
 ) -> Vec<Failure> {
-    let (seeds, failures) = (Mutex::new(seeds), Mutex::new(Vec::new()));
+    let seeds = Mutex::new(seeds);
+    let failures = Mutex::new(Vec::new());
     let next_seed = || seeds.lock().next().filter(|_| !failures.lock().iter().any(is_enough));
     let work = || {
         while let Some(seed) = next_seed() {

@@ -175,7 +175,8 @@ impl Request<'_> {
 
     fn confirm(&self, event: usize) {
         let event = &mut self.run.record.lock().history[event];
-        (event.times, event.ended) = (Times::Once, self.run.tick());
+        event.times = Times::Once;
+        event.ended = self.run.tick();
     }
 
     /// Leaves an event with no effect on any key, so that the others keep their positions.
@@ -204,7 +205,8 @@ impl Request<'_> {
 
     async fn upsert(&self, keys: &[Key]) -> Result<()> {
         let Step { number, selector, .. } = *self.step;
-        let (target, main) = (self.replica.target(selector).await?, Revision::default());
+        let target = self.replica.target(selector).await?;
+        let main = Revision::default();
         let merge = Merge::new(vec!["id".into()], When::Always, true);
         let call = data::merge(&target, &main, &merge, rows::upload(keys, number));
         self.change(Effect::Put(keys.to_vec(), number), call).await
@@ -212,7 +214,8 @@ impl Request<'_> {
 
     async fn update(&self, key: Key) -> Result<()> {
         let Step { number, selector, .. } = *self.step;
-        let (target, main) = (self.replica.target(selector).await?, Revision::default());
+        let target = self.replica.target(selector).await?;
+        let main = Revision::default();
         let value = filter(&format!("'{}'", rows::marker((key, number))));
         let update = Update {
             filter: Some(filter(&rows::has_key_in(&[key]))),
@@ -223,7 +226,8 @@ impl Request<'_> {
     }
 
     async fn delete(&self, key: Key) -> Result<()> {
-        let (target, main) = (self.replica.target(self.step.selector).await?, Revision::default());
+        let target = self.replica.target(self.step.selector).await?;
+        let main = Revision::default();
         let predicate = filter(&rows::has_key_in(&[key]));
         self.change(Effect::Delete(vec![key]), data::delete(&target, &main, &predicate)).await
     }
@@ -241,7 +245,8 @@ impl Request<'_> {
     }
 
     async fn drop_tenant(&self, tenant: Tenant) -> Result<()> {
-        let (scope, id) = (Scope::administrator(), table_id(Some(tenant)));
+        let scope = Scope::administrator();
+        let id = table_id(Some(tenant));
         // In a shared partition a drop is a task, which outlives a request that fails.
         let is_task = handles_of(&self.replica, tenant).await?.iter().any(|it| it.filter.is_some());
         let times = if is_task { Times::Any } else { Times::AtMostOnce };

@@ -138,6 +138,7 @@ fn breakpoint(stop: Stop) -> Breakpoint {
         Point::BeforeRead => (Moment::BeforeGet, is_file),
         Point::BeforeDelete => (Moment::BeforeDelete, is_of_dataset),
     };
-    let (reached, released) = (CancellationToken::new(), CancellationToken::new());
+    let reached = CancellationToken::new();
+    let released = CancellationToken::new();
     Breakpoint { moment, matches, skip: stop.skip, reached, released }
 }

@@ -60,7 +60,8 @@ pub async fn download(rows: Rows) -> Result<Vec<Row>> {
     for batch in rows.batches.try_collect::<Vec<_>>().await? {
         let keys = batch["id"].as_primitive::<Int64Type>();
         for (key, text) in keys.iter().zip(batch["marker"].as_string::<i32>()) {
-            let (key, text) = (key.unwrap(), text.unwrap());
+            let key = key.unwrap();
+            let text = text.unwrap();
             let write = text.trim_end_matches('>').rsplit(' ').next().unwrap().parse().unwrap();
             assert_eq!(text, marker((key, write)), "a row has the columns of two");
             found.push((key, write));
