@@ -94,7 +94,7 @@ impl Committer {
     }
 
     /// One attempt. It fails with [`Conflict::SlotTaken`] if `head` is no longer the head.
-    #[tracing::instrument(level = "debug", skip_all, fields(dataset = %self.store.location()))]
+    #[tracing::instrument(level = "debug", skip_all)]
     pub async fn try_commit(
         &mut self,
         head: &Head,
