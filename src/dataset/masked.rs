@@ -17,6 +17,8 @@ use lance::Dataset;
 use lance::dataset::scanner::{MaterializationStyle, RowAddrMask, RowAddrTreeMap, Scanner};
 use lance_core::{ROW_ADDR, ROW_ID};
 use lance_datafusion::planner::Planner;
+use lance_file::version::ConcreteFileVersion;
+use roaring::RoaringTreemap;
 
 use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_overflow};
 use crate::error::{Error, Result};
@@ -150,6 +152,25 @@ impl MaskedDataset {
             ids.extend(u64_column(&batch, ROW_ID)?);
         }
         Ok(ids)
+    }
+
+    /// Like [`MaskedDataset::scan_rows`], for the rows with these ids.
+    pub async fn take_rows(
+        &self,
+        ids: &RoaringTreemap,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        if self.dataset.manifest().data_storage_format.version != ConcreteFileVersion::V1 {
+            return self.scan_rows(self.scan_ids(ids), None, wanted).await;
+        }
+        // Lance has no prefilter for the legacy file format.
+        let ids = ids.clone();
+        let keep = move |batch: Result<RecordBatch>| -> Result<RecordBatch> {
+            let batch = batch?;
+            let chosen = u64_column(&batch, ROW_ID)?.iter().map(|id| Some(ids.contains(*id)));
+            Ok(filter_record_batch(&batch, &chosen.collect::<BooleanArray>())?)
+        };
+        Ok(self.scan_rows(self.dataset.scan(), None, wanted).await?.map(keep).boxed())
     }
 
     /// A scan of only the rows with these ids. It does not apply the mask.

@@ -78,8 +78,7 @@ impl Filter {
         Self { text, tree: None }
     }
 
-    /// Wraps an expression that the server built. It has no text, so it cannot be passed to Lance's
-    /// delete, update or merge, which take SQL.
+    /// Wraps an expression that the server built. It has no text.
     pub fn of(tree: Expr) -> Self {
         Self { text: String::new(), tree: Some(tree) }
     }
@@ -88,7 +87,27 @@ impl Filter {
         &self.text
     }
 
+    /// The same filter, with each bare name that follows a dot spelled as it is in `schema`. Lance
+    /// ignores case in the names of columns, but not in those of a struct's fields.
+    pub fn with_field_names_of(&self, schema: &SchemaRef) -> Result<Self> {
+        let mut tokenizer = Tokenizer::new(&LanceDialect, &self.text).with_unescape(false);
+        let tokens = tokenizer.tokenize().map_err(Error::invalid)?;
+        let spell = |(before, token): (&Token, &Token)| match (before, token) {
+            (Token::Period, Token::Word(word))
+                if word.quote_style.is_none() && schema.index_of(&word.value).is_err() =>
+            {
+                let mut names = schema.fields().iter().map(|field| field.name());
+                let name = names.find(|name| name.eq_ignore_ascii_case(&word.value));
+                name.unwrap_or(&word.value).clone()
+            }
+            _ => token.to_string(),
+        };
+        let text = [&Token::EOF].into_iter().chain(&tokens).zip(&tokens).map(spell).collect();
+        Ok(Self { text, tree: self.tree.clone() })
+    }
+
     /// Resolves the filter's columns and types.
+
     pub fn bind(&self, schema: &SchemaRef) -> Result<Expr> {
         let planner = Planner::new(schema.clone());
         let parsed = self.tree.clone().map_or_else(|| planner.parse_filter(&self.text), Ok);

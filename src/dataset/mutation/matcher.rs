@@ -98,7 +98,7 @@ impl Matcher {
         ]));
         let update_if = merge.update_matched.filter().map(|filter| {
             Planner::new(pair_schema.clone())
-                .create_physical_expr(&filter.bind(&pair_schema)?)
+                .create_physical_expr(&filter.with_field_names_of(&table)?.bind(&pair_schema)?)
                 .map_err(Error::blame_request)
         });
         let matcher = Self {

@@ -200,8 +200,9 @@ impl MergePlan {
 
             let mut batches = self.inserted_rows(chunk.clone(), inserted);
             if let Some(masked) = masked.filter(|_| self.updates && !matches.row_ids.is_empty()) {
-                let scan = masked.scan_ids(matches.row_ids.iter());
-                let old = masked.scan_rows(scan, None, |name| self.matcher.reads(name)).await?;
+                let old =
+                    masked.take_rows(&matches.row_ids, |name| self.matcher.reads(name)).await?;
+
                 let updated = self.updated_rows(chunk, old, replaced.clone(), check.clone());
                 batches = updated.chain(batches).boxed();
             }
