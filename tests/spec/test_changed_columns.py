@@ -8,7 +8,6 @@ from support import codes
 from support.api import refused
 from support.data import unique
 
-UPSERT = {"when_matched_update_all": True, "when_not_matched_insert_all": True}
 ONLY_UPDATE = {"when_not_matched_insert_all": False}
 ONLY_INSERT = {"when_matched_update_all": False}
 
@@ -150,7 +149,7 @@ def test_a_merge_into_one_table_may_exceed_the_batch_limit(serve, directory, tmp
 
 def test_a_merge_updates_a_table_in_the_legacy_file_format(api):
     table = Stored(api, pa.table({"id": [1, 2], "v": [1, 2]}), data_storage_version="legacy")
-    assert table.merge({"id": [2, 3], "v": [7, 8]}, **UPSERT) == (1, 1, 0)
+    assert table.merge({"id": [2, 3], "v": [7, 8]}) == (1, 1, 0)
     stored = lance.dataset(table.location).to_table().sort_by("id")
     assert stored["v"].to_pylist() == [1, 7, 8]
 
@@ -159,4 +158,4 @@ def test_the_condition_of_a_merge_takes_column_names_in_any_case(api):
     table = Stored(api, pa.table({"id": [1, 2], "text": ["it's", "b.Text"]}))
     condition = "TARGET.Text = 'it''s' AND source.TEXT = 'b.Text'"
     source = {"id": [1, 2], "text": ["b.Text", "b.Text"]}
-    assert table.merge(source, **UPSERT, when_matched_update_all_filt=condition) == (1, 0, 0)
+    assert table.merge(source, when_matched_update_all_filt=condition) == (1, 0, 0)
