@@ -107,7 +107,6 @@ impl Filter {
     }
 
     /// Resolves the filter's columns and types.
-
     pub fn bind(&self, schema: &SchemaRef) -> Result<Expr> {
         let planner = Planner::new(schema.clone());
         let parsed = self.tree.clone().map_or_else(|| planner.parse_filter(&self.text), Ok);
