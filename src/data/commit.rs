@@ -76,9 +76,13 @@ pub async fn open_for_change(handle: &TableHandle, branch: &Revision) -> Result<
     latest_to_change(handle, branch).await?.ok_or_else(only_declared)
 }
 
-/// The same for a table that had a version when the change began.
+/// The same for a change that has found a file missing, because of a drop or a repartition perhaps.
 pub async fn reopen_for_change(handle: &TableHandle, branch: &Revision) -> Result<Arc<Dataset>> {
-    latest_to_change(handle, branch).await?.ok_or_else(dropped)
+    let head = latest_to_change(handle, branch).await?.ok_or_else(dropped)?;
+    if dataset::is_sealed(head.manifest()) {
+        return Err(Error::Conflict(Conflict::Sealed));
+    }
+    Ok(head)
 }
 
 async fn latest_to_change(handle: &TableHandle, branch: &Revision) -> Result<Option<Arc<Dataset>>> {
