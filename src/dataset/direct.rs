@@ -4,6 +4,7 @@
 //! of [`history_notes`]. A client that commits straight to storage races for the same slot, and one
 //! of the two wins.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -159,9 +160,10 @@ async fn require_sound(store: &DatasetStore, head: &Dataset, file: &ManifestFile
         {
             return Err(outdated(read_version));
         }
-        Some((_, read_version))
+        Some((operation, read_version))
             if head.manifest().branch.is_none() && store.keeps(Safeguard::HistoryCheck) =>
         {
+            let read_version = version_worked_on(&operation, read_version, head)?;
             require_history(store, read_version, head.manifest()).await?;
         }
         Some(_) => {}
@@ -186,6 +188,22 @@ async fn require_no_new_named_wal(head: Option<&Dataset>, file: &ManifestFile) -
         "this version turns on a write-ahead log (enable_rte) that the server cannot read, so its \
          rows would be missed; write with add and merge_insert, without that log",
     ))
+}
+
+/// Lance moves the read version of a delete or an update up to the head when it rebases, but its
+/// deletion files keep the true one. Refuses a change to a fragment that is gone.
+fn version_worked_on(operation: &Operation, read_version: u64, head: &Dataset) -> Result<u64> {
+    let (Operation::Delete { updated_fragments, deleted_fragment_ids: removed, .. }
+    | Operation::Update { updated_fragments, removed_fragment_ids: removed, .. }) = operation
+    else {
+        return Ok(read_version);
+    };
+    let now: HashMap<_, _> = head.fragments().iter().map(|it| (it.id, &it.deletion_file)).collect();
+    let changed = updated_fragments.iter().filter(|it| now.get(&it.id) != Some(&&it.deletion_file));
+    let versions = changed.filter_map(|it| Some(it.deletion_file.as_ref()?.read_version));
+    let oldest = versions.fold(read_version, u64::min);
+    let mut touched = updated_fragments.iter().map(|it| &it.id).chain(removed);
+    if touched.all(|id| now.contains_key(id)) { Ok(oldest) } else { Err(outdated(oldest)) }
 }
 
 /// A client finds its conflicts by reading the versions after the one that it worked on, and passes
