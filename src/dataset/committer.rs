@@ -152,7 +152,8 @@ async fn write_version(
         (None, lance_transaction::Operation::Clone { ref_version, .. }) => {
             (uri.as_str().into(), *ref_version)
         }
-        (None, _) => (uri.as_str().into(), 0),
+        (None, lance_transaction::Operation::Overwrite { .. }) => (uri.as_str().into(), 0),
+        (None, _) => return Err(replaced()),
     };
     let builder = CommitBuilder::new(destination)
         .with_session(store.access.session.clone())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
-use super::erase_partition::{erase_deleted_rows, require_no_ref};
+use super::erase_partition::{erase_deleted_rows, lost_version_as_conflict, require_no_ref};
 use super::finish_drops::delete_moved_partitions;
 use super::jobs::{Lease, SystemTask, schedule_sweeps, sweep_due_at};
 use super::namespaces::{find_partition, folder_of};
@@ -78,7 +78,8 @@ pub async fn purge<T>(
             ));
         }
         require_no_ref(handle).await?;
-        versions_before.push(handle.head().await?.map(|head| head.version_id()));
+        let head = handle.head().await.map_err(lost_version_as_conflict)?;
+        versions_before.push(head.map(|head| head.version_id()));
     }
     require_none_moving(&view.snapshot)?;
     let catalog = &target.catalog;
@@ -102,7 +103,7 @@ pub async fn purge<T>(
         }
         finish_purge(catalog, view, &handles).await.map(|()| outcome)
     };
-    let outcome = Box::pin(erase).await;
+    let outcome = Box::pin(erase).await.map_err(lost_version_as_conflict);
     let outcome = lease.end(outcome).await?;
     Ok(Erased { outcome, sweep_due_at: sweep_due_at(&handles)? })
 }

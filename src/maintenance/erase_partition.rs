@@ -14,6 +14,14 @@ use crate::error::{Conflict, Error, Result};
 use crate::retry::Retry;
 use crate::runtime::run_build;
 
+/// An erasure names no version, so one that it misses has been collected by another meanwhile.
+pub fn lost_version_as_conflict(error: Error) -> Error {
+    match error {
+        Error::VersionNotFound(_) => Error::Conflict(Conflict::StaleBase),
+        other => other,
+    }
+}
+
 /// Refuses if a tag or a branch may hold rows that the handle selects.
 pub async fn require_no_ref(handle: &TableHandle) -> Result<()> {
     match dataset::ref_holding(&*handle.store()?, handle.mask()).await? {

@@ -8,7 +8,7 @@ use super::alter::roll_back_alter;
 use crate::catalog::{self, Catalog, NamespaceView, Task, require_none_moving};
 use crate::data::{self, Change, FanoutWriter, require_in_no_snapshot};
 use crate::error::{Conflict, Error, Result};
-use crate::maintenance::erase_partition::erase_deleted_rows;
+use crate::maintenance::erase_partition::{erase_deleted_rows, lost_version_as_conflict};
 use crate::maintenance::finish_drops::delete_moved_partitions;
 use crate::maintenance::jobs::{cancel_sweeps, schedule_sweeps};
 use crate::manifest::{Entry, Snapshot};
@@ -48,7 +48,7 @@ pub async fn run_erase_task(
         }
         Ok(())
     };
-    let outcome: Result<()> = erase.await;
+    let outcome: Result<()> = erase.await.map_err(lost_version_as_conflict);
     if outcome.as_ref().is_err_and(|it| {
         it.is_outcome_unknown()
             || matches!(it, Error::Conflict(_) | Error::Throttled(_) | Error::PartlyCommitted(_))
