@@ -198,7 +198,11 @@ impl Plan {
         let kinds = draw_kinds(&mut rng, shape);
         let ways = [DirectCommit::ToStorage, DirectCommit::ThroughServer];
         let has_direct = kinds.contains(&Kind::DirectAppend) || kinds.contains(&Kind::DirectDelete);
-        let direct = has_direct.then(|| *ways.choose(&mut rng).unwrap());
+        let mut direct = has_direct.then(|| *ways.choose(&mut rng).unwrap());
+        // Only the server can hold a partition's writers off while its namespace's schema changes.
+        if shape != Shape::Plain && kinds.contains(&Kind::AddColumn) {
+            direct = direct.and(Some(DirectCommit::ThroughServer));
+        }
         // A commit straight to storage is safe only if it is quicker than both.
         let mut period = || {
             if rng.random_bool(0.5) || direct == Some(DirectCommit::ToStorage) {
