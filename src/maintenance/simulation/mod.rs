@@ -29,6 +29,8 @@ use crate::runtime::THREAD_STACK_BYTES;
 use crate::storage::faulty::Journal;
 
 const DEFAULT_SEEDS: u64 = 30;
+/// A direct delete that is rebased over a pruned compaction. Few seeds come to that.
+const STALE_DIRECT_DELETE_SEED: u64 = 876;
 /// Within this many seeds, the loss of any safeguard must show.
 const SAFEGUARD_SEEDS: u64 = 1000;
 /// A seed spends about half of its time waiting.
@@ -88,11 +90,12 @@ fn run_seeds(
 
 #[test]
 fn no_row_is_lost_doubled_or_brought_back() {
-    let seeds = match setting("PENNON_SIM_SEED") {
-        Some(seed) => seed..=seed,
-        None => 1..=setting("PENNON_SIM_SEEDS").unwrap_or(DEFAULT_SEEDS),
+    let seeds: Vec<_> = match (setting("PENNON_SIM_SEED"), setting("PENNON_SIM_SEEDS")) {
+        (Some(seed), _) => vec![seed],
+        (None, Some(count)) => (1..=count).collect(),
+        (None, None) => (1..=DEFAULT_SEEDS).chain([STALE_DIRECT_DELETE_SEED]).collect(),
     };
-    let failures = run_seeds(seeds, None, |_| false);
+    let failures = run_seeds(seeds.into_iter(), None, |_| false);
     for Failure { seed, findings, journal } in &failures {
         println!("PENNON_SIM_SEED={seed}\n{journal}{findings}");
     }
