@@ -134,8 +134,9 @@ def test_upkeep_compacts_and_prunes_what_has_changed_and_nothing_else(serve, dir
     for n in range(20):
         admin.insert(name, rows([n], "busy"))
     busy = f"{name}$tenant=busy"
+    # Seven small fragments may stay beside the large one that a compaction has made.
     wait_until(
-        lambda: admin.table(busy, "stats")["fragment_stats"]["num_fragments"] < 8,
+        lambda: admin.table(busy, "stats")["fragment_stats"]["num_fragments"] <= 8,
         "fragments are joined",
     )
     # Pruning is a commit too. The version that it replaced, with the same rows, may stay.
