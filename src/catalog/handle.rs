@@ -12,6 +12,7 @@ use lance_core::datatypes::Schema;
 
 use super::mount::NamespaceView;
 use super::properties::{Properties, public_properties};
+use super::task::is_altering;
 use crate::auth::Role;
 use crate::dataset::{self, DatasetCache, DatasetStore, Fence, MaskedDataset, Revision, RowMask};
 use crate::error::{Conflict, Error, Result};
@@ -232,6 +233,21 @@ impl TableHandle {
             }
         };
         self.require_schema(dataset).map_err(refusal)
+    }
+
+    /// Refuses a head whose schema differs from this handle's because the namespace's is changing
+    /// or has changed. A commit that replaced it would undo that change in one partition.
+    pub async fn require_settled(&self, head: &Dataset) -> Result<()> {
+        if self.require_schema(head).is_ok() {
+            return Ok(());
+        }
+        let view = self.partition()?.0;
+        let now = view.manifest.latest().await?;
+        let is_pending = last_alter(head).map(|(id, _)| is_altering(&now, id)).transpose()?;
+        if is_pending == Some(true) || !view.layout.is_current(now.metadata())? {
+            return Err(Error::Conflict(Conflict::LayoutChanging));
+        }
+        Ok(())
     }
 
     /// The same dataset under the namespace's latest manifest, and without a row filter.

@@ -55,7 +55,8 @@ pub use target::{
     selected_handles, system_target,
 };
 pub use task::{
-    AlterSchema, Task, change_layout, is_erasing, moving, require_moving, require_none_moving,
+    AlterSchema, Task, change_layout, is_altering, is_erasing, moving, require_moving,
+    require_none_moving,
 };
 pub use tombstones::{CredentialLifetime, GC_GRACE, Tombstone};
 pub use v1_tables::{hide_folder, list_v1_tables, show_folder};

@@ -95,6 +95,11 @@ pub async fn require_moving(view: &NamespaceView, source: &str) -> Result<()> {
     is_moving.then_some(()).ok_or(Error::Conflict(Conflict::Sealed))
 }
 
+/// Whether the change of schema with this id has yet to end.
+pub fn is_altering(snapshot: &Snapshot, task_id: &str) -> Result<bool> {
+    Ok(matches!(Task::of(snapshot)?, Some(Task::AlterSchema(task)) if task.id == task_id))
+}
+
 /// Whether the erasure of these rows has yet to end.
 pub fn is_erasing(snapshot: &Snapshot, rows: &FilterText) -> Result<bool> {
     Ok(matches!(Task::of(snapshot)?, Some(Task::Erase { rows: own }) if own == *rows))

@@ -14,7 +14,7 @@ use super::batch_journal::{
     Plan, TableBranch, abort_unless_committed, mark_committed, open_batch, remove_batch_record,
     settle_batch,
 };
-use super::versions::versions_to_delete;
+use super::versions::{validate_version, versions_to_delete};
 use crate::auth::{Role, Scope};
 use crate::catalog::{
     self, Catalog, Claim, Properties, RemovedTable, Resolved, TableHandle, check_properties,
@@ -153,8 +153,7 @@ impl Batch {
         if self.versions.iter().any(|(other, ..)| *other == table_branch) {
             return Err(needs_two_batches("create two versions of one table and branch"));
         }
-        handle.require_direct_writes()?;
-        let validated = dataset::validate_staged(&table, staged, handle.required_schema()).await?;
+        let validated = validate_version(handle, staged).await?;
         dataset::require_preparable(&table, &validated).await?;
         self.plan.prepared.push((table_branch.clone(), validated.slot.number));
         self.versions.push((table_branch, table, validated));

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use lance::Dataset;
 use lance::dataset::refs::BranchContents;
 
 use super::commit::{commit, commit_any_schema};
 use crate::catalog::{TableHandle, only_declared};
-use crate::dataset::{self, CommitInfo, Fence, RefKind, Restore, Revision, Safeguard};
+use crate::dataset::{
+    self, CommitInfo, Fence, Operation, Proposal, RefKind, Restore, Revision, Safeguard,
+};
 use crate::error::{Error, Result};
 use crate::page::{Page, Paging};
 
@@ -28,11 +31,27 @@ pub async fn restore(handle: &TableHandle, revision: &Revision) -> Result<Commit
     let mut restore = Restore { store: handle.store()?, version, schema: None };
     let restored = if branch.is_latest() {
         restore.schema = handle.required_schema().cloned();
-        commit_any_schema(handle, &mut restore).await?
+        commit_any_schema(handle, &mut SettledRestore { handle, restore }).await?
     } else {
         commit(handle, &branch, &mut restore).await?
     };
     Ok(CommitInfo::of(&*restored.ok_or_else(only_declared)?).await)
+}
+
+/// A restore that is refused while the head has a change of schema that the request has not seen.
+struct SettledRestore<'a> {
+    handle: &'a TableHandle,
+    restore: Restore,
+}
+
+#[async_trait]
+impl Operation for SettledRestore<'_> {
+    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
+        if let Some(head) = head {
+            self.handle.require_settled(head).await?;
+        }
+        self.restore.prepare(head).await
+    }
 }
 
 pub async fn list_branches(

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use crate::catalog::TableHandle;
-use crate::dataset::{self, Revision, StagedVersion, Version};
+use crate::dataset::{self, Revision, StagedVersion, ValidatedVersion, Version};
 use crate::error::{Error, Result};
 use crate::page::{Page, Paging, bad_token};
 
@@ -74,13 +74,21 @@ pub async fn describe_version(handle: &TableHandle, revision: &Revision) -> Resu
 }
 
 pub async fn create_version(handle: &TableHandle, staged: &StagedVersion) -> Result<Version> {
+    dataset::publish_version(&*handle.store()?, &validate_version(handle, staged).await?).await
+}
+
+/// Checks a version that a direct client has staged, against the dataset and against the catalog.
+pub async fn validate_version(
+    handle: &TableHandle,
+    staged: &StagedVersion,
+) -> Result<ValidatedVersion> {
     handle.require_direct_writes()?;
     let store = handle.store()?;
-    dataset::publish_version(
-        &store,
-        &dataset::validate_staged(&store, staged, handle.required_schema()).await?,
-    )
-    .await
+    let validated = dataset::validate_staged(&store, staged, handle.required_schema()).await?;
+    if let Some(head) = validated.follows.as_ref().filter(|_| staged.branch.is_none()) {
+        handle.require_settled(head).await?;
+    }
+    Ok(validated)
 }
 
 /// Deletes the manifests of the versions in `ranges`, and returns their number.

@@ -5,6 +5,7 @@
 //! of the two wins.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -49,8 +50,9 @@ pub struct ValidatedVersion {
     pub bytes: Bytes,
     /// Whether it follows the latest version.
     pub is_next: bool,
+    /// That version, if there is one.
+    pub follows: Option<Arc<Dataset>>,
     pub manifest_flags: u64,
-
     source: Path,
 }
 
@@ -110,6 +112,7 @@ pub async fn validate_staged(
     };
     let is_next = staged.number == next;
     let mut bytes = file.bytes.clone();
+    let mut follows = None;
     if is_next {
         let head = store.latest_of(staged.branch.as_deref()).await?;
         require_no_new_named_wal(head.as_deref(), &file).await?;
@@ -121,6 +124,7 @@ pub async fn validate_staged(
             if !lost.is_empty() {
                 bytes = file.with_config(lost).ok_or_else(not_a_manifest)?;
             }
+            follows = Some(head);
         }
     }
 
@@ -134,9 +138,9 @@ pub async fn validate_staged(
             new_file,
         },
         is_next,
+        follows,
         manifest_flags: manifest.writer_feature_flags,
         bytes,
-
         source,
     })
 }

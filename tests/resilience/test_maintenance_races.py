@@ -166,6 +166,28 @@ def test_a_slow_replica_does_not_repeat_a_finished_schema_change(serve, storage,
     assert slow.query("t").sort_by("id") == rows([0, 1, 2])
 
 
+@pytest.mark.parametrize("way", ["server", "direct"])
+def test_a_restore_does_not_undo_a_schema_change_that_is_under_way(serve, storage, bucket, way):
+    slow, other = serve(storage.root).admin, serve(bucket).admin
+    partitioned(other, name="t")
+    other.insert("t", rows([0]))
+    table = clients.dataset(other, "t$tenant.acme")
+    column = {"name": "n", "expression": "id + 1"}
+
+    def alter():
+        slow.table("t", "add_columns", new_columns=[column])
+
+    with held(storage, alter, is_table_commit, applied=True) as altering:
+        if way == "server":
+            with refused(codes.CONFLICT, "being changed"):
+                other.table(ACME, "restore", version=1)
+        else:
+            with pytest.raises(OSError):
+                table.restore()
+    altering.result()
+    assert other.query("t")["n"].to_pylist() == [1]
+
+
 def test_a_direct_restore_brings_back_no_pruned_version(serve, root):
     api = serve(root).admin
     partitioned(api, name="t")

@@ -10,12 +10,14 @@ use async_trait::async_trait;
 use lance::Dataset;
 use lance_core::datatypes::Schema;
 
-use crate::catalog::{self, AlterSchema, Catalog, NamespaceView, TableHandle, Task, last_alter};
+use crate::catalog::{
+    self, AlterSchema, Catalog, NamespaceView, TableHandle, Task, is_altering, last_alter,
+};
 use crate::data;
 use crate::dataset::{self, Operation, Proposal, Restore, Revision, SchemaOperation};
 use crate::error::{Error, Result};
 use crate::format::RESHAPED_KEY;
-use crate::manifest::{Kind, Snapshot};
+use crate::manifest::Kind;
 use crate::partition::Layout;
 use crate::runtime::join_all_without_cancelling;
 
@@ -98,7 +100,7 @@ impl Operation for AlterPartition<'_> {
         // Asked after the head was read. A slow runner must not repeat a task that another has
         // ended, and a later task's commit would take the slot.
         let now = self.handle.partition()?.0.manifest.latest().await?;
-        if !is_pending(&now, self.task_id)? {
+        if !is_altering(&now, self.task_id)? {
             return Ok(None);
         }
         self.handle.require_schema(head)?;
@@ -112,10 +114,6 @@ impl Operation for AlterPartition<'_> {
             .insert(RESHAPED_KEY.into(), format!("{} {}", self.task_id, head.version_id()));
         Ok(Some(proposal))
     }
-}
-
-fn is_pending(snapshot: &Snapshot, task_id: &str) -> Result<bool> {
-    Ok(matches!(Task::of(snapshot)?, Some(Task::AlterSchema(task)) if task.id == task_id))
 }
 
 /// Takes back a change of schema that reached this partition and was then given up.
@@ -138,7 +136,7 @@ impl Operation for RollBack<'_> {
         };
         let view = handle.partition()?.0;
         let now = view.manifest.latest().await?;
-        if is_pending(&now, id)? || !view.layout.is_current(now.metadata())? {
+        if is_altering(&now, id)? || !view.layout.is_current(now.metadata())? {
             return Ok(None);
         }
         handle.require_schema(&*handle.written(&Revision::at(before)).await?)?;
