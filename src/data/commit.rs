@@ -108,6 +108,7 @@ pub async fn begin_write(
     }
     let mut pending = PendingCommit::new(handle.store()?, base, mode);
     pending.conditions.schema = handle.required_schema().filter(|_| branch.is_latest()).cloned();
+    pending.is_partition = handle.partition_of.is_some();
     Ok(pending)
 }
 

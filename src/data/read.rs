@@ -85,9 +85,10 @@ async fn open_single(target: &Target, revision: &Revision) -> Result<MaskedDatas
 /// [`read_with_restarts`].
 pub async fn query(target: &Target, revision: &Revision, query: &Query) -> Result<Rows> {
     if fans_out(target, revision) {
-        return plan_query(target, revision, query).await?.1.run();
+        return Ok(plan_query(target, revision, query).await?.1.run()?.repacked());
     }
-    query.run(&open_single(target, revision).await?.dataset).await
+    let rows = query.run(&open_single(target, revision).await?.dataset).await?;
+    Ok(if target.partitioned.is_some() { rows.repacked() } else { rows })
 }
 
 pub async fn count(target: &Target, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {

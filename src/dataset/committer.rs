@@ -18,7 +18,9 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::conflicts::is_same_version;
 use super::fence::Fence;
-use super::lance_compat::{BuiltVersion, VersionSink, encode_manifest, found, pinned_handler};
+use super::lance_compat::{
+    BuiltVersion, VersionSink, encode_manifest, file_version_for, found, pinned_handler,
+};
 use super::manifest_checks::CommitConditions;
 use super::new_files::{NewFiles, require_new_files};
 use super::operation::{Operation, Proposal};
@@ -155,12 +157,18 @@ async fn write_version(
         (None, lance_transaction::Operation::Overwrite { .. }) => (uri.as_str().into(), 0),
         (None, _) => return Err(replaced()),
     };
-    let builder = CommitBuilder::new(destination)
+    let mut builder = CommitBuilder::new(destination)
         .with_session(store.access.session.clone())
         .with_commit_handler(pinned_handler(pinned, Some(sink)))
         .enable_v2_manifest_paths(true)
         .with_skip_auto_cleanup(true)
         .with_timeout(None);
+    if let (None, lance_transaction::Operation::Overwrite { schema, .. }) =
+        (&head.dataset, &operation)
+        && let Some(version) = file_version_for(&schema.into())
+    {
+        builder = builder.with_storage_format(version);
+    }
     let mut dataset = builder.execute(Transaction::new(read_version, operation, None)).await?;
     if head.dataset.is_none() {
         // A new dataset keeps the handler that created it, and the sink with it.

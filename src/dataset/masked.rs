@@ -20,7 +20,8 @@ use lance_datafusion::planner::Planner;
 use lance_file::version::ConcreteFileVersion;
 use roaring::RoaringTreemap;
 
-use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_overflow};
+use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_dictionary_error};
+use super::repack::repack;
 use crate::error::{Error, Result};
 
 /// The rows of a dataset that belong to the caller's selector and grant.
@@ -121,12 +122,12 @@ impl MaskedDataset {
             scan.materialization_style(MaterializationStyle::AllEarly);
             let again =
                 async move { Ok(read_stored(scan, &read).await?.map_err(Error::from).boxed()) };
-            batches = retry_on_overflow(batches, Box::pin(again));
+            batches = retry_on_dictionary_error(batches, Box::pin(again));
         }
         let filtered = batches.map(move |batch| {
             let mut batch = batch?;
             if let Some(mask) = &mask {
-                batch = filter_record_batch(&batch, &mask.evaluate(&batch)?)?;
+                batch = repack(&filter_record_batch(&batch, &mask.evaluate(&batch)?)?)?;
             }
             if let Some(filter) = &residual {
                 batch = filter_record_batch(&batch, &verdicts(filter, &batch)?)?;

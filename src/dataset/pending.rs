@@ -9,6 +9,7 @@ use lance::Dataset;
 use lance::dataset::transaction::{self as lance_transaction, UpdateMode};
 use lance::dataset::{InsertBuilder, WriteDestination, WriteParams};
 use lance_core::datatypes::Schema;
+use lance_file::version::ConcreteFileVersion;
 use lance_table::format::{Fragment, RowIdMeta};
 use lance_table::io::deletion::deletion_file_path;
 use lance_table::rowids::{RowIdSequence, write_row_ids};
@@ -19,7 +20,7 @@ use super::append::{append, schema_changed};
 use super::collector::discard_files;
 use super::committer::{commit, replaced};
 use super::conflicts::{are_unchanged, takes_files_of};
-use super::lance_compat::{can_overflow, group_into_files, pinned_handler};
+use super::lance_compat::{can_overflow, file_version_for, group_into_files, pinned_handler};
 use super::manifest_checks::{CommitConditions, id_map, renumber_files, renumber_schema};
 use super::manifest_file::{DATA_DIR, fragment_files};
 use super::operation::{Operation, Proposal};
@@ -71,6 +72,8 @@ pub struct PendingCommit {
     pub rows_per_file: Option<NonZeroUsize>,
     /// Whether the transaction is recorded as a delete.
     pub is_delete: bool,
+    /// Whether the dataset is a partition, whose files may hold no value but those of its rows.
+    pub is_partition: bool,
 }
 
 impl PendingCommit {
@@ -90,6 +93,7 @@ impl PendingCommit {
             receipt: None,
             rows_per_file: None,
             is_delete: false,
+            is_partition: false,
         }
     }
 
@@ -152,6 +156,20 @@ impl PendingCommit {
         Ok(())
     }
 
+    /// Deletes whole fragments of the base, without reading them.
+    pub fn remove_fragments(&mut self, ids: impl IntoIterator<Item = u64>) {
+        self.removed.extend(ids);
+    }
+
+    /// Whether rows are repacked as they are written. In the legacy file format they cannot be,
+    /// since all its files share the dictionaries in the manifest.
+    pub fn repacks_rows(&self) -> bool {
+        let is_legacy = |base: &Arc<Dataset>| {
+            base.manifest().data_storage_format.version == ConcreteFileVersion::V1
+        };
+        self.is_partition && !self.base.as_ref().is_some_and(is_legacy)
+    }
+
     /// Writes rows that the caller sent. They come before any that are derived.
     pub async fn write(&mut self, rows: Rows) -> Result<()> {
         self.write_files(rows).await?;
@@ -190,7 +208,10 @@ impl PendingCommit {
     }
 
     /// Starts a new file wherever a dictionary column would outgrow its key type.
-    async fn write_files(&mut self, rows: Rows) -> Result<()> {
+    async fn write_files(&mut self, mut rows: Rows) -> Result<()> {
+        if self.repacks_rows() {
+            rows = rows.repacked();
+        }
         if !rows.schema.fields().iter().any(|field| can_overflow(field.data_type())) {
             return self.write_stream(rows).await;
         }
@@ -223,6 +244,7 @@ impl PendingCommit {
                 WriteMode::Create | WriteMode::Overwrite => lance::dataset::WriteMode::Overwrite,
             },
             commit_handler: Some(pinned_handler(head, None)),
+            data_storage_version: file_version_for(&rows.schema).filter(|_| self.base.is_none()),
             max_bytes_per_file: MAX_FILE_BYTES,
             max_rows_per_file: self
                 .rows_per_file

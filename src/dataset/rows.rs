@@ -9,9 +9,11 @@ use arrow::util::display::FormatOptions;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::stream::{self, BoxStream, StreamExt};
 use lance::Dataset;
+use lance::dataset::WriteParams;
 
-use super::lance_compat::write_keeping_input_error;
+use super::lance_compat::{file_version_for, write_keeping_input_error};
 use super::masked::column;
+use super::repack::repack;
 use crate::error::{Error, Result};
 
 /// A cast that fails on a value that does not fit, where Arrow's default would give null.
@@ -27,6 +29,12 @@ impl Rows {
     pub fn of(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         let batches = stream::iter(batches).map(Ok).boxed();
         Self { schema, batches }
+    }
+
+    /// The same rows, in batches that hold no other value.
+    #[must_use]
+    pub fn repacked(self) -> Self {
+        Self { schema: self.schema, batches: self.batches.map(|batch| repack(&batch?)).boxed() }
     }
 
     /// Passes the rows to a Lance writer. If the stream fails, its error is returned unchanged.
@@ -147,7 +155,9 @@ fn is_lossless_cast(a: &DataType, b: &DataType) -> bool {
 /// An empty dataset in memory, to plan a query against when no partition matches.
 pub async fn empty_dataset(schema: &SchemaRef) -> Result<Dataset> {
     let no_rows = RecordBatchIterator::new([], schema.clone());
-    Ok(Box::pin(Dataset::write(no_rows, "memory://", None)).await?)
+    let data_storage_version = file_version_for(schema);
+    let params = WriteParams { data_storage_version, ..WriteParams::default() };
+    Ok(Box::pin(Dataset::write(no_rows, "memory://", Some(params))).await?)
 }
 
 /// The columns of `schema`, without the ids and addresses that were read with them.

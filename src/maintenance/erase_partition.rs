@@ -1,7 +1,7 @@
 //! Removing every trace of deleted rows from one partition, while others go on writing to it.
 //!
-//! A deleted row stays in its data file, in the terms and centroids of indexes, and in older
-//! versions. This rewrites the first two and collects the third. A copy that a failed write left in
+//! A deleted row stays in its data file, in dictionaries, in the terms and centroids of indexes, and in older
+//! versions. This rewrites the first three and collects the last. A copy that a failed write left in
 //! an uncommitted file goes with the later [`sweep_orphans`](super::prune::sweep_orphans).
 
 use std::collections::BTreeSet;
@@ -47,6 +47,7 @@ pub async fn erase_deleted_rows(selected: &TableHandle, deleted_after: Option<u6
     let selected = selected.clone();
     let erase = async move {
         let _no_compaction = no_compaction;
+        Box::pin(data::repack(&handle)).await?;
         rewrite_fragments(&handle).await?;
         let mut rebuilt = BTreeSet::new();
         let mut retry = Retry::contended();

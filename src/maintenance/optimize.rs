@@ -18,6 +18,10 @@ pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized>
     for handle in target.whole_handles()? {
         handle.require_unpinned()?;
         done.push(compact_and_index(&handle, Effort::Everything).await?);
+        if handle.partition_of.is_some() {
+            let handle = handle.clone();
+            run_build(async move { data::repack(&handle).await }).await?;
+        }
         done.push(prune_versions(&handle, retention).await?);
     }
     Ok(done.into_iter().sum())

@@ -19,7 +19,7 @@ use lance_core::datatypes::escape_field_path_for_project;
 
 use super::scan::{Projection, Query};
 use crate::dataset::lance_compat::{
-    decoded_schema, encode_dictionaries, has_narrow_dictionary, may_be_overflow, open_decoded,
+    decoded_schema, encode_dictionaries, has_dictionary, may_pass_decoded, open_decoded,
 };
 use crate::dataset::{MaskedDataset, column, require_column, u64_column};
 use crate::error::{Error, Result};
@@ -235,7 +235,7 @@ async fn take_rows(
 ) -> Result<RecordBatch> {
     let projection = || ProjectionRequest::Sql(columns.to_vec());
     match Box::pin(dataset.take_rows(ids, projection())).await.map_err(Error::blame_request) {
-        Err(error) if may_be_overflow(&error) && has_narrow_dictionary(dataset.schema()) => {
+        Err(error) if may_pass_decoded(&error) && has_dictionary(dataset.schema()) => {
             let decoded = open_decoded(dataset).await?;
             Box::pin(decoded.take_rows(ids, projection())).await.map_err(Error::blame_request)
         }

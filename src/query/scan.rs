@@ -16,8 +16,8 @@ use lance_index::vector::ApproxMode;
 use lance_linalg::distance::DistanceType;
 
 use crate::dataset::lance_compat::{
-    empty_if_zero_limit, encode_dictionaries, has_narrow_dictionary, nonzero_limit, open_decoded,
-    retry_on_overflow,
+    empty_if_zero_limit, encode_dictionaries, has_dictionary, nonzero_limit, open_decoded,
+    retry_on_dictionary_error,
 };
 use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT_CAST, require_column};
 use crate::error::{Error, Result};
@@ -92,7 +92,7 @@ impl Query {
         dataset: &Dataset,
         ids: Option<RowAddrTreeMap>,
     ) -> Result<Rows> {
-        if !has_narrow_dictionary(dataset.schema()) {
+        if !has_dictionary(dataset.schema()) {
             return self.run_once(dataset, ids).await;
         }
         let Rows { schema, batches } = self.run_once(dataset, ids.clone()).await?;
@@ -104,7 +104,7 @@ impl Query {
             let encoded = rows.batches.map(move |batch| encode_dictionaries(&batch?, &wanted));
             Ok(encoded.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed())
         };
-        Ok(Rows { schema, batches: retry_on_overflow(batches, Box::pin(decoded)) })
+        Ok(Rows { schema, batches: retry_on_dictionary_error(batches, Box::pin(decoded)) })
     }
 
     async fn run_once(&self, dataset: &Dataset, ids: Option<RowAddrTreeMap>) -> Result<Rows> {

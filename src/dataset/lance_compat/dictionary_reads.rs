@@ -2,6 +2,9 @@
 //!
 //! Each fragment has its own dictionary, and a take or a sort merges those of many. The files can
 //! also be decoded to plain values, so a read that overflows is repeated in a way that cannot.
+//!
+//! The same goes for an expression that fails. It runs on every value of a dictionary, so its error
+//! may be about a row that is deleted or that belongs to another tenant.
 
 use std::sync::Arc;
 
@@ -24,6 +27,15 @@ type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 pub fn has_narrow_dictionary(schema: &Schema) -> bool {
     schema.fields.iter().any(|field| can_overflow(&field.data_type()))
+}
+
+pub fn has_dictionary(schema: &Schema) -> bool {
+    schema.fields_pre_order().any(|field| field.logical_type.to_string().starts_with("dict:"))
+}
+
+/// Whether a read that failed in this way may succeed on decoded dictionaries.
+pub fn may_pass_decoded(error: &Error) -> bool {
+    matches!(error, Error::InvalidInput(_)) || may_be_overflow(error)
 }
 
 /// Whether an overflow can be the cause. Lance calls a file damaged if it overflowed when written.
@@ -61,9 +73,12 @@ pub async fn open_decoded(dataset: &Dataset) -> Result<Dataset> {
     open_with_manifest(dataset, &manifest).await
 }
 
-/// Yields `batches`. If they overflow, it goes on with `again`, which must give the same rows in
+/// Yields `batches`. If a dictionary may have failed them, it goes on with `again`, which must give the same rows in
 /// the same order.
-pub fn retry_on_overflow(batches: Batches, again: BoxFuture<'static, Result<Batches>>) -> Batches {
+pub fn retry_on_dictionary_error(
+    batches: Batches,
+    again: BoxFuture<'static, Result<Batches>>,
+) -> Batches {
     let read = Read { batches, again: Some(again), yielded: 0, position: 0 };
     stream::try_unfold(read, |mut read| async move {
         Ok(read.next_batch().await?.map(|batch| (batch, read)))
@@ -93,7 +108,7 @@ impl Read {
                 }
                 Ok(None) => return Ok(None),
                 Err(error) => {
-                    let again = self.again.take().filter(|_| may_be_overflow(&error));
+                    let again = self.again.take().filter(|_| may_pass_decoded(&error));
                     self.batches = again.ok_or(error)?.await?;
                     self.position = 0;
                 }
@@ -147,7 +162,7 @@ mod tests {
         let damaged = Error::InvalidState("damaged".into());
         let first = stream::iter([Ok(words.slice(0, 30)), Err(damaged)]).boxed();
         let second = stream::iter([Ok(words.slice(0, 20)), Ok(words.slice(20, 80))]).boxed();
-        let read = retry_on_overflow(first, Box::pin(async move { Ok(second) }));
+        let read = retry_on_dictionary_error(first, Box::pin(async move { Ok(second) }));
         let read: Vec<_> = read.try_collect().await.unwrap();
         assert_eq!(read, [words.slice(0, 30), words.slice(30, 70)]);
     }

@@ -1,7 +1,7 @@
 //! Lance does not always return the error of the stream that it writes.
 //!
-//! A merge buffers its input so that it can read it again, and only the first reader gets the
-//! original error. Later ones get its text, which has lost the error's code.
+//! Where it buffers its input, only the first reader gets the original error. Later ones get its
+//! text, which has lost the error's code.
 
 use std::sync::Arc;
 

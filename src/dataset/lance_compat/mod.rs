@@ -13,6 +13,7 @@ mod errors;
 mod fixtures;
 mod handler;
 mod input_errors;
+mod legacy_blobs;
 #[cfg(test)]
 mod lower_layer_canaries;
 mod named_wal;
@@ -24,12 +25,14 @@ pub use dictionaries::{
     can_overflow, decoded_schema, encode_dictionaries, group_into_files, without_dictionaries,
 };
 pub use dictionary_reads::{
-    has_narrow_dictionary, may_be_overflow, open_decoded, retry_on_overflow,
+    has_dictionary, has_narrow_dictionary, may_be_overflow, may_pass_decoded, open_decoded,
+    retry_on_dictionary_error,
 };
 pub use dictionary_rewrites::{compact_files, require_no_overflow};
 pub use errors::{found, without_source_locations};
 pub use handler::{BuiltVersion, VersionSink, encode_manifest, pinned_handler};
 pub use input_errors::write_keeping_input_error;
+pub use legacy_blobs::file_version_for;
 pub use named_wal::named_wal_folder;
 pub use ref_names::{can_list_tag, collides_with_branch_files, has_dot_segment, is_lance_folder};
 pub use stored_types::read_stored;

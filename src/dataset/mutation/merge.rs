@@ -202,7 +202,6 @@ impl MergePlan {
             if let Some(masked) = masked.filter(|_| self.updates && !matches.row_ids.is_empty()) {
                 let old =
                     masked.take_rows(&matches.row_ids, |name| self.matcher.reads(name)).await?;
-
                 let updated = self.updated_rows(chunk, old, replaced.clone(), check.clone());
                 batches = updated.chain(batches).boxed();
             }

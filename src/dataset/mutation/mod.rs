@@ -11,6 +11,7 @@ pub mod matcher;
 pub mod merge;
 mod replaced;
 pub mod request;
+pub mod rewrite;
 pub mod source;
 pub mod update;
-mod values;
+pub mod values;

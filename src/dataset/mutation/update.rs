@@ -18,10 +18,10 @@ use lance_datafusion::planner::Planner;
 
 use super::replaced::ReplacedRows;
 use super::request::{RowCounts, Update};
-use super::values::{from_scan, scanned_fields};
+use super::values::{scanned_fields, stored_rows};
 use crate::dataset::masked::{MaskedDataset, evaluate};
 use crate::dataset::pending::PendingCommit;
-use crate::dataset::rows::{Rows, STRICT_CAST, conform, encode_json, stored_columns};
+use crate::dataset::rows::{Rows, STRICT_CAST, conform, encode_json};
 use crate::dataset::schema::require_column;
 use crate::error::{Error, Result};
 
@@ -93,7 +93,7 @@ impl UpdatePlan {
             let replaced = replaced.clone();
             move |scanned: RecordBatch| -> Result<RecordBatch> {
                 replaced.record(&scanned)?;
-                let old = stored_columns(&from_scan(&scanned, &schema)?, &schema)?;
+                let old = stored_rows(&scanned, &schema)?;
                 let new = conform(&old, &schema, |field, kept| {
                     let Some((_, value)) = values.iter().find(|(name, _)| name == field.name())
                     else {

@@ -16,7 +16,7 @@ use lance_arrow::json::convert_json_columns;
 use lance_core::{ROW_ADDR_FIELD, ROW_ID_FIELD};
 
 use crate::dataset::masked::column;
-use crate::dataset::rows::conform;
+use crate::dataset::rows::{conform, stored_columns};
 use crate::error::{Error, Result};
 
 /// The fields of `table` that `given` has too, down to the fields of structs.
@@ -52,6 +52,11 @@ pub fn from_scan(batch: &RecordBatch, table: &Schema) -> Result<RecordBatch> {
         fields.iter().map(|field| Ok((field.name(), column(batch, field.name())?.clone())));
     let read = RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>>>()?)?;
     convert(&read, &Arc::new(Schema::new(fields)))
+}
+
+/// The rows of a scan of every column, as they are written again.
+pub fn stored_rows(scanned: &RecordBatch, table: &SchemaRef) -> Result<RecordBatch> {
+    stored_columns(&from_scan(scanned, table)?, table)
 }
 
 /// Makes whole rows of `table` from source rows. What those lack comes from `old`, the target rows
