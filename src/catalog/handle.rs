@@ -219,7 +219,12 @@ impl TableHandle {
     }
 
     pub fn masked(&self, dataset: Arc<Dataset>) -> MaskedDataset {
-        MaskedDataset { dataset, mask: self.mask() }
+        let mut masked = MaskedDataset { mask: self.mask(), ..MaskedDataset::unmasked(dataset) };
+        if let Ok((_, partition)) = self.partition() {
+            masked.constants = partition.constants(masked.dataset.schema());
+            masked.placement = partition.placement().map(|rows| Arc::new(rows) as _);
+        }
+        masked
     }
 
     /// Refuses a head that is pinned, or that lacks the namespace's schema.

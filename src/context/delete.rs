@@ -106,6 +106,7 @@ impl RecordTable {
             data::open_for_reading(&self.target, None, Some(&successors)).await?.rows.members.iter()
         {
             let is_read = |name: &str| renames.iter().any(|(from, _)| *from == name);
+            let partition = partition.without_misplaced_rows();
             let mut found =
                 partition.scan_rows(partition.dataset.scan(), Some(&bound), is_read).await?;
             while let Some(batch) = found.try_next().await? {

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, BooleanArray};
+use arrow::compute::filter_record_batch;
 use arrow::util::display::array_value_to_string;
 use chrono::Utc;
 use datafusion::logical_expr::{Expr, ident, lit};
@@ -155,7 +156,10 @@ impl RecordTable {
         let has_lifecycle =
             is_retired().or(ident(EXPIRES_AT).is_not_null()).or(ident(SUPERSEDES).is_not_null());
         let has_lifecycle = Filter::of(has_lifecycle).bind(&self.layout.arrow_schema)?;
-        let wanted = |name: &str| name == EXPIRES_AT || names.iter().any(|it| it == name);
+        let placed_by = partition.placement.as_ref().map(|it| it.columns()).unwrap_or_default();
+        let wanted = |name: &str| {
+            name == EXPIRES_AT || placed_by.contains(&name) || names.iter().any(|it| it == name)
+        };
         let mut batches =
             partition.scan_rows(partition.dataset.scan(), Some(&has_lifecycle), wanted).await?;
         let mut summary = LifecycleSummary::default();
@@ -165,7 +169,12 @@ impl RecordTable {
             summary.has_retired = true;
             summary.has_expiry |=
                 batch.column_by_name(EXPIRES_AT).is_some_and(|it| it.null_count() < it.len());
-            let named = keys_in(&batch, &names)?.into_iter();
+            // A record that was planted in another's partition supersedes nothing.
+            let placed = match &partition.placement {
+                Some(placement) => filter_record_batch(&batch, &placement.evaluate(&batch)?)?,
+                None => batch,
+            };
+            let named = keys_in(&placed, &names)?.into_iter();
             summary.superseded.extend(named.filter(|key| key.first().is_some_and(Option::is_some)));
         }
         Ok(Arc::new(summary))

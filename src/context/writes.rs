@@ -131,6 +131,7 @@ impl RecordTable {
             .members
             .iter()
         {
+            let partition = partition.without_misplaced_rows();
             let mut found = partition
                 .scan_rows(partition.dataset.scan(), Some(&test), |name| {
                     name == ID || on.iter().any(|it| it == name)

@@ -15,8 +15,8 @@ use roaring::RoaringTreemap;
 use super::commit::{begin_write, being_created, commit, reopen_for_change};
 use crate::catalog::{self, TableHandle, Target, dropped};
 use crate::dataset::{
-    self, Check, Deadline, MaskedDataset, MergePlan, Operation, PendingCommit, Proposal, Receipt,
-    Revision, RowCounts, RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
+    self, Check, Deadline, MergePlan, Operation, PendingCommit, Proposal, Receipt, Revision,
+    RowCounts, RowMask, Rows, Safeguard, UpdatePlan, WriteMode,
 };
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
@@ -33,7 +33,6 @@ pub enum Change {
     /// Deletes the selected rows, for as long as the namespace's task is to erase these.
     Erase(FilterText),
     Update(UpdatePlan),
-
     Merge(Box<MergePlan>),
     /// Appends, exactly once, the rows of the partition that a repartition is moving.
     Take {
@@ -194,7 +193,6 @@ impl<'a> PartitionWriter<'a> {
     async fn stage_on_base(&mut self) -> Result<()> {
         let change = self.change;
         let check = self.check()?;
-        let mask = self.handle.mask();
         let arrivals = self.arrivals.clone();
         // A partition that has been moved and deleted would pass for one with no rows to change.
         if self.begin().await?.base().is_none()
@@ -204,10 +202,10 @@ impl<'a> PartitionWriter<'a> {
         {
             return Err(dropped());
         }
+        let rows = self.base().cloned().map(|dataset| self.handle.masked(dataset));
         let pending = self.begin().await?;
         pending.is_delete =
             matches!(change, Change::Delete(_) | Change::Erase(_)) && pending.base().is_some();
-        let rows = pending.base().cloned().map(|dataset| MaskedDataset { dataset, mask });
         if let Some(rows) = rows.as_ref().filter(|_| change.reach().is_some()) {
             dataset::require_merged_wal(pending.store(), &rows.dataset).await?;
         }

@@ -87,7 +87,7 @@ pub async fn query(target: &Target, revision: &Revision, query: &Query) -> Resul
     if fans_out(target, revision) {
         return Ok(plan_query(target, revision, query).await?.1.run()?.repacked());
     }
-    let rows = query.run(&open_single(target, revision).await?.dataset).await?;
+    let rows = query.run(&open_single(target, revision).await?).await?;
     Ok(if target.partitioned.is_some() { rows.repacked() } else { rows })
 }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
-use arrow::compute::filter_record_batch;
+use arrow::compute::{and, filter_record_batch};
 use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Operator};
@@ -20,6 +20,7 @@ use lance_datafusion::planner::Planner;
 use lance_file::version::ConcreteFileVersion;
 use roaring::RoaringTreemap;
 
+use super::constants::Constants;
 use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_dictionary_error};
 use super::repack::repack;
 use crate::error::{Error, Result};
@@ -38,11 +39,41 @@ pub struct MaskedDataset {
     pub dataset: Arc<Dataset>,
     /// `None` if every row may be seen.
     pub mask: Option<Arc<dyn RowMask>>,
+    pub constants: Constants,
+    /// The rows that belong in the partition by its other keys, such as a bucket, if it has any.
+    pub placement: Option<Arc<dyn RowMask>>,
+}
+
+/// The rows that pass two masks.
+struct Both(Arc<dyn RowMask>, Arc<dyn RowMask>);
+
+impl RowMask for Both {
+    fn columns(&self) -> Vec<&str> {
+        [self.0.columns(), self.1.columns()].concat()
+    }
+
+    fn pushdown(&self) -> Option<Expr> {
+        self.0.pushdown().into_iter().chain(self.1.pushdown()).reduce(Expr::and)
+    }
+
+    fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray> {
+        Ok(and(&self.0.evaluate(batch)?, &self.1.evaluate(batch)?)?)
+    }
 }
 
 impl MaskedDataset {
     pub fn unmasked(dataset: Arc<Dataset>) -> Self {
-        Self { dataset, mask: None }
+        Self { dataset, mask: None, constants: Constants::default(), placement: None }
+    }
+
+    /// Also hides the rows that a direct writer planted with the keys of another partition.
+    #[must_use]
+    pub fn without_misplaced_rows(&self) -> Self {
+        let mask = match (self.mask.clone(), self.placement.clone()) {
+            (Some(mask), Some(placement)) => Some(Arc::new(Both(mask, placement)) as _),
+            (mask, placement) => mask.or(placement),
+        };
+        Self { mask, ..self.clone() }
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -54,7 +85,9 @@ impl MaskedDataset {
             (None, None) => Ok(self.dataset.count_rows(None).await? as u64),
             (None, Some(filter)) => {
                 let mut scan = self.dataset.scan();
-                scan.filter_expr(filter.clone()).project::<&str>(&[])?.with_row_id();
+                scan.filter_expr(self.constants.substitute(filter)?)
+                    .project::<&str>(&[])?
+                    .with_row_id();
                 Box::pin(scan.count_rows()).await.map_err(Error::from)
             }
             (Some(_), _) => {
@@ -108,13 +141,14 @@ impl MaskedDataset {
             .io_buffer_size(READ_AHEAD_BYTES)
             .batch_size_bytes(BATCH_BYTES);
         if let Some(test) = pushdown {
-            scan.filter_expr(test);
+            scan.filter_expr(self.constants.substitute(&test)?);
         }
         let spare = has_narrow_dictionary(self.dataset.schema()).then(|| scan.clone());
         let batches = read_stored(scan, &read).await?;
         let residual =
             residual.map(|filter| Planner::new(batches.schema()).create_physical_expr(filter));
         let mask = self.mask.clone();
+        let constants = self.constants.clone();
         let residual = residual.transpose()?;
         let mut batches = batches.map_err(Error::from).boxed();
         if let Some(mut scan) = spare {
@@ -125,7 +159,7 @@ impl MaskedDataset {
             batches = retry_on_dictionary_error(batches, Box::pin(again));
         }
         let filtered = batches.map(move |batch| {
-            let mut batch = batch?;
+            let mut batch = constants.overwrite(batch?)?;
             if let Some(mask) = &mask {
                 batch = repack(&filter_record_batch(&batch, &mask.evaluate(&batch)?)?)?;
             }

@@ -12,6 +12,7 @@ mod columns;
 mod commit_info;
 mod committer;
 mod conflicts;
+mod constants;
 mod direct;
 mod fence;
 mod field_metadata;
@@ -57,6 +58,7 @@ pub use columns::{Alteration, SchemaChange, SchemaOperation};
 pub use commit_info::CommitInfo;
 pub use committer::{Committer, Head, commit};
 pub use conflicts::{arrived_fragments, has_same_content, has_same_fragments, is_same_version};
+pub use constants::Constants;
 pub use direct::{
     StagedVersion, ValidatedVersion, finish_publishing, publish_version, validate_staged,
 };

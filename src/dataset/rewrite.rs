@@ -37,7 +37,7 @@ pub async fn ref_holding(
         let Some(dataset) = open_revision(store, &revision).await? else { continue };
         // An index can keep words of rows that are long gone from the data files.
         let is_indexed = !index_names(&dataset).await?.is_empty();
-        let masked = MaskedDataset { dataset, mask: mask.clone() };
+        let masked = MaskedDataset { mask: mask.clone(), ..MaskedDataset::unmasked(dataset) };
         if mask.is_none() || is_indexed || masked.has_stored_rows().await.unwrap_or(true) {
             return Ok(Some(format!("tag {tag:?}")));
         }

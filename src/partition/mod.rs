@@ -9,6 +9,7 @@ mod expression;
 mod hash;
 mod key;
 mod layout;
+mod ownership;
 mod partition_by;
 mod prune;
 mod repartition;

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
-use arrow::compute::{and, cast};
+use arrow::compute::and;
 use datafusion::logical_expr::Expr;
 use datafusion::scalar::ScalarValue;
 
@@ -17,8 +17,7 @@ use super::selector::Selector;
 use crate::dataset::RowMask;
 use crate::error::{Error, Result};
 
-/// The partition that rows are moved out of. Its values in the manifest decide whom the rows belong
-/// to, whatever a direct writer put in their key columns.
+/// The partition that rows are moved out of.
 #[derive(Clone)]
 pub struct Origin {
     layout: Arc<Layout>,
@@ -30,28 +29,16 @@ impl Origin {
         Ok(Self { selector: Selector::of_values(layout.spec(spec)?, values).of_columns(), layout })
     }
 
-    /// Overwrites the identity-partitioned columns with this partition's values.
-    fn with_partition_values(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let (schema, mut columns, rows) = batch.clone().into_parts();
-        for (field, column) in schema.fields().iter().zip(&mut columns) {
-            if let Some(value) = self.selector.cell(field.name()) {
-                *column = cast(&value.to_array_of_size(rows)?, field.data_type())?;
-            }
-        }
-        Ok(RecordBatch::try_new(schema, columns)?)
-    }
-
-    /// Prepares rows for their new partitions. Fails if a row still does not match this partition's
-    /// values, as can happen with a key such as `bucket`.
-    pub fn rows(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let batch = self.with_partition_values(batch)?;
-        if self.selector.matches(&batch)?.has_false() {
+    /// Refuses rows that do not match this partition's values, as can happen with a key such as
+    /// `bucket`.
+    pub fn require_own(&self, batch: &RecordBatch) -> Result<()> {
+        if self.selector.matches(batch)?.has_false() {
             return Err(Error::InvalidState(
                 "a direct write left rows in it that its values do not cover; delete those first"
                     .into(),
             ));
         }
-        Ok(batch)
+        Ok(())
     }
 
     /// A mask for the rows that match `filter` and have not moved yet. `taken` holds the values of
@@ -78,8 +65,7 @@ impl RowMask for UnmovedRows {
     }
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<BooleanArray> {
-        let mut moved =
-            groups(&self.origin.layout.newest, &self.origin.with_partition_values(batch)?)?;
+        let mut moved = groups(&self.origin.layout.newest, batch)?;
         moved.retain(|(values, _)| self.taken.contains(values));
         let moved: HashSet<u64> = moved.into_iter().flat_map(|(_, rows)| rows).collect();
         let stays = (0..batch.num_rows() as u64).map(|row| Some(!moved.contains(&row))).collect();

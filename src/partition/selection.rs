@@ -226,6 +226,12 @@ impl RowFilter {
         Self(self.0.into_iter().map(Selector::of_columns).collect())
     }
 
+    /// Removes the conditions on identity keys. `None` if every row would then pass.
+    pub(super) fn of_transforms(self) -> Option<Self> {
+        let rest: Vec<_> = self.0.into_iter().map(Selector::of_transforms).collect();
+        (!rest.iter().any(Selector::is_empty)).then_some(Self(rest))
+    }
+
     /// The maximum number of string or binary bytes that filling in key columns adds to one row.
     pub(super) fn text_bytes(&self) -> usize {
         self.0.iter().map(Selector::text_bytes).max().unwrap_or(0)

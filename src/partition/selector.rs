@@ -113,10 +113,10 @@ impl Selector {
         })
     }
 
-    /// The value that a condition gives a column, if there is one.
-    pub(super) fn cell(&self, column: &str) -> Option<&ScalarValue> {
-        let found = self.conditions.iter().find(|(key, _)| key.identity_column() == Some(column));
-        found.map(|(_, value)| value)
+    /// Removes the conditions on identity keys.
+    pub(super) fn of_transforms(mut self) -> Self {
+        self.conditions.retain(|(key, _)| key.identity_column().is_none());
+        self
     }
 
     /// Removes the conditions on columns that were dropped.

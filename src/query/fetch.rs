@@ -184,7 +184,9 @@ impl Fetch {
             if stored.is_empty() {
                 return Ok(None);
             }
-            take_rows(&input.dataset, &ids, stored).await.map(Some)
+            let outputs = stored.iter().map(|(name, sql)| (name.as_str(), sql.as_str()));
+            let constants = input.constants.renamed(outputs);
+            constants.overwrite(take_rows(&input.dataset, &ids, stored).await?).map(Some)
         });
         let taken = taken.await?;
         // For each input, the next index to interleave: its batch in `taken`, and the row in it.

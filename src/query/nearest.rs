@@ -103,7 +103,7 @@ impl VectorSearch {
         {
             return self.search_cache(position, &input.dataset, vector, allowed).await;
         }
-        let mut batches = self.query.run_on_rows(&input.dataset, allowed).await?.batches;
+        let mut batches = self.query.run_on_rows(input, allowed).await?.batches;
         let mut hits = Vec::new();
         while let Some(batch) = batches.try_next().await? {
             let distances = column(&batch, DISTANCE)?.as_primitive_opt::<Float32Type>();

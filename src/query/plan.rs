@@ -227,10 +227,10 @@ async fn scan_one(
     filter: Option<&Expr>,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     if input.mask.is_none() {
-        return Ok(query.run(&input.dataset).await?.batches);
+        return Ok(query.run(input).await?.batches);
     }
     let allowed: Option<RowAddrTreeMap> = input.allowed(filter).await?;
-    Ok(Query { filter: None, ..query.clone() }.run_on_rows(&input.dataset, allowed).await?.batches)
+    Ok(Query { filter: None, ..query.clone() }.run_on_rows(input, allowed).await?.batches)
 }
 
 impl Plan {

@@ -19,7 +19,9 @@ use crate::dataset::lance_compat::{
     empty_if_zero_limit, encode_dictionaries, has_dictionary, nonzero_limit, open_decoded,
     retry_on_dictionary_error,
 };
-use crate::dataset::{BATCH_BYTES, READ_AHEAD_BYTES, Rows, STRICT_CAST, require_column};
+use crate::dataset::{
+    BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, Rows, STRICT_CAST, require_column,
+};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
 
@@ -66,13 +68,14 @@ pub struct Nearest {
 }
 
 impl Query {
-    pub async fn run(&self, dataset: &Dataset) -> Result<Rows> {
-        self.run_on_rows(dataset, None).await
+    /// Runs on every row of the input, whatever its mask.
+    pub async fn run(&self, input: &MaskedDataset) -> Result<Rows> {
+        self.run_on_rows(input, None).await
     }
 
     /// The schema of the query's result. No row is read.
     pub async fn schema(&self, dataset: &Dataset) -> Result<SchemaRef> {
-        Ok(Self { limit: Some(0), ..self.clone() }.run(dataset).await?.schema)
+        Ok(Self { limit: Some(0), ..self.clone() }.run_once(dataset, None).await?.schema)
     }
 
     /// Validates the vector search. Returns its column, and whether it is a batch of searches.
@@ -86,12 +89,40 @@ impl Query {
         Ok((column, nearest.vectors.len() > 1 && !is_multivector))
     }
 
-    /// Runs as if the dataset had only the rows with these ids.
+    /// Runs as if the input had only the rows with these ids.
     pub async fn run_on_rows(
         &self,
-        dataset: &Dataset,
+        input: &MaskedDataset,
         ids: Option<RowAddrTreeMap>,
     ) -> Result<Rows> {
+        let constants = match &self.projection {
+            Projection::Aliases(aliases) => {
+                input.constants.renamed(aliases.iter().map(|(name, sql)| (&**name, sql.as_str())))
+            }
+            _ => input.constants.clone(),
+        };
+        let query = self.with_constants(input)?;
+        let Rows { schema, batches } = query.run_on_dataset(&input.dataset, ids).await?;
+        Ok(Rows { schema, batches: batches.map(move |it| constants.overwrite(it?)).boxed() })
+    }
+
+    /// The same query, filtered and ordered by the input's constants and not by the stored columns.
+    fn with_constants(&self, input: &MaskedDataset) -> Result<Self> {
+        let constants = &input.constants;
+        let mut query = self.clone();
+        query.order.retain(|order| constants.get(&order.column_name).is_none());
+        if let Some(filter) = &self.filter
+            && constants.columns().any(|name| filter.may_name(name))
+            // A filter that does not bind is left to Lance, which also knows `_distance`.
+            && let Ok(bound) = filter.bind(&input.schema())
+            && constants.are_named_in(&bound)
+        {
+            query.filter = Some(Filter::of(constants.substitute(&bound)?));
+        }
+        Ok(query)
+    }
+
+    async fn run_on_dataset(&self, dataset: &Dataset, ids: Option<RowAddrTreeMap>) -> Result<Rows> {
         if !has_dictionary(dataset.schema()) {
             return self.run_once(dataset, ids).await;
         }

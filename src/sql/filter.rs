@@ -87,6 +87,16 @@ impl Filter {
         &self.text
     }
 
+    /// False if the filter certainly does not read this column. It is cheaper than binding.
+    pub fn may_name(&self, column: &str) -> bool {
+        match &self.tree {
+            Some(tree) => tree.column_refs().iter().any(|it| it.name == column),
+            None => {
+                column.contains('`') || self.text.to_lowercase().contains(&column.to_lowercase())
+            }
+        }
+    }
+
     /// The same filter, with each bare name that follows a dot spelled as it is in `schema`. Lance
     /// ignores case in the names of columns, but not in those of a struct's fields.
     pub fn with_field_names_of(&self, schema: &SchemaRef) -> Result<Self> {

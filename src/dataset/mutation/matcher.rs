@@ -269,6 +269,7 @@ async fn probe(
     if index.is_empty() {
         return Ok(matches);
     }
+    let masked = masked.without_misplaced_rows();
     let mut batches =
         masked.scan_rows(scan, filter.as_ref(), |name| index.has_column(name)).await?;
     while let Some(batch) = batches.try_next().await? {

@@ -117,8 +117,12 @@ async fn copy_rows(
     let mut copied = None;
     if let Some(masked) = source.read(&Revision::default()).await? {
         let batches = masked.scan_rows(masked.dataset.scan(), None, |_| true).await?;
-        rows.batches =
-            batches.map(move |batch| origin.rows(&dataset::stored_rows(&batch?, &schema)?)).boxed();
+        rows.batches = batches
+            .map(move |batch| {
+                let batch = dataset::stored_rows(&batch?, &schema)?;
+                origin.require_own(&batch).map(|()| batch)
+            })
+            .boxed();
         copied = Some(masked.dataset);
     }
 
