@@ -16,7 +16,7 @@ use super::table::RecordTable;
 use super::writes::deduplicate;
 use super::{filters, lifecycle};
 use crate::catalog::Target;
-use crate::data;
+use crate::data::{self, Written};
 use crate::dataset::{Merge, Rows, When};
 use crate::error::{Error, Result};
 use crate::maintenance::{self, Erased};
@@ -34,8 +34,8 @@ pub struct Forget {
     /// Example: `{"session_id": "s1", "tags": {"contains": "billing"}}`.
     #[schema(value_type = Option<Object>)]
     pub filters: Option<Record>,
-    /// Also erases earlier versions of the selected partitions, so that no file holds the records.
-    /// Slow.
+    /// Also erases earlier versions of the partitions that held the records, so that no file holds
+    /// them. Slow.
     #[schema(default = false)]
     pub purge: Option<bool>,
 }
@@ -67,7 +67,8 @@ impl Forget {
             )
             .await;
         }
-        Ok(Erased { outcome: table.delete(predicate).await?, sweep_due_at: None })
+        let deleted = table.delete(predicate).await?.iter().map(|it| it.counts.deleted).sum();
+        Ok(Erased { outcome: deleted, sweep_due_at: None })
     }
 }
 
@@ -82,11 +83,10 @@ pub fn remove_expired(target: Target) -> BoxFuture<'static, Result<()>> {
 }
 
 impl RecordTable {
-    async fn delete(&self, predicate: Expr) -> Result<u64> {
+    async fn delete(&self, predicate: Expr) -> Result<Vec<Written>> {
         Box::pin(self.mark_predecessors(&predicate)).await?;
         data::delete_staged(&self.target.refreshed().await?, &Filter::of(predicate))
-            .await
-            .map(|(_, count)| count)
+.await
     }
 
     /// Sets `superseded_by_id` in each record that is superseded by a record matching `predicate`.

@@ -27,7 +27,7 @@ pub use batch_journal::recover_batches;
 pub use columns::{AlteredSchema, alter_table_schema};
 pub use commit::{begin_write, commit, commit_any_schema, commit_with_lance, open_for_change};
 pub use describe::{TableDetails, describe_table};
-pub use fanout_writer::FanoutWriter;
+pub use fanout_writer::{FanoutWriter, Written};
 pub use history::{create_branch, delete_branch, list_branches, restore};
 pub use indexes::{create_index, drop_index, drop_index_if_any, list_indexes};
 pub use insert::{create_plain_table, create_table, insert};

@@ -13,7 +13,7 @@ use lance_core::datatypes::Schema;
 use roaring::RoaringTreemap;
 
 use super::commit::begin_write;
-use super::fanout_writer::FanoutWriter;
+use super::fanout_writer::{FanoutWriter, Written};
 use super::insert::write_empty;
 use super::partition_writer::{Change, PartitionWriter};
 use crate::catalog::{Properties, Target, check_properties, only_declared, set_properties};
@@ -74,16 +74,23 @@ async fn apply_to_dataset(
 }
 
 /// Runs to its end even if the caller hangs up, since stopping could leave only some changed.
+async fn write_to_partitions(target: &Target, change: Change) -> Result<Vec<Written>> {
+    let target = target.clone();
+    let write = async move { FanoutWriter::new(&target, &change)?.write(None).await };
+    tokio::spawn(Box::pin(write)).await?
+}
+
 async fn apply_to_partitions(target: &Target, change: Change) -> Result<(CommitInfo, RowCounts)> {
-    let owned = target.clone();
-    let write = async move { FanoutWriter::new(&owned, &change)?.write(None).await };
-    let written = tokio::spawn(Box::pin(write)).await??;
+    Ok(summarize(target, &write_to_partitions(target, change).await?))
+}
+
+fn summarize(target: &Target, written: &[Written]) -> (CommitInfo, RowCounts) {
     let version = match (written.first(), target.single_handle()) {
         (Some(only), _) if !target.is_virtual() => only.version,
         (_, Ok(handle)) => handle.pinned().version.unwrap_or(1),
         _ => target.nominal_version(),
     };
-    Ok((CommitInfo { version, transaction_id: None }, written.iter().map(|it| it.counts).sum()))
+    (CommitInfo { version, transaction_id: None }, written.iter().map(|it| it.counts).sum())
 }
 
 /// Returns the commit and the number of rows changed.
@@ -146,15 +153,15 @@ pub async fn delete(
         return Ok((commit, counts.deleted));
     }
     target.require_exists(branch).await?;
-    delete_staged(target, filter).await
+    let (commit, counts) = summarize(target, &delete_staged(target, filter).await?);
+    Ok((commit, counts.deleted))
 }
 
-/// Deletes from every partition that the target selects, even if that is only one.
-pub async fn delete_staged(target: &Target, filter: &Filter) -> Result<(CommitInfo, u64)> {
+/// Deletes from every partition that the target selects, even if that is only one. Returns those
+/// that lost rows.
+pub async fn delete_staged(target: &Target, filter: &Filter) -> Result<Vec<Written>> {
     let filter = filter.bind(&target.partitioned()?.view.layout.arrow_schema)?;
-    apply_to_partitions(target, Change::Delete(Some(filter)))
-        .await
-        .map(|(commit, counts)| (commit, counts.deleted))
+    write_to_partitions(target, Change::Delete(Some(filter))).await
 }
 
 pub async fn merge(

@@ -34,7 +34,7 @@ pub struct StaleHint {
 }
 
 /// The main branch, then the others.
-async fn all_branches(store: &DatasetStore) -> Result<Vec<Option<String>>> {
+pub async fn all_branches(store: &DatasetStore) -> Result<Vec<Option<String>>> {
     let names = ref_names(store, RefKind::Branch).await?;
     Ok(std::iter::once(None).chain(names.into_iter().map(Some)).collect())
 }

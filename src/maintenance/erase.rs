@@ -17,10 +17,12 @@ use crate::catalog::{
     self, Catalog, NamespaceView, Partitioned, RemovedTable, Resolved, TableHandle, Target, Task,
     require_none_moving, require_still_v1,
 };
-use crate::data::require_in_no_snapshot;
+use crate::data::{Written, require_in_no_snapshot};
+use crate::dataset;
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::{Kind, Snapshot};
+use crate::runtime::try_map_concurrently;
 use crate::sql::Filter;
 
 /// What an erasure has to report.
@@ -59,24 +61,17 @@ async fn drop_selection(target: &Target) -> Result<Erased<RemovedTable>> {
     Ok(Erased { outcome, sweep_due_at: None })
 }
 
-/// Runs a delete by `filter`, and erases all trace of deleted rows where that filter can reach.
-pub async fn purge<T>(
+/// Runs a delete by `filter`, and erases all trace of deleted rows in the partitions that hold or
+/// held a match. Returns the number of rows deleted.
+pub async fn purge(
     target: &Target,
     filter: &Filter,
-    delete: impl Future<Output = Result<T>>,
-) -> Result<Erased<T>> {
+    delete: impl Future<Output = Result<Vec<Written>>>,
+) -> Result<Erased<u64>> {
     let Partitioned { view, selection, .. } = target.partitioned()?;
-    let filter = filter.bind(&view.layout.arrow_schema)?;
-    // Not `target.handles`, which leaves out an older partition whose rows are only in its history.
-    let mut handles = catalog::selected_handles(&target.catalog, view, selection, Some(&filter))?;
+    let mut handles = partitions_to_purge(target, filter).await?;
     let mut versions_before = Vec::new();
     for handle in &handles {
-        if handle.role.is_none() && !selection.is_admin() {
-            return Err(Error::Denied(
-                "purging erases the history of a shared partition, which takes the admin role"
-                    .into(),
-            ));
-        }
         require_no_ref(handle).await?;
         let head = handle.head().await.map_err(lost_version_as_conflict)?;
         versions_before.push(head.map(|head| head.version_id()));
@@ -87,25 +82,49 @@ pub async fn purge<T>(
     let task = SystemTask::Purge { namespace: folder_of(catalog, view), partitions };
     let lease = Lease::begin(catalog, task).await?;
     let erase = async {
-        let outcome = delete.await?;
-        // The delete may have reached a partition that was created meanwhile.
-        let now = view.refreshed().await?;
-        for handle in catalog::selected_handles(catalog, &now, selection, Some(&filter))? {
+        let mut deleted = 0;
+        for Written { handle, counts, version } in delete.await? {
+            deleted += counts.deleted;
+            // A match has arrived there since the search.
             if (handle.role.is_some() || selection.is_admin())
-                && view.snapshot.get(handle.entry.id()).is_none()
+                && handles.iter().all(|known| known.location != handle.location)
             {
                 handles.push(handle);
-                versions_before.push(None);
+                versions_before.push(Some(version));
             }
         }
         for (handle, before) in handles.iter().zip(versions_before) {
             erase_deleted_rows(handle, before).await?;
         }
-        finish_purge(catalog, view, &handles).await.map(|()| outcome)
+        finish_purge(catalog, view, &handles).await.map(|()| deleted)
     };
     let outcome = Box::pin(erase).await.map_err(lost_version_as_conflict);
     let outcome = lease.end(outcome).await?;
     Ok(Erased { outcome, sweep_due_at: sweep_due_at(&handles)? })
+}
+
+/// The partitions whose history has a match. A selector that names one partition has it purged in
+/// any case, since an index can keep the words of a row that no version has any more.
+async fn partitions_to_purge(target: &Target, filter: &Filter) -> Result<Vec<TableHandle>> {
+    let Partitioned { view, selection, .. } = target.partitioned()?;
+    let filter = &filter.bind(&view.layout.arrow_schema)?;
+    // Not `target.handles`, which leaves out an older partition whose rows are only in its history.
+    let reached = catalog::selected_handles(&target.catalog, view, selection, Some(filter))?;
+    if !selection.is_admin() && reached.iter().any(|handle| handle.role.is_none()) {
+        return Err(Error::Denied(
+            "purging erases the history of a shared partition, which takes the admin role".into(),
+        ));
+    }
+    if selection.only_partition(selection.spec(&view.layout)?).is_ok() {
+        return Ok(reached);
+    }
+    let search = |handle: TableHandle| async move {
+        let store = handle.store()?;
+        let search = dataset::may_hold_rows(&store, |it| handle.masked(it), filter);
+        let has_match = handle.guard(search).await?;
+        Ok(has_match.then_some(handle))
+    };
+    Ok(try_map_concurrently(reached, search).await?.into_iter().flatten().collect())
 }
 
 /// Erases the rows that a purge deleted before it was cut short. It deletes no more of them,

@@ -237,10 +237,15 @@ impl Request<'_> {
         let predicate = filter(&rows::has_key_in(&[key]));
         let delete = async {
             let now = target.refreshed().await?;
-            self.change(Effect::Delete(vec![key]), data::delete_staged(&now, &predicate)).await
+            let mut written = Vec::new();
+            let call = async { data::delete_staged(&now, &predicate).await.map(|it| written = it) };
+            self.change(Effect::Delete(vec![key]), call).await.map(|()| written)
         };
-        purge(&target, &predicate, Box::pin(delete)).await?;
-        self.report_erased(|other| other == key);
+        let deleted = purge(&target, &predicate, Box::pin(delete)).await?.outcome;
+        // Across partitions, a purge does not find a row that has left every version.
+        if deleted > 0 || self.step.selector.is_some() {
+            self.report_erased(|other| other == key);
+        }
         Ok(())
     }
 
