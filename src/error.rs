@@ -64,6 +64,8 @@ pub enum Error {
     /// The version that was being read has been collected, or the dataset is damaged.
     #[error("a file of the table is missing or damaged; the server's log names it")]
     MissingFile,
+    #[error("{0}")]
+    Damaged(Box<Damage>),
     /// A write reached some partitions and not others, so sending it again could double rows.
     #[error("{0}")]
     PartlyCommitted(String),
@@ -99,6 +101,50 @@ pub enum Conflict {
     Other(String),
 }
 
+/// A partition that cannot be used as it is.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{partition} is damaged: {fault}. An admin can mend it with POST /v1/partition/{{id}}/repair, \
+     and a read across partitions can leave it out with skip_damaged"
+)]
+pub struct Damage {
+    pub partition: PartitionLabel,
+    pub fault: String,
+    /// A read that the collector has overtaken also finds a file missing.
+    pub is_missing_file: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PartitionLabel {
+    /// The id of its manifest entry.
+    pub id: String,
+    /// Its selector, unless it is wider than the caller's grants and could tell of other tenants.
+    pub name: Option<String>,
+}
+
+impl PartitionLabel {
+    /// Names this partition as the one that has `fault`.
+    pub fn damaged(&self, fault: &Error) -> Error {
+        if matches!(fault, Error::Damaged(_)) {
+            return fault.clone();
+        }
+        Error::Damaged(Box::new(Damage {
+            partition: self.clone(),
+            fault: fault.public_message(),
+            is_missing_file: fault.is_missing_file(),
+        }))
+    }
+}
+
+impl Display for PartitionLabel {
+    fn fmt(&self, output: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.name {
+            Some(name) => write!(output, "partition {name:?}"),
+            None => output.write_str("a shared partition"),
+        }
+    }
+}
+
 impl Error {
     pub fn invalid(message: impl Display) -> Self {
         Self::InvalidInput(message.to_string())
@@ -127,6 +173,28 @@ impl Error {
         matches!(self, Self::Unavailable(_) | Self::Internal(_))
     }
 
+    pub fn is_missing_file(&self) -> bool {
+        match self {
+            Self::Damaged(damage) => damage.is_missing_file,
+            other => *other == Self::MissingFile,
+        }
+    }
+
+    /// Whether the dataset's own files are at fault, and neither the request nor storage.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::InvalidState(_) | Self::MissingFile | Self::Damaged(_))
+    }
+
+    /// Whether damage can be the cause. Lance reports a file of junk in any of these ways.
+    pub fn may_be_damage(&self) -> bool {
+        use Error::{Internal, InvalidInput, SchemaMismatch, Unavailable, Unsupported};
+        self.is_damage()
+            || matches!(
+                self,
+                Internal(_) | InvalidInput(_) | SchemaMismatch(_) | Unavailable(_) | Unsupported(_)
+            )
+    }
+
     /// The spec's error code and the HTTP status that goes with it.
     pub fn code_and_status(&self) -> (i32, u16) {
         match self {
@@ -152,7 +220,7 @@ impl Error {
             Self::Unauthenticated(_) => (16, 401),
             Self::Unavailable(_) | Self::Upstream(_) => (17, 503),
             Self::Internal(_) => (18, 500),
-            Self::InvalidState(_) | Self::MissingFile => (19, 409),
+            Self::InvalidState(_) | Self::MissingFile | Self::Damaged(_) => (19, 409),
             // Not 409, which LanceDB retries.
             Self::PartlyCommitted(_) => (19, 424),
             Self::SchemaMismatch(_) => (20, 400),

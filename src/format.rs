@@ -41,6 +41,8 @@ pub const RELEASED_KEY: &str = "pennon.released";
 pub const TASK_KEY: &str = "pennon.task";
 /// Column: JSON of the partition's version in each snapshot.
 pub const SNAPSHOTS_COLUMN: &str = "pennon_snapshots";
+/// Column: JSON of the changes of schema that passed over the partition because it was damaged.
+pub const MISSED_CHANGES_COLUMN: &str = "pennon_missed_changes";
 
 // In the config of a dataset's version.
 
@@ -48,6 +50,8 @@ pub const SNAPSHOTS_COLUMN: &str = "pennon_snapshots";
 pub const ADOPTED_KEY: &str = "pennon.adopted";
 /// The id of the last change of schema, and the version before it.
 pub const RESHAPED_KEY: &str = "pennon.reshaped";
+/// JSON of the columns that a direct writer had added when that change of schema was made.
+pub const OWN_COLUMNS_KEY: &str = "pennon.own_columns";
 /// The ranges of versions that atomic requests made and never published.
 pub const UNPUBLISHED_KEY: &str = "pennon.unpublished";
 /// The id of the last source partition whose rows a repartition moved here.

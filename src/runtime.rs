@@ -3,9 +3,10 @@
 //! Both pools run at a lower priority than the threads that answer catalog requests, so scans and
 //! index builds cannot starve those.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::LazyLock;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use thread_priority::{ThreadPriority, ThreadPriorityValue};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
@@ -95,4 +96,10 @@ pub fn spawn_on_own_thread<T: Send + 'static>(
     let runtime = tokio::runtime::Handle::current();
     let work = Box::pin(work);
     tokio::task::spawn_blocking(move || runtime.block_on(work))
+}
+
+/// Runs work on files that a client can have written, on which Lance may panic.
+pub fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+    let caught = AssertUnwindSafe(Box::pin(work)).catch_unwind();
+    caught.map(|outcome| outcome.unwrap_or_else(|_| Err(Error::internal("Lance panicked"))))
 }

@@ -30,6 +30,8 @@ pub struct PartitionInfo {
     pub version: Option<u64>,
     /// Set in a detailed listing. Counts only the rows that the selector and the grants cover.
     pub num_rows: Option<u64>,
+    /// Set in a detailed listing, in place of the two above, if the partition cannot be opened.
+    pub damage: Option<String>,
 }
 
 /// Lists the values of the first partition field that `id` does not fix, as selector segments. A
@@ -116,6 +118,7 @@ async fn list_page(
             handle: partition_handle(&target.catalog, view, selection, &partition)?,
             version: None,
             num_rows: None,
+            damage: None,
         });
     }
     if detailed {
@@ -127,12 +130,20 @@ async fn list_page(
 
 impl PartitionInfo {
     async fn load_details(&mut self) -> Result<()> {
-        let dataset = self.handle.read(&Revision::default()).await?;
-        self.version = self.handle.role.and(dataset.as_ref()).map(|it| it.dataset.version_id());
-        self.num_rows = Some(match dataset {
-            Some(dataset) => dataset.count(None).await?,
-            None => 0,
-        });
+        let count = async {
+            match self.handle.read(&Revision::default()).await? {
+                Some(rows) => Ok((Some(rows.dataset.version_id()), rows.count(None).await?)),
+                None => Ok((None, 0)),
+            }
+        };
+        match self.handle.guard(count).await {
+            Ok((version, rows)) => {
+                self.version = self.handle.role.and(version);
+                self.num_rows = Some(rows);
+            }
+            Err(Error::Damaged(damage)) => self.damage = Some(damage.fault),
+            Err(error) => return Err(error),
+        }
         Ok(())
     }
 }

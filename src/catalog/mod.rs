@@ -14,12 +14,14 @@ mod folder_names;
 mod handle;
 mod listing;
 mod locations;
+mod missed;
 mod mount;
 mod namespaces;
 mod partitions;
 mod properties;
 mod resolve;
 mod restart;
+mod skipped;
 mod tables;
 mod target;
 mod task;
@@ -40,19 +42,21 @@ pub use handle::{
 };
 pub use listing::{list_all_tables, list_namespaces, list_tables};
 pub use locations::{Claim, claim_location, is_live};
+pub use missed::{MissedChange, edit_missed_changes, has_missed_changes, missed_changes};
 pub use mount::{NamespaceView, is_mounted};
 pub use namespaces::{DropBehavior, create_namespace, describe_namespace, drop_namespace};
 pub use partitions::{create_partitions, propose_partition};
 pub use properties::{Properties, check_properties};
 pub use resolve::{Resolved, authorize_selector, check_grant, resolve_id};
 pub use restart::read_with_restarts;
+pub use skipped::Skipped;
 pub use tables::{
     RemovedTable, add_table, declare_table, deregister_table, describe_removed, register_table,
     rename_table, root_for_entry_change, set_properties, unused_v1_folder,
 };
 pub use target::{
-    Partitioned, Target, all_handles, partitioned_target, plain_handle, resolve_target,
-    selected_handles, system_target,
+    Partitioned, RequestState, Target, all_handles, partitioned_target, plain_handle,
+    resolve_target, selected_handles, system_target,
 };
 pub use task::{
     AlterSchema, Task, change_layout, is_altering, is_erasing, moving, require_moving,

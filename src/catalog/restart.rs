@@ -17,9 +17,23 @@ const MAX_ATTEMPTS: u32 = 16;
 /// The fence of each dataset of a target, by the id of its entry, unless it could not be read.
 type Fences = HashMap<String, Option<Fence>>;
 
-/// Runs `read`, and runs it again on the latest versions for as long as the collector overtakes it.
-/// `read` must have sent nothing to the caller when it fails.
+/// Runs `read`, and runs it again on the latest versions for as long as the collector overtakes it,
+/// or without a damaged partition if the request allows that. `read` must have sent nothing to the
+/// caller when it fails.
 pub async fn read_with_restarts<T, F>(target: &Target, read: impl Fn(Target) -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    loop {
+        match read_past_collector(target, &read).await {
+            Err(Error::Damaged(damage))
+                if target.skips_damaged() && target.request.skipped.insert(&damage.partition) => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn read_past_collector<T, F>(target: &Target, read: &impl Fn(Target) -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
@@ -46,10 +60,9 @@ where
 
 fn may_be_collected(target: &Target, failure: &Error) -> bool {
     match failure {
-        Error::MissingFile => true,
         // An atomic partition is read at the version that was published when it was resolved.
         Error::VersionNotFound(_) => target.layout().is_some_and(|layout| layout.settings.atomic),
-        _ => false,
+        other => other.is_missing_file(),
     }
 }
 
@@ -66,8 +79,7 @@ async fn refreshed(target: &Target) -> Result<Target> {
 
 async fn read_fences(target: &Target) -> Result<Fences> {
     let read = |handle: TableHandle| async move {
-        let head = handle.head().await.ok().flatten();
-        Ok((handle.entry.id().to_owned(), head.map(|head| Fence::of(head.manifest()))))
+        Ok((handle.entry.id().to_owned(), handle.fence().await))
     };
     Ok(try_map_concurrently(target.handles(None)?, read).await?.into_iter().collect())
 }

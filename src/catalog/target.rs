@@ -13,6 +13,7 @@ use super::entries::require_table;
 use super::handle::{PartitionOf, TableHandle};
 use super::mount::NamespaceView;
 use super::resolve::{Mounted, Resolved, authorize_selector, resolve_id};
+use super::skipped::Skipped;
 use crate::auth::{Role, Scope};
 use crate::dataset::{IdempotencyKey, Revision};
 use crate::error::{Error, Result};
@@ -33,10 +34,18 @@ pub struct Target {
     /// With a key, each dataset takes only the first write through this target, and its repeats
     /// change nothing.
     pub idempotency_key: Option<IdempotencyKey>,
+    pub request: RequestState,
+}
+
+/// What one request carries through all its work on a target. The default is for background work.
+#[derive(Clone, Default)]
+pub struct RequestState {
+    /// Whether a read across partitions leaves out the damaged ones, and does not fail on them.
+    pub skips_damaged: bool,
+    pub skipped: Skipped,
 }
 
 #[derive(Clone)]
-
 enum Extent {
     /// Exactly one dataset, with all its rows. `None` is a partition that does not exist yet.
     Whole(Option<TableHandle>),
@@ -72,6 +81,7 @@ pub async fn resolve_target(
                 extent,
                 partitioned: None,
                 idempotency_key: None,
+                request: RequestState::default(),
             })
         }
         Resolved::Partitioned(mounted) => {
@@ -109,15 +119,24 @@ async fn build_target(
     let extent = loop {
         match find_extent(catalog, &partitioned).await {
             // The partition of the other spec may have been collected while it was being read.
-            Err(gone @ (Error::MissingFile | Error::VersionNotFound(_))) => {
-                retry.pause(gone).await?;
-            }
+            Err(gone @ Error::VersionNotFound(_)) => retry.pause(gone).await?,
+            Err(gone) if gone.is_missing_file() && retry.pause(gone.clone()).await.is_ok() => {}
+            // It may hold selected rows. Only the requests that need those are to fail on it.
+            Err(fault) if fault.is_damage() => break Extent::Virtual,
             extent => break extent?,
         }
         partitioned.view.snapshot = partitioned.view.manifest.latest().await?;
     };
     let partitioned = Some(partitioned);
-    Ok(Target { catalog: catalog.clone(), id, role, extent, partitioned, idempotency_key: None })
+    Ok(Target {
+        catalog: catalog.clone(),
+        id,
+        role,
+        extent,
+        partitioned,
+        idempotency_key: None,
+        request: RequestState::default(),
+    })
 }
 
 async fn find_extent(catalog: &Catalog, partitioned: &Partitioned) -> Result<Extent> {
@@ -146,6 +165,7 @@ pub fn system_target(catalog: &Arc<Catalog>, view: NamespaceView, selection: Sel
         extent: Extent::Virtual,
         partitioned,
         idempotency_key: None,
+        request: RequestState::default(),
     }
 }
 
@@ -157,7 +177,10 @@ async fn any_has_selected_rows(catalog: &Catalog, handles: &[TableHandle]) -> Re
             handle.filter.as_ref().zip(handle.layout()).map(|(it, layout)| it.to_text(layout));
         let timestamp = dataset.dataset.manifest().timestamp_nanos;
         let key = (handle.location.clone(), timestamp, filter.transpose()?);
-        let is_empty = catalog.empty_checks.try_get_with(key, Box::pin(dataset.is_empty())).await;
+        let is_empty = catalog
+            .empty_checks
+            .try_get_with(key, Box::pin(dataset.guard(dataset.is_empty())))
+            .await;
         if !is_empty.map_err(Arc::unwrap_or_clone)? {
             return Ok(true);
         }
@@ -284,12 +307,20 @@ impl Target {
         };
         partitioned.view.snapshot = partitioned.view.manifest.latest().await?;
         let target = build_target(&self.catalog, self.id.clone(), self.role, partitioned).await?;
-        Ok(target.with_idempotency_key(self.idempotency_key.clone()))
+        Ok(Self {
+            request: self.request.clone(),
+            ..target.with_idempotency_key(self.idempotency_key.clone())
+        })
     }
 
     #[must_use]
     pub fn with_idempotency_key(self, idempotency_key: Option<IdempotencyKey>) -> Self {
         Self { idempotency_key, ..self }
+    }
+
+    /// Whether a read is to leave out damaged partitions. One that needs a single dataset never is.
+    pub fn skips_damaged(&self) -> bool {
+        self.request.skips_damaged && self.is_virtual()
     }
 
     /// The same selection as a virtual table over the partitions of every spec.

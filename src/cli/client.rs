@@ -12,6 +12,7 @@ use url::Url;
 
 use super::terminal::print_line;
 use crate::error::{Error, Result};
+use crate::http::{SKIPPED_COUNT_HEADER, SKIPPED_HEADER};
 use crate::secret::Secret;
 
 const UNAUTHENTICATED: i32 = 16;
@@ -75,6 +76,7 @@ impl Client {
         let response = request.send().await.map_err(|cause| self.connection_error(cause))?;
         let status = response.status();
         if status.is_success() {
+            warn_of_skipped(&response);
             return Ok(response);
         }
         let Ok(refusal) = response.json::<ErrorResponse>().await else {
@@ -119,5 +121,13 @@ impl Client {
             self.url,
             cause.without_url()
         ))
+    }
+}
+
+fn warn_of_skipped(response: &Response) {
+    let header = |name| response.headers().get(name)?.to_str().ok();
+    if let Some(count) = header(SKIPPED_COUNT_HEADER) {
+        let names = header(SKIPPED_HEADER).unwrap_or_default();
+        eprintln!("warning: damaged partitions were passed over ({count}): {names}");
     }
 }

@@ -122,6 +122,9 @@ pub struct Export {
     /// Leave the vectors out
     #[arg(long)]
     no_embeddings: bool,
+    /// Leave out damaged partitions, and name them on standard error
+    #[arg(long)]
+    skip_damaged: bool,
     #[command(flatten)]
     server: Connection,
 }
@@ -135,13 +138,16 @@ struct Page {
 impl Export {
     pub async fn run(self) -> Result<()> {
         let client = self.server.connect()?;
-        let rows = client.post(&["table", &self.id, "count_rows"], &json!({})).await?;
+        let skip_damaged = self.skip_damaged.then_some(true);
+        let count = json!({ "skip_damaged": skip_damaged });
+        let rows = client.post(&["table", &self.id, "count_rows"], &count).await?;
         let bar = progress("exporting", Some(rows));
         let mut token = None;
         loop {
             let body = json!({
                 "limit": MAX_BATCH_RECORDS,
                 "page_token": token,
+                "skip_damaged": skip_damaged,
                 "include_expired": true,
                 "include_retired": true,
                 "include_embedding": !self.no_embeddings,

@@ -91,7 +91,10 @@ struct Partition {
     location: String,
     /// Absent if the caller's grant covers only some of the partition's rows.
     version: Option<u64>,
-    num_rows: u64,
+    /// Absent if it is damaged.
+    num_rows: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    damage: Option<String>,
 }
 
 impl SelectorArgs {
@@ -135,7 +138,8 @@ impl SelectorArgs {
 fn partition_table(partitions: &[Partition]) -> String {
     let row = |it: &Partition| {
         let version = it.version.map(|version| version.to_string()).unwrap_or_default();
-        vec![it.table_id.join(DELIMITER), it.spec_id.to_string(), it.num_rows.to_string(), version]
+        let rows = it.num_rows.map_or_else(|| "damaged".into(), |rows| rows.to_string());
+        vec![it.table_id.join(DELIMITER), it.spec_id.to_string(), rows, version]
     };
     table(&["PARTITION", "SPEC", "ROWS", "VERSION"], partitions.iter().map(row))
 }
@@ -183,7 +187,7 @@ impl Forget {
         if partitions.is_empty() {
             return Err(Error::invalid(format!("{id:?} matches no partition; nothing was erased")));
         }
-        let rows: u64 = partitions.iter().map(|partition| partition.num_rows).sum();
+        let rows: u64 = partitions.iter().filter_map(|partition| partition.num_rows).sum();
         if !self.yes {
             eprintln!("{}", partition_table(&partitions));
             if !confirm(&format!("Erase these {rows} rows and their history, for good?")) {

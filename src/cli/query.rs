@@ -36,6 +36,9 @@ pub struct Query {
     /// The maximum number of rows to show
     #[arg(long, value_name = "NUMBER", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
+    /// Leave out damaged partitions, and name them on standard error
+    #[arg(long)]
+    skip_damaged: bool,
     #[command(flatten)]
     server: Connection,
 }
@@ -52,6 +55,7 @@ impl Query {
             "k": self.limit,
             "filter": self.filter,
             "prefilter": true,
+            "skip_damaged": self.skip_damaged.then_some(true),
             "columns": (!self.columns.is_empty()).then(|| json!({ "column_names": self.columns })),
             "vector": { "single_vector": (!self.vector.is_empty()).then_some(&self.vector) },
             "full_text_query": self.text.map(text),

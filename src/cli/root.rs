@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Parser;
+use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::terminal::{escape_controls, print_line, progress, table};
@@ -12,7 +13,7 @@ use crate::catalog::{Catalog, CredentialLifetime};
 use crate::dataset::{CollectorOptions, DatasetCache};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::maintenance::{self, Finding, Problem};
+use crate::maintenance::{self, Finding, Problem, Repair};
 use crate::manifest::ManifestOptions;
 use crate::secret::Secret;
 use crate::storage::{Location, Storage, StorageOptions};
@@ -69,6 +70,9 @@ pub struct Check {
     /// Delete this orphaned folder, named as the report names it; may be repeated
     #[arg(long, value_name = "FOLDER")]
     delete: Vec<String>,
+    /// First mend damaged partitions, which can give up rows for good
+    #[arg(long)]
+    repair: bool,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -76,13 +80,18 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> Result<()> {
-        let catalog = self.root.catalog(true).await?;
+        let catalog = self.root.catalog(!self.repair).await?;
+        let mut repairs = Vec::new();
+        if self.repair {
+            let spinner = progress("repairing", None);
+            repairs = maintenance::repair_catalog(&catalog, &|| count_dataset(&spinner)).await?;
+        }
+        if !self.json && !repairs.is_empty() {
+            print_line(&table(&["PARTITION", "REPAIR"], repairs.iter().flat_map(repair_rows)));
+        }
         let spinner = progress("checking", None);
-        let mut findings = maintenance::check_catalog(&catalog, &|| {
-            spinner.inc(1);
-            spinner.set_message(format!("{} datasets", spinner.position()));
-        })
-        .await?;
+        let mut findings =
+            maintenance::check_catalog(&catalog, &|| count_dataset(&spinner)).await?;
         drop(spinner);
 
         let is_orphan =
@@ -102,15 +111,28 @@ impl Check {
 
         let row = |it: &Finding| vec![it.problem.to_string(), it.name.clone(), it.advice.clone()];
         print_line(&match findings.len() {
+            _ if self.json && self.repair => {
+                json!({"repairs": repairs, "findings": findings}).to_string()
+            }
             _ if self.json => json!(findings).to_string(),
             0 => "no problems".into(),
             _ => table(&["PROBLEM", "WHERE", "WHAT TO DO"], findings.iter().map(row)),
         });
-        match findings.len() {
+        match findings.len() + repairs.iter().filter(|it| it.error.is_some()).count() {
             0 => Ok(()),
             count => Err(Error::invalid(format!("problems found: {count}"))),
         }
     }
+}
+
+fn count_dataset(spinner: &ProgressBar) {
+    spinner.inc(1);
+    spinner.set_message(format!("{} datasets", spinner.position()));
+}
+
+fn repair_rows(repair: &Repair) -> impl Iterator<Item = Vec<String>> {
+    let failure = repair.error.iter().map(|error| format!("failed: {error}"));
+    repair.actions.iter().cloned().chain(failure).map(|line| vec![repair.partition.clone(), line])
 }
 
 #[derive(clap::Args)]

@@ -85,8 +85,7 @@ pub fn remove_expired(target: Target) -> BoxFuture<'static, Result<()>> {
 impl RecordTable {
     async fn delete(&self, predicate: Expr) -> Result<Vec<Written>> {
         Box::pin(self.mark_predecessors(&predicate)).await?;
-        data::delete_staged(&self.target.refreshed().await?, &Filter::of(predicate))
-.await
+        data::delete_staged(&self.target.refreshed().await?, &Filter::of(predicate)).await
     }
 
     /// Sets `superseded_by_id` in each record that is superseded by a record matching `predicate`.
@@ -107,8 +106,8 @@ impl RecordTable {
         {
             let is_read = |name: &str| renames.iter().any(|(from, _)| *from == name);
             let partition = partition.without_misplaced_rows();
-            let mut found =
-                partition.scan_rows(partition.dataset.scan(), Some(&bound), is_read).await?;
+            let found = partition.scan_rows(partition.dataset.scan(), Some(&bound), is_read);
+            let mut found = partition.guard_stream(partition.guard(found).await?);
             while let Some(batch) = found.try_next().await? {
                 let columns = renames
                     .iter()

@@ -139,7 +139,7 @@ impl RecordTable {
     }
 
     async fn cached_summary(&self, partition: &MaskedDataset) -> Result<Arc<LifecycleSummary>> {
-        let summary = Box::pin(self.summarize(partition));
+        let summary = Box::pin(partition.guard(self.summarize(partition)));
         if partition.mask.is_some() {
             return summary.await;
         }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use chrono::{SecondsFormat, Utc};
-use datafusion::logical_expr::{ident, lit};
+use datafusion::logical_expr::{Expr, ident, lit};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -117,6 +117,10 @@ impl ContextService {
         }
         let named = keys_in(&rows, &[SUPERSEDES.into()])?.into_iter().flatten().flatten();
         let superseded: Vec<_> = named.map(lit).collect();
+        let mut owners = None;
+        if !superseded.is_empty() {
+            owners = table.of_owners_in(std::slice::from_ref(&rows))?;
+        }
         let target = table.target.clone().with_idempotency_key(None);
         let ids = self.group_commit.submit(table, write, rows).await?;
         if !superseded.is_empty() {
@@ -124,7 +128,8 @@ impl ContextService {
             // their predecessors even without the mark.
             let mark = async {
                 let table = RecordTable::new(target.refreshed().await?)?;
-                table.mark_predecessors(&ident(SUPERSEDES).in_list(superseded, false)).await
+                let successors = ident(SUPERSEDES).in_list(superseded, false);
+                table.mark_predecessors(&owners.into_iter().fold(successors, Expr::and)).await
             };
             if let Err(cause) = Box::pin(mark).await {
                 tracing::warn!(%cause, "superseded records were not marked");

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use datafusion::logical_expr::{ident, lit};
+use datafusion::logical_expr::{Expr, ident, lit};
+use datafusion::scalar::ScalarValue;
 use futures::TryStreamExt;
 use serde_json::Value;
 
@@ -17,6 +18,9 @@ use crate::data;
 use crate::dataset::{Merge, Revision, Rows, When, WriteMode};
 use crate::error::{Error, Result};
 use crate::sql::Filter;
+
+/// A column with more values than this in one write prunes no partition.
+const MAX_OWNER_VALUES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum WriteKind {
@@ -86,11 +90,9 @@ impl RecordTable {
                 .await?,
             ),
             WriteKind::Upsert { has_ids } => {
-                let is_current = self
-                    .is_current(
-                        &data::open_for_reading(&self.target, None, None).await?.rows.members,
-                    )
-                    .await?;
+                let owners = self.of_owners_in(batches)?.map(Filter::of);
+                let opened = data::open_for_reading(&self.target, None, owners.as_ref()).await?;
+                let is_current = self.is_current(&opened.rows.members).await?;
                 merge.update_matched = When::Always;
                 merge.keeps = vec![ID.into(), CREATED_AT.into()];
                 merge.among = Some(Filter::of(is_current));
@@ -109,6 +111,29 @@ impl RecordTable {
         batches.iter().map(ids_in).collect()
     }
 
+    /// A predicate that the records of these rows' owners pass. It keeps a write under a wide key
+    /// from opening the partitions of others.
+    pub(super) fn of_owners_in(&self, batches: &[RecordBatch]) -> Result<Option<Expr>> {
+        let mut tests = Vec::new();
+        for name in self.owner_columns() {
+            let mut values = HashSet::new();
+            for column in batches.iter().filter_map(|batch| batch.column_by_name(&name)) {
+                for row in 0..column.len() {
+                    values.insert(ScalarValue::try_from_array(column, row)?);
+                }
+            }
+            if values.len() <= MAX_OWNER_VALUES {
+                let (nulls, values): (Vec<_>, Vec<_>) =
+                    values.into_iter().partition(ScalarValue::is_null);
+                let listed = (!values.is_empty())
+                    .then(|| ident(&name).in_list(values.into_iter().map(lit).collect(), false));
+                let null = (!nulls.is_empty()).then(|| ident(&name).is_null());
+                tests.extend(listed.into_iter().chain(null).reduce(Expr::or));
+            }
+        }
+        Ok(tests.into_iter().reduce(Expr::and))
+    }
+
     /// Reads back the id of each upserted record, which is the old record's id if it replaced one.
     async fn stored_ids(
         &self,
@@ -123,13 +148,12 @@ impl RecordTable {
             .map(|it| it.bind(&self.layout.arrow_schema))
             .transpose()?
             .into_iter()
-            .fold(test, datafusion::logical_expr::Expr::and);
+            .fold(test, Expr::and);
         let mut stored: HashMap<RowKey, String> = HashMap::new();
-        for partition in data::open_for_reading(&self.target.refreshed().await?, None, None)
-            .await?
-            .rows
-            .members
-            .iter()
+        let owners = self.of_owners_in(batches)?.map(Filter::of);
+        let target = self.target.refreshed().await?;
+        for partition in
+            data::open_for_reading(&target, None, owners.as_ref()).await?.rows.members.iter()
         {
             let partition = partition.without_misplaced_rows();
             let mut found = partition

@@ -51,10 +51,16 @@ struct KeepingSchema<'a> {
 #[async_trait]
 impl Operation for KeepingSchema<'_> {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
-        head.map(|head| self.handle.require_changeable(head)).transpose()?;
+        if let Some(head) = head {
+            self.handle.require_changeable(head).await?;
+        }
         let mut proposal = self.operation.prepare(head).await?;
-        if let Some(proposal) = &mut proposal {
-            proposal.conditions.schema = self.handle.required_schema().cloned();
+        if let Some((proposal, required)) = proposal.as_mut().zip(self.handle.required_schema()) {
+            // The head's is the namespace's, with any columns that a direct writer has added.
+            let has_more =
+                |head: &&Arc<Dataset>| head.schema().fields.len() > required.fields.len();
+            let schema = head.filter(has_more).map_or(required, |head| head.schema());
+            proposal.conditions.schema = Some(schema.clone());
         }
         Ok(proposal)
     }
@@ -67,7 +73,9 @@ async fn head_to_change(handle: &TableHandle, branch: &Revision) -> Result<Optio
         return handle.open(branch).await;
     }
     let head = handle.head().await?;
-    head.as_deref().map(|head| handle.require_changeable(head)).transpose()?;
+    if let Some(head) = &head {
+        handle.require_changeable(head).await?;
+    }
     Ok(head)
 }
 
@@ -107,6 +115,9 @@ pub async fn begin_write(
         return Err(being_created());
     }
     let mut pending = PendingCommit::new(handle.store()?, base, mode);
+    // Rows of the namespace's schema would have no values for columns that a direct writer added.
+    let base = pending.base().filter(|_| branch.is_latest());
+    pending.refusal = base.and_then(|base| handle.require_schema(base).err());
     pending.conditions.schema = handle.required_schema().filter(|_| branch.is_latest()).cloned();
     pending.is_partition = handle.partition_of.is_some();
     Ok(pending)

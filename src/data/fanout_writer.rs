@@ -15,7 +15,8 @@ use super::open::open_partitions;
 use super::partition_writer::{Change, PartitionWriter};
 use crate::catalog::{self, Partitioned, Properties, TableHandle, Target};
 use crate::dataset::{
-    Matches, MergePlan, Operation, Revision, RowCounts, Rows, WriteMode, size_of_batch,
+    MaskedDataset, Matches, MergePlan, Operation, Revision, RowCounts, Rows, WriteMode,
+    size_of_batch,
 };
 use crate::error::{Error, Result};
 use crate::limits::within;
@@ -234,12 +235,15 @@ impl<'a> FanoutWriter<'a> {
             let target = refreshed.as_ref().unwrap_or(self.target);
             let search = async {
                 let opened = open_partitions(target, merge.reach().as_ref()).await?;
-                let find =
-                    |(handle, masked)| async move { Ok((handle, merge.find(&masked).await?)) };
+                let find = |(handle, masked): (_, MaskedDataset)| async move {
+                    Ok((handle, masked.guard(merge.find(&masked)).await?))
+                };
                 try_map_concurrently(opened, find).await
             };
             match search.await {
-                Err(gone @ (Error::MissingFile | Error::VersionNotFound(_))) => {
+                Err(gone)
+                    if gone.is_missing_file() || matches!(gone, Error::VersionNotFound(_)) =>
+                {
                     retry.pause(gone).await?;
                 }
                 outcome => return outcome,

@@ -40,12 +40,8 @@ pub async fn create_index(
     let target = target.clone();
     let build = async move {
         for handle in handles {
-            let Some(dataset) = handle.open(&Revision::default()).await? else { continue };
-            if index.suits(dataset.count_rows(None).await?) {
-                build_index(&handle, Revision::default(), index.clone(), true).await?;
-            } else {
-                drop_index_if_any(&handle, &index.name).await?;
-            }
+            let outcome = handle.guard(build_in_partition(&handle, &index)).await;
+            target.request.skipped.pass_over(outcome)?;
         }
         define_indexes(&target, move |all| {
             all.retain(|other| other.name != index.name);
@@ -54,6 +50,15 @@ pub async fn create_index(
         .await
     };
     tokio::spawn(Box::pin(build)).await?.map(|()| None)
+}
+
+async fn build_in_partition(handle: &TableHandle, index: &NewIndex) -> Result<()> {
+    let Some(dataset) = handle.open(&Revision::default()).await? else { return Ok(()) };
+    if index.suits(dataset.count_rows(None).await?) {
+        build_index(handle, Revision::default(), index.clone(), true).await.map(drop)
+    } else {
+        drop_index_if_any(handle, &index.name).await
+    }
 }
 
 pub async fn drop_index(
@@ -70,9 +75,10 @@ pub async fn drop_index(
     }
     let unwanted = name.to_owned();
     define_indexes(target, move |all| all.retain(|index| index.name != unwanted)).await?;
-    try_map_concurrently(handles, |handle| async move { drop_index_if_any(&handle, name).await })
-        .await
-        .map(|_| None)
+    let drop = |handle: TableHandle| async move {
+        target.request.skipped.pass_over(handle.guard(drop_index_if_any(&handle, name)).await)
+    };
+    try_map_concurrently(handles, drop).await.map(|_| None)
 }
 
 /// Changes the indexes that every partition is to have, if the target is the whole namespace.
@@ -102,11 +108,12 @@ pub async fn list_indexes(target: &Target, revision: &Revision) -> Result<Vec<In
     else {
         return Ok(indexes_of(target.single_handle()?.clone()).await?.1);
     };
-    let found = try_map_concurrently(
-        target.handles(None)?.into_iter().filter(|handle| handle.filter.is_none()),
-        indexes_of,
-    )
-    .await?;
+    let unless_damaged = |handle: TableHandle| async move {
+        target.request.skipped.pass_over(handle.guard(indexes_of(handle.clone())).await)
+    };
+    let whole = target.handles(None)?.into_iter().filter(|handle| handle.filter.is_none());
+    let found: Vec<_> =
+        try_map_concurrently(whole, unless_damaged).await?.into_iter().flatten().collect();
     let rows = i64::try_from(found.iter().map(|(rows, _)| rows).sum::<usize>()).unwrap_or(i64::MAX);
     let mut all: BTreeMap<String, IndexContent> = BTreeMap::new();
     for index in found.into_iter().flat_map(|(_, indexes)| indexes) {

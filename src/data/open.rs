@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::logical_expr::Expr;
 
 use crate::catalog::{self, NamespaceView, Partitioned, TableHandle, Target};
-use crate::dataset::{MaskedDataset, Revision};
+use crate::dataset::{Depth, MaskedDataset, Revision};
 use crate::error::{Conflict, Error, Result};
 use crate::format::TOOK_KEY;
 use crate::partition::Origin;
@@ -24,7 +24,11 @@ pub async fn open_partitions(
     let mut retry = Retry::contended();
     loop {
         let read = |handle: TableHandle| async move {
-            Ok(handle.read(&Revision::default()).await?.map(|masked| (handle, masked)))
+            if is_left_out(target, &handle).await? {
+                return Ok(None);
+            }
+            let masked = handle.guard(handle.read(&Revision::default())).await?;
+            Ok(masked.map(|masked| (handle, masked)))
         };
         let older: Vec<_> =
             handles.iter().filter(|it| it.is_of_older_spec()).map(|it| it.entry.clone()).collect();
@@ -44,6 +48,22 @@ pub async fn open_partitions(
             return Err(Error::Conflict(Conflict::LayoutChanging));
         }
         handles = catalog::selected_handles(&target.catalog, &view, selection, filter)?;
+    }
+}
+
+/// Whether a read that skips damaged partitions skips this one. Its files are looked for first,
+/// since a reply that has begun cannot start again without it.
+async fn is_left_out(target: &Target, handle: &TableHandle) -> Result<bool> {
+    if !target.skips_damaged() {
+        return Ok(false);
+    }
+    let skipped = &target.request.skipped;
+    if skipped.contains(handle.entry.id()) {
+        return Ok(true);
+    }
+    match Box::pin(handle.diagnose(Depth::Files)).await {
+        Err(Error::Conflict(_)) => Ok(false),
+        verdict => Ok(skipped.pass_over(verdict)?.is_none()),
     }
 }
 

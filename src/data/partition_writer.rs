@@ -155,11 +155,17 @@ impl<'a> PartitionWriter<'a> {
         let batches = std::mem::take(&mut self.buffered);
         self.routed += batches.iter().map(|batch| batch.num_rows() as u64).sum::<u64>();
         self.buffered_bytes = 0;
-        self.begin().await?.write(Rows::of(schema, batches)).await
+        let handle = self.handle.clone();
+        handle.guard(self.begin()).await?.write(Rows::of(schema, batches)).await
     }
 
     /// Works out what the change does to the dataset's rows.
     pub async fn stage(&mut self) -> Result<()> {
+        let handle = self.handle.clone();
+        handle.guard(self.stage_past_collector()).await
+    }
+
+    async fn stage_past_collector(&mut self) -> Result<()> {
         if self.is_repeat_on(self.base().cloned().as_ref())? {
             return Ok(());
         }
@@ -331,7 +337,7 @@ impl Operation for PartitionWriter<'_> {
             return Ok(None);
         }
         if let Some(head) = head.filter(|_| self.branch.is_latest()) {
-            self.handle.require_changeable(head)?;
+            self.handle.require_changeable(head).await?;
         }
         // Asked after the head was read, so a slow runner spares rows that follow the task's end.
         if let Change::Erase(rows) = self.change {

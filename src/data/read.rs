@@ -15,7 +15,7 @@ use crate::catalog::{TableHandle, Target, only_declared, read_with_restarts};
 use crate::dataset::{self, MaskedDataset, Revision, Rows, Stats};
 use crate::error::Result;
 use crate::query::{self, DatasetSet, Plan, Query};
-use crate::runtime::try_map_concurrently;
+use crate::runtime::{catch_panic, try_map_concurrently};
 use crate::sql::Filter;
 
 /// The most partitions that a plan lists as kept, and as pruned.
@@ -39,15 +39,15 @@ pub async fn open_for_reading(
     filter: Option<&Filter>,
 ) -> Result<OpenTarget> {
     let layout = &target.partitioned()?.view.layout;
-    let opened = match tag {
-        Some(tag) => open_snapshot(target, tag).await?,
-        None => open_partitions(target, bind(filter, &layout.arrow_schema)?.as_ref()).await?,
+    let (opened, schema) = if let Some(tag) = tag {
+        open_snapshot(target, tag).await?
+    } else {
+        let filter = bind(filter, &layout.arrow_schema)?;
+        (open_partitions(target, filter.as_ref()).await?, layout.arrow_schema.clone())
     };
     let (handles, members): (_, Vec<_>) = opened.into_iter().unzip();
-    let in_snapshot = members.first().filter(|_| tag.is_some());
     let rows = DatasetSet {
-        schema: in_snapshot
-            .map_or(layout.arrow_schema.clone(), |it| Arc::new(it.dataset.schema().into())),
+        schema,
         members: members.into(),
         indexes: layout.settings.indexes.clone(),
         memory_bytes: target.catalog.limits.max_query_memory,
@@ -87,7 +87,13 @@ pub async fn query(target: &Target, revision: &Revision, query: &Query) -> Resul
     if fans_out(target, revision) {
         return Ok(plan_query(target, revision, query).await?.1.run()?.repacked());
     }
-    let rows = query.run(&open_single(target, revision).await?).await?;
+    let input = open_single(target, revision).await?;
+    let Rows { schema, batches } = match catch_panic(query.run(&input)).await {
+        // A query that does not fit the schema is no reason to look for damage.
+        Err(error) if query.fits(&input.dataset).await => return Err(input.blame(error).await),
+        rows => rows?,
+    };
+    let rows = Rows { schema, batches: input.guard_stream(batches) };
     Ok(if target.partitioned.is_some() { rows.repacked() } else { rows })
 }
 
@@ -108,7 +114,7 @@ async fn try_count(target: &Target, revision: &Revision, filter: Option<&Filter>
     };
     let filter = &bind(filter, &schema)?;
     let counts = try_map_concurrently(members.to_vec(), |masked| async move {
-        masked.count(filter.as_ref()).await
+        masked.guard(masked.count(filter.as_ref())).await
     });
     Ok(counts.await?.into_iter().sum())
 }
@@ -188,10 +194,13 @@ async fn try_stats(target: &Target, revision: &Revision) -> Result<Stats> {
         return Stats::of(&target.single_handle()?.written(revision).await?).await;
     }
     let stats_of = |handle: TableHandle| async move {
-        match handle.open(revision).await? {
-            Some(dataset) => Stats::of(&dataset).await,
-            None => Ok(Stats::default()),
-        }
+        let stats = async {
+            match handle.open(revision).await? {
+                Some(dataset) => Stats::of(&dataset).await,
+                None => Ok(Stats::default()),
+            }
+        };
+        handle.guard(stats).await
     };
     Ok(try_map_concurrently(target.whole_handles()?, stats_of)
         .await?

@@ -4,8 +4,9 @@
 //! manifest then says which partitions, at which versions, the snapshot is.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, SchemaRef};
 use lance::dataset::refs::TagContents;
 
 use super::history::{open_for_ref, retag_version, tag_version};
@@ -58,24 +59,35 @@ fn snapshot_members(target: &Target, tag: &str) -> Result<Vec<(TableHandle, u64)
     Ok(members)
 }
 
+/// Opens the partitions of a snapshot, and gives the schema that they had in it.
 pub async fn open_snapshot(
     target: &Target,
     tag: &str,
-) -> Result<Vec<(TableHandle, MaskedDataset)>> {
+) -> Result<(Vec<(TableHandle, MaskedDataset)>, SchemaRef)> {
     let open = |(handle, version): (TableHandle, u64)| async move {
-        let masked = handle.masked(handle.written(&Revision::at(version)).await?);
+        let opened = handle.written(&Revision::at(version)).await;
+        let masked = handle.masked(opened.map_err(|error| handle.named(error))?);
         Ok((handle, masked))
     };
-    let opened = try_map_concurrently(snapshot_members(target, tag)?, open).await?;
-    let mut neighbours = opened.iter().zip(opened.iter().skip(1));
-    if neighbours
-        .any(|(a, b)| dataset::difference(a.1.dataset.schema(), b.1.dataset.schema()).is_some())
-    {
-        return Err(Error::InvalidState(format!(
-            "snapshots named {tag:?} were taken with different schemas; read each by its own selector"
-        )));
-    }
-    Ok(opened)
+    let mut members = snapshot_members(target, tag)?;
+    members.retain(|(handle, _)| !target.request.skipped.contains(handle.entry.id()));
+    let opened = try_map_concurrently(members, open).await?;
+    let layout = &target.partitioned()?.view.layout;
+    let schemas = || opened.iter().map(|(_, masked)| masked.dataset.schema());
+    let schema = match schemas().next() {
+        Some(first) if schemas().all(|it| dataset::difference(it, first).is_none()) => {
+            Arc::new(first.into())
+        }
+        _ if schemas().all(|it| dataset::extra_columns(it, &layout.schema).is_some()) => {
+            layout.arrow_schema.clone()
+        }
+        _ => {
+            return Err(Error::InvalidState(format!(
+                "snapshots named {tag:?} were taken with different schemas; read each by its own selector"
+            )));
+        }
+    };
+    Ok((opened, schema))
 }
 
 fn snapshot_tag(target: &Target) -> Tag {

@@ -16,7 +16,11 @@ async fn last_visible(handle: &TableHandle, branch: &Revision) -> Result<Option<
     }
     // A partition with a schema of its own is listed as it is, so that it can be restored.
     let shown = match handle.open(branch).await {
-        Err(Error::InvalidState(_) | Error::MissingFile) => handle.head().await?,
+        Err(error) if error.is_damage() => match handle.head().await {
+            // So is one whose latest version cannot be read.
+            Err(error) if error.is_damage() && !handle.is_atomic() => return Ok(None),
+            head => head?,
+        },
         shown => shown?,
     };
     Ok(Some(shown.map_or(0, |dataset| dataset.version_id())))

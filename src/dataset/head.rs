@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use super::lance_compat::found;
 use crate::error::{Error, Result};
+use crate::runtime::catch_panic;
 use crate::storage::{LanceAccess, Location};
 
 /// A directory with up to this many versions is listed for every request.
@@ -58,7 +59,15 @@ impl HeadFinder {
             let mut store = access.store.as_ref().clone();
             store.list_is_lexically_ordered = true;
             let handler = LanceAccess::commit_handler();
-            return found(handler.resolve_latest_location(folder.path(), &store).await);
+            let resolve =
+                async { found(handler.resolve_latest_location(folder.path(), &store).await) };
+            return catch_panic(resolve).await.map_err(|error| match error {
+                Error::Internal(cause) | Error::InvalidInput(cause) => {
+                    tracing::warn!(cause, "the head of a dataset cannot be found");
+                    Error::InvalidState("a file in _versions has a name that is not valid".into())
+                }
+                other => other,
+            });
         };
         if let Some(head) = self.probe(folder).await? {
             return Ok(Some(head));

@@ -82,9 +82,9 @@ async fn needed_files(
     let Some((_, bytes)) = store.read(store.location().join(&version.path)?.path()).await? else {
         return Ok(Vec::new());
     };
-    let file = ManifestFile::decode(bytes).await.map_err(|_| {
-        Error::InvalidState(format!("{} is damaged; delete that version", version.path))
-    })?;
+    let file = ManifestFile::decode(bytes)
+        .await
+        .map_err(|_| Error::InvalidState(format!("{} cannot be read", version.path)))?;
     let mut paths: Vec<_> =
         fragment_files(folder, &file.manifest.fragments, true).map(String::from).collect();
     for index in file.indices.iter().filter(|index| index.base_id.is_none()) {

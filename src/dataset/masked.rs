@@ -11,7 +11,7 @@ use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Operator};
 use datafusion::physical_plan::PhysicalExpr;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::{MaterializationStyle, RowAddrMask, RowAddrTreeMap, Scanner};
@@ -19,11 +19,16 @@ use lance_core::{ROW_ADDR, ROW_ID};
 use lance_datafusion::planner::Planner;
 use lance_file::version::ConcreteFileVersion;
 use roaring::RoaringTreemap;
+use tokio::time::timeout;
 
 use super::constants::Constants;
 use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_dictionary_error};
 use super::repack::repack;
-use crate::error::{Error, Result};
+use super::verify::{DIAGNOSIS_TIMEOUT, Depth, verify};
+use crate::error::{Error, PartitionLabel, Result};
+use crate::runtime::catch_panic;
+
+type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// The rows of a dataset that belong to the caller's selector and grant.
 pub trait RowMask: Send + Sync {
@@ -42,6 +47,8 @@ pub struct MaskedDataset {
     pub constants: Constants,
     /// The rows that belong in the partition by its other keys, such as a bucket, if it has any.
     pub placement: Option<Arc<dyn RowMask>>,
+    /// How errors name the dataset, if it is a partition.
+    pub label: Option<Arc<PartitionLabel>>,
 }
 
 /// The rows that pass two masks.
@@ -63,7 +70,7 @@ impl RowMask for Both {
 
 impl MaskedDataset {
     pub fn unmasked(dataset: Arc<Dataset>) -> Self {
-        Self { dataset, mask: None, constants: Constants::default(), placement: None }
+        Self { dataset, mask: None, constants: Constants::default(), placement: None, label: None }
     }
 
     /// Also hides the rows that a direct writer planted with the keys of another partition.
@@ -74,6 +81,38 @@ impl MaskedDataset {
             (mask, placement) => mask.or(placement),
         };
         Self { mask, ..self.clone() }
+    }
+
+    /// Runs a read of this dataset. If damage fails it, the error names the partition.
+    pub async fn guard<T>(&self, read: impl Future<Output = Result<T>>) -> Result<T> {
+        match catch_panic(read).await {
+            Err(error) => Err(Box::pin(self.blame(error)).await),
+            outcome => outcome,
+        }
+    }
+
+    /// Like [`MaskedDataset::guard`], for rows that are read later.
+    pub fn guard_stream(&self, batches: Batches) -> Batches {
+        let state = (self.clone(), batches);
+        let guarded = stream::try_unfold(state, |(this, mut batches)| async move {
+            let batch = this.guard(batches.try_next()).await?;
+            Ok(batch.map(|batch| (batch, (this, batches))))
+        });
+        guarded.boxed()
+    }
+
+    /// The damage that is behind `error`, or else `error` itself.
+    pub async fn blame(&self, error: Error) -> Error {
+        let Some(label) = self.label.as_ref().filter(|_| error.may_be_damage()) else {
+            return error;
+        };
+        if error.is_damage() {
+            return label.damaged(&error);
+        }
+        match timeout(DIAGNOSIS_TIMEOUT, verify(&self.dataset, Depth::Rows)).await {
+            Ok(Err(fault)) if fault.is_damage() => label.damaged(&fault),
+            _ => error,
+        }
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -116,7 +155,7 @@ impl MaskedDataset {
         mut scan: Scanner,
         filter: Option<&Expr>,
         wanted: impl Fn(&str) -> bool,
-    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    ) -> Result<Batches> {
         let (pushdown, residual) = match &self.mask {
             None => (filter.cloned(), None),
             Some(mask) => {
@@ -194,7 +233,7 @@ impl MaskedDataset {
         &self,
         ids: &RoaringTreemap,
         wanted: impl Fn(&str) -> bool,
-    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    ) -> Result<Batches> {
         if self.dataset.manifest().data_storage_format.version != ConcreteFileVersion::V1 {
             return self.scan_rows(self.scan_ids(ids), None, wanted).await;
         }

@@ -24,6 +24,7 @@ pub mod lance_compat;
 mod manifest_checks;
 mod manifest_file;
 mod masked;
+mod mend;
 mod mutation;
 mod new_files;
 mod open;
@@ -47,6 +48,7 @@ mod stats;
 mod store;
 mod traces;
 mod transactions;
+mod verify;
 mod versions;
 mod wal;
 
@@ -70,6 +72,7 @@ pub use indexes::{NewIndex, drop_index, index_names, list_indexes, metric_of};
 pub use integrity::{BrokenVersion, StaleHint, find_broken_versions, find_stale_hints};
 pub use manifest_checks::{Seal, is_sealed, renumber_schema};
 pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, u64_column};
+pub use mend::{Slots, is_writable};
 pub use mutation::deadline::Deadline;
 pub use mutation::delete::stage_delete;
 pub use mutation::matcher::Matches;
@@ -92,7 +95,8 @@ pub use rewrite::{files_with_deleted_rows, rebuild_index, ref_holding, rewrite_f
 pub use rows::{Rows, STRICT_CAST, cast_columns, conform, empty_dataset, stored_columns};
 pub use safeguard::Safeguard;
 pub use schema::{
-    difference, field_at, from_ipc, from_json, require_column, to_ipc, to_json_with_ids,
+    difference, extra_columns, field_at, from_ipc, from_json, require_column, to_ipc,
+    to_json_with_ids, without_columns,
 };
 pub use size::{conformed_size, size_of_batch};
 pub use staged::{Reserve, StagedChange};
@@ -100,5 +104,6 @@ pub use stats::Stats;
 pub use store::{CollectorOptions, DatasetStore, MAX_MANIFEST_BYTES};
 pub use traces::may_hold_rows;
 pub use transactions::find_transaction;
+pub use verify::{DIAGNOSIS_TIMEOUT, Depth, verify, verify_fragment, verify_index};
 pub use versions::{Version, delete_versions, find_version, list_versions, require_version};
 pub use wal::{WalMerge, delete_wal, has_unmerged_wal, require_merged_wal};

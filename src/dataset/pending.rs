@@ -74,6 +74,8 @@ pub struct PendingCommit {
     pub is_delete: bool,
     /// Whether the dataset is a partition, whose files may hold no value but those of its rows.
     pub is_partition: bool,
+    /// Why the base takes no rows, if it takes only deletes.
+    pub refusal: Option<Error>,
 }
 
 impl PendingCommit {
@@ -94,6 +96,7 @@ impl PendingCommit {
             rows_per_file: None,
             is_delete: false,
             is_partition: false,
+            refusal: None,
         }
     }
 
@@ -209,6 +212,7 @@ impl PendingCommit {
 
     /// Starts a new file wherever a dictionary column would outgrow its key type.
     async fn write_files(&mut self, mut rows: Rows) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
         if self.repacks_rows() {
             rows = rows.repacked();
         }

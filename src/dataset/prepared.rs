@@ -162,7 +162,7 @@ async fn undoing(prepared: Bytes, before: Option<Bytes>) -> Result<Bytes> {
 }
 
 /// Encodes `manifest` as the version after `number`. A commit through Lance would refuse the flag.
-async fn encode_after(
+pub async fn encode_after(
     number: u64,
     mut manifest: Manifest,
     indices: Vec<IndexMetadata>,

@@ -34,6 +34,20 @@ pub fn difference(found: &Schema, expected: &Schema) -> Option<String> {
     }
 }
 
+/// The top-level columns that `found` has besides those of `expected`. `None` if it differs in any
+/// other way.
+pub fn extra_columns(found: &Schema, expected: &Schema) -> Option<Vec<String>> {
+    let mut extra: Vec<_> = found.fields.iter().map(|field| field.name.clone()).collect();
+    extra.retain(|name| expected.fields.iter().all(|field| field.name != *name));
+    difference(&without_columns(found, &extra), expected).is_none().then_some(extra)
+}
+
+pub fn without_columns(schema: &Schema, names: &[String]) -> Schema {
+    let mut rest = schema.clone();
+    rest.fields.retain(|field| !names.contains(&field.name));
+    rest
+}
+
 /// The JSON form in which each field's metadata holds its id.
 pub fn to_json_with_ids(schema: &Schema) -> Result<JsonArrowSchema> {
     fn add_ids(described: &mut [JsonArrowField], fields: &[Field]) {

@@ -21,6 +21,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::head::HeadFinder;
 use super::lance_compat::{VersionSink, found, pinned_handler};
 use super::manifest_checks::CommitConditions;
+use super::manifest_file::ManifestFile;
 use super::pacing::Pacing;
 use super::receipts::Receipt;
 use super::revision::RefKind;
@@ -29,6 +30,7 @@ use crate::error::{Error, Result};
 use crate::format::PREPARED_FLAG;
 use crate::metrics::METRICS;
 use crate::retry::Retry;
+use crate::runtime::catch_panic;
 use crate::storage::{LanceAccess, Location};
 
 pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
@@ -214,9 +216,26 @@ impl DatasetStore {
         version: ManifestLocation,
         sink: Option<Arc<dyn VersionSink>>,
     ) -> Result<Dataset> {
+        let number = version.version;
+        let path = version.path.clone();
+        let damaged = || Error::InvalidState(format!("version {number} cannot be read"));
+        if version.size > Some(MAX_MANIFEST_BYTES) {
+            return Err(damaged());
+        }
         let builder = self.access.builder_at(&self.uri_of(branch));
         let builder = builder.with_commit_handler(pinned_handler(Some(version), sink));
-        found(Box::pin(builder.load()).await)?.ok_or(Error::MissingFile)
+        let load = async { found(builder.load().await)?.ok_or(Error::MissingFile) };
+        let failure = match catch_panic(load).await {
+            Ok(dataset) if dataset.version_id() == number => return Ok(dataset),
+            Ok(_) => return Err(damaged()),
+            Err(error) if error.is_damage() || matches!(error, Error::Unsupported(_)) => {
+                return Err(error);
+            }
+            Err(error) => error,
+        };
+        // Lance reports junk in many ways, and an empty file as an outage.
+        let (_, bytes) = self.read(&path).await?.ok_or(Error::MissingFile)?;
+        Err(if ManifestFile::decode(bytes).await.is_ok() { failure } else { damaged() })
     }
 
     /// Checks a dataset that was loaded or committed, and remembers it if it is the newest seen.

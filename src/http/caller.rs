@@ -18,6 +18,7 @@ use super::app::App;
 use super::audit::RequestAudit;
 use super::dialect::Dialect;
 use crate::auth::Scope;
+use crate::catalog::RequestState;
 use crate::dataset::IdempotencyKey;
 use crate::error::{Error, Result};
 use crate::runtime::spawn_query;
@@ -31,6 +32,7 @@ pub struct Caller {
     pub audit: RequestAudit,
     /// Set only on the routes that write rows.
     pub idempotency_key: Option<IdempotencyKey>,
+    pub request: RequestState,
     pub(super) host: Option<HeaderValue>,
 }
 
@@ -45,7 +47,10 @@ impl FromRequestParts<Arc<App>> for Caller {
         let audit: RequestAudit = parts.extensions.get().cloned().unwrap_or_default();
         audit.update(|info| info.scope = Some(scope.clone()));
         app.admission.check_rate(&scope)?;
+        let skipped = parts.extensions.get().cloned().unwrap_or_default();
+        let request = RequestState { skips_damaged: false, skipped };
         Ok(Self {
+            request,
             scope,
             audit,
             app: app.clone(),

@@ -17,6 +17,8 @@ use super::app::App;
 use super::audit::{AuditGuard, RequestAudit};
 use super::dialect;
 use super::drain::drain_on_drop;
+use super::skipped::report_skipped;
+use crate::catalog::Skipped;
 use crate::error::Error;
 use crate::metrics::METRICS;
 use crate::vending::Gateway;
@@ -53,6 +55,8 @@ impl Dispatcher {
             info.operation = "Other";
         });
         request.extensions_mut().insert(audit.clone());
+        let skipped = Skipped::default();
+        request.extensions_mut().insert(skipped.clone());
         let mut guard = AuditGuard { log: &self.0.app.audit_log, audit, status: None };
 
         let span = tracing::debug_span!("request", request_id, operation = Empty, status = Empty);
@@ -84,6 +88,9 @@ impl Dispatcher {
             }
         }
         response.headers_mut().insert(REQUEST_ID, id);
+        if response.status().is_success() {
+            report_skipped(&skipped, response.headers_mut());
+        }
         response
     }
 

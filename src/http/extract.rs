@@ -20,6 +20,7 @@ use super::app::App;
 use super::caller::Caller;
 use super::fields::{Fields, parse_strict};
 use super::idempotency::{json_key, upload_key};
+use super::skipped::{SKIP_FIELD, take_skip_field};
 use super::upload::Upload;
 use crate::auth::Role;
 use crate::catalog::{self, Properties, Target};
@@ -36,6 +37,7 @@ const JSON_PARAMETERS: &[&str] = &[
     "load_detailed_metadata",
     "properties",
     "selector",
+    SKIP_FIELD,
     "storage_options",
     "ttl_seconds",
     "use_index",
@@ -74,8 +76,10 @@ pub struct MapCall<T>(pub Call<T>, pub Properties);
 impl<T> Call<T> {
     /// Resolves the id to the rows that the caller may access with `role`.
     pub async fn target(&self, role: Role) -> Result<Target> {
-        let Caller { app, scope, idempotency_key, .. } = &self.caller;
-        let target = catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await?;
+        let Caller { app, scope, idempotency_key, request, .. } = &self.caller;
+        let mut target =
+            catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await?;
+        target.request = request.clone();
         Ok(target.with_idempotency_key(idempotency_key.clone()))
     }
 }
@@ -130,9 +134,10 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for MapCall<T> {
 }
 
 impl<T: DeserializeOwned> Call<T> {
-    fn new(caller: Caller, uri: &Uri, mut fields: Fields) -> Result<Self> {
+    fn new(mut caller: Caller, uri: &Uri, mut fields: Fields) -> Result<Self> {
         let delimiter = merge_query(uri, &mut fields)?;
         caller.dialect.normalize_fields(uri.path(), &mut fields);
+        caller.request.skips_damaged = take_skip_field(uri.path(), &mut fields)?;
         // The spec's `identity` and `context` only repeat what the headers carry.
         fields.remove("identity");
         fields.remove("context");

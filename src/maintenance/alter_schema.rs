@@ -4,7 +4,7 @@
 use lance_core::datatypes::Schema;
 
 use super::tasks::run_task;
-use crate::catalog::{AlterSchema, Target, Task};
+use crate::catalog::{self, AlterSchema, Target, Task};
 use crate::data::{self, AlteredSchema};
 use crate::dataset::{CommitInfo, Revision, SchemaChange};
 use crate::error::{Error, Result};
@@ -39,10 +39,16 @@ async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result
     let expected = Layout::read(&next)?;
     let id = uuid::Uuid::new_v4().simple().to_string();
     run_task(&target.catalog, view, Task::AlterSchema(AlterSchema { id, change, next })).await?;
-    if !expected.is_current(view.manifest.latest().await?.metadata())? {
+    let now = view.refreshed().await?;
+    if !expected.is_current(now.snapshot.metadata())? {
         return Err(Error::conflict(
             "another replica ended this change; describe the table, and try again",
         ));
+    }
+    for handle in catalog::all_handles(&target.catalog, &now)? {
+        if catalog::has_missed_changes(&handle.entry) {
+            target.request.skipped.insert(&handle.label());
+        }
     }
     Ok(schema)
 }

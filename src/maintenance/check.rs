@@ -1,25 +1,29 @@
 //! Consistency check: compares catalog entries with the datasets in storage.
 //!
-//! Finding a problem changes nothing.
+//! Finding a problem changes nothing. Only deleting an orphan and repairing do.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
 use lance_table::io::commit::VERSIONS_DIR;
 use serde::Serialize;
 
+use super::misplaced::{Misplaced, find_misplaced};
+use super::namespaces::partitioned_namespaces;
+use super::repair::{Repair, repair_partition};
 use crate::auth::Role;
 use crate::catalog::{self, Catalog, Claim, TableHandle, is_anchor, is_random_folder, v1_name};
-use crate::dataset::{self, BrokenVersion, Revision, StaleHint};
+use crate::dataset::{self, BrokenVersion, Depth, Revision, StaleHint};
 use crate::error::{Error, Result};
-use crate::format::{MOUNT_KEY, STATE_DIR};
+use crate::format::{MOUNT_KEY, MOUNTED_AT_KEY, STATE_DIR};
 use crate::id::DELIMITER;
 use crate::manifest::{Kind, MANIFEST_DIR};
-use crate::partition::{Layout, groups};
-use crate::runtime::try_map_concurrently;
+use crate::partition::Layout;
+use crate::runtime::{catch_panic, try_map_concurrently};
 use crate::storage::Location;
+
+const REPAIR: &str = "mend it with --repair";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -159,12 +163,18 @@ async fn check_dataset(handle: &TableHandle) -> Vec<(Problem, String)> {
         problems.extend(check_rows(handle).await?);
         Ok::<_, Error>(())
     };
-    let outcome = outcome.await;
+    let outcome = catch_panic(outcome).await;
     let has_missing_file = problems.iter().any(|(problem, _)| *problem == Problem::MissingFile);
     match outcome {
         // The missing file is why the rows could not be read.
         Err(_) if has_missing_file => {}
-        Err(cause) => problems.push((Problem::Unreadable, cause.to_string())),
+        Err(cause) => {
+            let advice = match handle.named(cause) {
+                Error::Damaged(damage) => format!("{}; {REPAIR}", damage.fault),
+                cause => cause.to_string(),
+            };
+            problems.push((Problem::Unreadable, advice));
+        }
         Ok(()) => {}
     }
     problems
@@ -192,6 +202,10 @@ async fn check_files(handle: &TableHandle) -> Result<Vec<(Problem, String)>> {
     }
     let describe = |versions: &[BrokenVersion]| {
         let BrokenVersion { branch, version, file } = versions.last()?;
+        let otherwise = match (&handle.partition_of, branch) {
+            (Some(_), None) => REPAIR,
+            _ => "restore a version that is whole and delete the others",
+        };
         let branch = branch.as_deref().unwrap_or("main");
         let others = match versions.len() - 1 {
             0 => String::new(),
@@ -199,7 +213,7 @@ async fn check_files(handle: &TableHandle) -> Result<Vec<(Problem, String)>> {
         };
         let advice = format!(
             "version {version} of {branch} lacks {file}{others}; put the files back from a backup, \
-             or restore a version that is whole and delete the others"
+             or {otherwise}"
         );
         Some((Problem::MissingFile, advice))
     };
@@ -215,23 +229,36 @@ async fn check_rows(handle: &TableHandle) -> Result<Option<(Problem, String)>> {
     if handle.partition_of.is_none() {
         return Ok(None);
     }
-    let dataset = match handle.open(&Revision::default()).await {
-        Err(Error::InvalidState(drift)) => return Ok(Some((Problem::SchemaDrift, drift))),
-        opened => opened?.unwrap_or(head),
-    };
-    let (_, partition) = handle.partition()?;
-    let columns: BTreeSet<_> = partition.spec.columns().collect();
-    if columns.is_empty() {
-        return Ok(None);
+    if let Err(Error::Damaged(drift)) = handle.require_schema(&head)
+        && handle.require_settled(&head).await.is_ok()
+        && handle.before_alter(&head).await?.is_none()
+    {
+        return Ok(Some((Problem::SchemaDrift, format!("{}; {REPAIR}", drift.fault))));
     }
-    let mut batches = dataset.scan().project(&Vec::from_iter(columns))?.try_into_stream().await?;
-    let mut strays = 0;
-    while let Some(batch) = batches.try_next().await? {
-        let groups = groups(partition.spec, &batch)?.into_iter();
-        strays += groups.filter(|it| it.0 != partition.values).map(|it| it.1.len()).sum::<usize>();
-    }
-    let advice = format!(
-        "{strays} rows have another partition's keys; delete them, or evolve and repartition"
-    );
+    let Some(rows) = handle.read(&Revision::default()).await? else { return Ok(None) };
+    let verified = dataset::verify(&rows.dataset, Depth::Files).await;
+    verified.map_err(|fault| handle.named(fault))?;
+    let Misplaced { mislabelled, foreign, .. } =
+        rows.guard(find_misplaced(&rows, rows.dataset.fragments())).await?;
+    let strays = mislabelled + foreign;
+    let advice = format!("{strays} rows have another partition's keys; {REPAIR}");
     Ok((strays > 0).then_some((Problem::MisplacedRows, advice)))
+}
+
+/// Repairs every partition of the root, and returns those that needed it, under their whole ids.
+pub async fn repair_catalog(catalog: &Arc<Catalog>, tick: &impl Fn()) -> Result<Vec<Repair>> {
+    let mut repairs = Vec::new();
+    // A namespace that cannot be opened is left for the check to report.
+    for view in partitioned_namespaces(catalog).await?.into_iter().flatten() {
+        let namespace = view.snapshot.metadata().get(MOUNTED_AT_KEY);
+        let prefix = namespace.map(|id| format!("{id}{DELIMITER}")).unwrap_or_default();
+        for handle in catalog::all_handles(catalog, &view)? {
+            if let Some(repair) = repair_partition(handle, false).await {
+                repairs
+                    .push(Repair { partition: format!("{prefix}{}", repair.partition), ..repair });
+            }
+            tick();
+        }
+    }
+    Ok(repairs)
 }

@@ -10,9 +10,11 @@ mod erase_partition;
 mod finish_drops;
 mod jobs;
 mod migrations;
+mod misplaced;
 mod namespaces;
 mod optimize;
 mod prune;
+mod repair;
 mod repartition;
 mod scheduler;
 #[cfg(test)]
@@ -20,10 +22,11 @@ mod simulation;
 mod tasks;
 
 pub use alter_schema::alter_schema;
-pub use check::{Finding, Problem, catalog_exists, check_catalog, delete_orphan};
+pub use check::{Finding, Problem, catalog_exists, check_catalog, delete_orphan, repair_catalog};
 pub use erase::{Erased, drop_table, purge};
 pub use jobs::{Action, BackfillTask, IfPresent, JobOptions, Jobs, NewView, RefreshTask, Status};
 pub use migrations::migrate;
 pub use optimize::optimize;
+pub use repair::{Repair, repair};
 pub use repartition::repartition;
 pub use scheduler::{MaintenanceOptions, run_scheduler};

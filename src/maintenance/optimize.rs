@@ -17,14 +17,23 @@ pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized>
     let mut done = Vec::new();
     for handle in target.whole_handles()? {
         handle.require_unpinned()?;
-        done.push(compact_and_index(&handle, Effort::Everything).await?);
-        if handle.partition_of.is_some() {
-            let handle = handle.clone();
-            run_build(async move { data::repack(&handle).await }).await?;
+        let outcome = handle.guard(optimize_dataset(&handle, retention)).await;
+        if target.is_virtual() {
+            done.extend(target.request.skipped.pass_over(outcome)?);
+        } else {
+            done.push(outcome?);
         }
-        done.push(prune_versions(&handle, retention).await?);
     }
     Ok(done.into_iter().sum())
+}
+
+async fn optimize_dataset(handle: &TableHandle, retention: Duration) -> Result<Optimized> {
+    let compacted = compact_and_index(handle, Effort::Everything).await?;
+    if handle.partition_of.is_some() {
+        let handle = handle.clone();
+        run_build(async move { data::repack(&handle).await }).await?;
+    }
+    Ok([compacted, prune_versions(handle, retention).await?].into_iter().sum())
 }
 
 pub async fn compact_and_index(handle: &TableHandle, effort: Effort) -> Result<Optimized> {

@@ -12,13 +12,14 @@ use futures::future::BoxFuture;
 use super::namespaces::partitioned_namespaces;
 use super::optimize::compact_and_index;
 use super::prune::prune_versions;
-use super::tasks::{enqueue_task, roll_back_alter};
+use super::tasks::{catch_up, enqueue_task, roll_back_alter};
 use crate::catalog::{self, Catalog, TableHandle, Target};
 use crate::data;
 use crate::dataset::Effort;
 use crate::error::{Error, Result};
 use crate::metrics::METRICS;
 use crate::partition::Selection;
+use crate::runtime::catch_panic;
 
 const WRITTEN_POLL: Duration = Duration::from_millis(500);
 const MAX_SCAN_INTERVAL: Duration = Duration::from_mins(1);
@@ -66,7 +67,7 @@ pub async fn run_scheduler(
         let oldest = written.iter().map(|(_, since)| since.elapsed()).max();
         METRICS.maintenance_lag.set(oldest.unwrap_or_default().as_secs_f64());
         for (handle, _) in written {
-            report(Box::pin(maintain_written(&catalog, handle, is_enabled)).await);
+            report(catch_panic(maintain_written(&catalog, handle, is_enabled)).await);
         }
     }
 }
@@ -75,6 +76,7 @@ async fn maintain_written(catalog: &Catalog, handle: TableHandle, compacts: bool
     let handle = handle.refreshed().await?;
     // The write may have been refused because of a task that nobody is running.
     enqueue_task(catalog, handle.partition()?.0).await?;
+    let handle = catch_up(&handle).await?;
     roll_back_alter(&handle).await?;
     if compacts {
         compact_and_index(&handle, Effort::Due).await?;
@@ -92,7 +94,7 @@ async fn run_rounds(catalog: Arc<Catalog>, options: MaintenanceOptions, hook: Pa
                 handles.inspect_err(|cause| report(Err(cause.clone()))).unwrap_or_default()
             {
                 let retention = options.version_retention;
-                report(Box::pin(maintain_partition(&catalog, handle, retention, hook)).await);
+                report(catch_panic(maintain_partition(&catalog, handle, retention, hook)).await);
             }
         }
     }
@@ -104,7 +106,7 @@ async fn maintain_partition(
     retention: Duration,
     hook: PartitionHook,
 ) -> Result<()> {
-    let handle = handle.refreshed().await?;
+    let handle = catch_up(&handle.refreshed().await?).await?;
     let (view, partition) = handle.partition()?;
     roll_back_alter(&handle).await?;
     data::merge_wal(&handle).await?;

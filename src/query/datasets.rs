@@ -24,7 +24,7 @@ pub struct DatasetSet {
 }
 
 /// Spawns `work` for each input and its position, `concurrency` at a time, and yields the results
-/// in order. Dropping the stream cancels the work.
+/// in order. Dropping the stream cancels the work. A failure names its input, if that is damaged.
 pub fn map_inputs<T, W, F>(
     inputs: &Arc<[MaskedDataset]>,
     concurrency: usize,
@@ -36,7 +36,9 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let inputs: Vec<_> = inputs.iter().cloned().enumerate().collect();
-    let tasks = stream::iter(inputs)
-        .map(move |(position, input)| AbortOnDropHandle::new(tokio::spawn(work(position, input))));
+    let tasks = stream::iter(inputs).map(move |(position, input)| {
+        let work = work(position, input.clone());
+        AbortOnDropHandle::new(tokio::spawn(async move { input.guard(work).await }))
+    });
     tasks.buffered(concurrency).map(|outcome| outcome?)
 }

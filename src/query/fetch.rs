@@ -144,7 +144,8 @@ impl Fetch {
         }
         let mut tasks = Vec::new();
         for (position, ids) in ids {
-            let task = work(self.input_at(position)?.clone(), ids);
+            let input = self.input_at(position)?;
+            let task = input.guard(work(input.clone(), ids));
             tasks.push(async move { task.await.map(|result| (position, result)) });
         }
         stream::iter(tasks).buffer_unordered(MAX_CONCURRENCY).try_collect().await

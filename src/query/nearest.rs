@@ -218,7 +218,7 @@ async fn default_metric(
     }
     for input in datasets.members.iter() {
         if has_index(&input.dataset, field).await? {
-            let indexes = list_indexes(&input.dataset).await?;
+            let indexes = input.guard(list_indexes(&input.dataset)).await?;
             let named =
                 indexes.iter().filter(|index| index.columns.contains(&path)).find_map(metric_of);
             return named.as_deref().map_or(Ok(fallback), distance_type);

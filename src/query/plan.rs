@@ -54,8 +54,11 @@ pub struct Plan {
 }
 
 pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
-    // Projections and searches are checked against one dataset, as all have the same schema.
-    let template = match datasets.members.first() {
+    // Projections and searches are checked against one dataset that has no extra column. Those of
+    // the others are then never asked for.
+    let columns = datasets.schema.fields().len();
+    let is_exact = |input: &&MaskedDataset| input.dataset.schema().fields.len() == columns;
+    let template = match datasets.members.iter().find(is_exact) {
         Some(input) => input.dataset.clone(),
         None => Arc::new(empty_dataset(&datasets.schema).await?),
     };
@@ -227,10 +230,11 @@ async fn scan_one(
     filter: Option<&Expr>,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     if input.mask.is_none() {
-        return Ok(query.run(input).await?.batches);
+        return Ok(input.guard_stream(query.run(input).await?.batches));
     }
     let allowed: Option<RowAddrTreeMap> = input.allowed(filter).await?;
-    Ok(Query { filter: None, ..query.clone() }.run_on_rows(input, allowed).await?.batches)
+    let rows = Query { filter: None, ..query.clone() }.run_on_rows(input, allowed).await?;
+    Ok(input.guard_stream(rows.batches))
 }
 
 impl Plan {

@@ -33,7 +33,7 @@ async fn scan_input(
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     let batches =
         input.scan_rows(input.dataset.scan(), None, |name| wanted.fields().find(name).is_some());
-    let batches = batches.await?.map(move |batch| {
+    let batches = input.guard_stream(input.guard(batches).await?).map(move |batch| {
         let batch = batch?;
         let columns = wanted.fields().iter();
         let columns = columns.filter_map(|field| batch.column_by_name(field.name()).cloned());

@@ -78,6 +78,14 @@ impl Query {
         Ok(Self { limit: Some(0), ..self.clone() }.run_once(dataset, None).await?.schema)
     }
 
+    /// Whether the query names only what the dataset has, and in the right types.
+    pub async fn fits(&self, dataset: &Dataset) -> bool {
+        !matches!(
+            self.scanner(dataset).await,
+            Err(Error::InvalidInput(_) | Error::ColumnNotFound(_))
+        )
+    }
+
     /// Validates the vector search. Returns its column, and whether it is a batch of searches.
     pub async fn check_nearest(&self, dataset: &Dataset) -> Result<(String, bool)> {
         let nearest =

@@ -35,6 +35,8 @@ pub async fn stage_rewrite(
     if fragments.is_empty() {
         return Ok(());
     }
+    // These rows have every column of the base, whichever those are.
+    pending.refusal = None;
     let schema = masked.schema();
     let mut source = masked.clone();
     let mut read_schema = schema.clone();

@@ -20,6 +20,8 @@ async function partitions(id) {
   } while (page_token && found.length < MAX_PARTITIONS);
   if (!found.length) return [section("", note("No partitions yet. The first rows will make one."))];
 
+  // A damaged partition has no count.
+  for (const partition of found) partition.num_rows ??= 0;
   found.sort((one, other) => other.num_rows - one.num_rows);
   const sizes = found.map((partition) => partition.num_rows);
   const total = sizes.reduce((sum, size) => sum + size);
@@ -38,7 +40,7 @@ async function partitions(id) {
       link(name || "adopted dataset", "table", "", ...partition.table_id),
       partition.spec_id,
       partition.version,
-      number(partition.num_rows),
+      partition.damage ? `damaged: ${partition.damage}` : number(partition.num_rows),
       element("div", { className: "bar" }, bar),
     ];
   };

@@ -19,6 +19,7 @@ use utoipa::openapi::{
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use super::idempotency::keyed_operation;
+use super::skipped::{SKIP_FIELD, can_skip};
 use crate::id::SelectorText;
 
 pub(super) static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(document);
@@ -50,6 +51,9 @@ pub fn document() -> OpenApi {
             if keyed_operation(path).is_some() {
                 add_idempotency_key(operation);
             }
+            if can_skip(path) {
+                add_skip_field(operation);
+            }
             if path.contains("{id}") {
                 add_id(operation, components);
             }
@@ -79,6 +83,19 @@ fn add_idempotency_key(operation: &mut Operation) {
         ))
         .schema(Some(String::schema()));
     operation.parameters.get_or_insert_default().push(header.build().into());
+}
+
+fn add_skip_field(operation: &mut Operation) {
+    let parameter = ParameterBuilder::new()
+        .name(SKIP_FIELD)
+        .parameter_in(ParameterIn::Query)
+        .required(Required::False)
+        .description(Some(
+            "Leaves out damaged partitions, which otherwise fail a read across partitions with \
+             code 19. The reply's headers Pennon-Skipped and Pennon-Skipped-Count tell which.",
+        ))
+        .schema(Some(bool::schema()));
+    operation.parameters.get_or_insert_default().push(parameter.build().into());
 }
 
 /// Documents the three parts of an id: the path, its delimiter, and the body's selector.

@@ -1,5 +1,5 @@
-//! Pennon's routes for partitioned namespaces, which the spec lacks: list, evolve, repartition and
-//! optimize.
+//! Pennon's routes for partitioned namespaces, which the spec lacks: list, evolve, repartition,
+//! repair and optimize.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,7 @@ use crate::http::caller::Caller;
 use crate::http::extract::Call;
 use crate::http::reply::run_to_completion;
 use crate::http::vend;
-use crate::maintenance;
+use crate::maintenance::{self, Repair};
 use crate::page::Paging;
 use crate::partition::SpecText;
 use crate::sql::Filter;
@@ -31,6 +31,7 @@ pub fn routes() -> Routes {
         .routes(routes!(list))
         .routes(routes!(evolve))
         .routes(routes!(repartition))
+        .routes(routes!(repair))
         .routes(routes!(optimize))
 }
 
@@ -66,6 +67,9 @@ struct Partition {
     version: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     num_rows: Option<u64>,
+    /// In a detailed listing, in place of `version` and `num_rows`: why it cannot be opened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    damage: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     storage_options: Option<HashMap<String, String>>,
 }
@@ -108,6 +112,7 @@ async fn to_partition(
         values: info.values,
         version: info.version,
         num_rows: info.num_rows,
+        damage: info.damage,
     })
 }
 
@@ -162,6 +167,29 @@ async fn repartition(call: Call<RepartitionRequest>) -> Result<Json<RepartitionR
     let partitions_moved =
         run_to_completion(async move { maintenance::repartition(&target).await }).await?;
     Ok(Json(RepartitionResponse { partitions_moved }))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct RepairRequest {
+    /// Only reports what a repair would do and give up.
+    dry_run: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct RepairResponse {
+    /// One for each partition that needs a repair.
+    repairs: Vec<Repair>,
+}
+
+/// Reads every selected partition in full, and brings the damaged ones back into use.
+#[utoipa::path(post, path = "/v1/partition/{id}/repair", operation_id = "RepairPartitions", tag = "Partitions",
+    request_body = RepairRequest, responses((status = OK, body = RepairResponse)))]
+async fn repair(call: Call<RepairRequest>) -> Result<Json<RepairResponse>> {
+    let target = call.target(Role::Admin).await?;
+    let dry_run = call.body.dry_run == Some(true);
+    let repairs =
+        run_to_completion(async move { maintenance::repair(&target, dry_run).await }).await?;
+    Ok(Json(RepairResponse { repairs }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -27,6 +27,7 @@ use crate::maintenance::namespaces::{find_namespace, find_partition};
 use crate::maintenance::prune::sweep_orphans;
 use crate::maintenance::tasks::{finish_tasks, scan_for_tasks};
 use crate::manifest::Snapshot;
+use crate::runtime::catch_panic;
 
 /// Sweeps come on top of these. They fall due in great numbers, so they run one after another.
 const MAX_RUNNING_SYSTEM_JOBS: usize = 4;
@@ -140,7 +141,7 @@ impl Runner {
 async fn run_system_job(catalog: &Arc<Catalog>, job: String) {
     let outcome = match Lease::take(catalog, job.clone()).await {
         Ok(Some(lease)) => {
-            let outcome = Box::pin(run_system_task(catalog, &lease.task)).await;
+            let outcome = catch_panic(run_system_task(catalog, &lease.task)).await;
             lease.end(outcome).await
         }
         Ok(None) => Ok(()),

@@ -1,25 +1,30 @@
 //! The task that changes the schema of every partition of a namespace, all or nothing.
 //!
 //! Each partition takes the change as one commit that notes the version before. Readers step back
-//! to that version until the manifest gets the new schema, and a failure restores it.
+//! to that version until the manifest gets the new schema, and a failure restores it. A damaged
+//! partition is passed over, and [catches up](super::catch_up) later.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use lance::Dataset;
-use lance_core::datatypes::Schema;
 
+use super::alter_partition::AlterPartition;
+use super::catch_up::catch_up;
 use crate::catalog::{
-    self, AlterSchema, Catalog, NamespaceView, TableHandle, Task, is_altering, last_alter,
+    self, AlterSchema, Catalog, MissedChange, NamespaceView, TableHandle, Task, has_missed_changes,
+    is_altering, last_alter,
 };
 use crate::data;
-use crate::dataset::{self, Operation, Proposal, Restore, Revision, SchemaOperation};
-use crate::error::{Error, Result};
-use crate::format::RESHAPED_KEY;
+use crate::dataset::{Operation, Proposal, Restore};
+use crate::error::{Conflict, Error, Result};
 use crate::manifest::Kind;
 use crate::partition::Layout;
 use crate::runtime::join_all_without_cancelling;
+
+/// Each takes a schema's worth of bytes in the partition's entry.
+const MAX_MISSED_CHANGES: usize = 100;
 
 pub async fn run_alter_task(
     catalog: &Arc<Catalog>,
@@ -27,24 +32,20 @@ pub async fn run_alter_task(
     task: AlterSchema,
 ) -> Result<()> {
     let next = Arc::new(Layout::read(&task.next)?);
+    let missed = MissedChange::new(task.id.clone(), task.change.clone(), &view.layout.schema)?;
     let mut done = HashSet::new();
+    let mut passed_over = Vec::new();
     let id = task.id.clone();
     let is_mine = move |task: &Task| matches!(task, Task::AlterSchema(it) if it.id == id);
     while Task::of(&view.snapshot)?.as_ref().is_some_and(&is_mine) {
         let mut handles = catalog::all_handles(catalog, &view)?;
         handles.retain(|handle| !done.contains(handle.entry.id()));
-        let changes =
-            handles.iter().map(|handle| Box::pin(alter_partition(handle, &task, &next.schema)));
-        let outcome = join_all_without_cancelling(changes.collect())
-            .await
-            .into_iter()
-            .collect::<Result<()>>();
-        match outcome {
-            Ok(()) => done.extend(handles.iter().map(|handle| handle.entry.id().to_owned())),
-            // These failures pass, so the task stays for a runner to resume.
-            Err(error @ (Error::Unavailable(_) | Error::Conflict(_) | Error::Throttled(_))) => {
-                return Err(error);
-            }
+        let changes = handles.iter().map(|handle| Box::pin(alter_or_pass(handle, &task, &next)));
+        let outcomes = join_all_without_cancelling(changes.collect()).await;
+        let are_altered = match outcomes.into_iter().collect::<Result<Vec<_>>>() {
+            Ok(are_altered) => are_altered,
+            // The task stays for a runner to resume.
+            Err(error) if is_passing(&error) => return Err(error),
             Err(refusal) => {
                 view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
                 let handles = catalog::all_handles(catalog, &view.refreshed().await?)?;
@@ -54,71 +55,87 @@ pub async fn run_alter_task(
                 .await;
                 return Err(refusal);
             }
+        };
+        for (handle, is_altered) in handles.into_iter().zip(are_altered) {
+            done.insert(handle.entry.id().to_owned());
+            passed_over.extend(Some(handle).filter(|_| !is_altered));
         }
         let next = next.clone();
         let done = done.clone();
         let is_mine = is_mine.clone();
+        let missed = missed.clone();
+        let behind: Vec<_> = passed_over.iter().map(|it| it.entry.id().to_owned()).collect();
         let finish = view.manifest.commit(move |edit| {
             let is_complete = edit.all(Kind::Table).all(|row| done.contains(row.id()));
             if is_complete && Task::end(edit, &is_mine)? {
                 next.record(edit)?;
+                for partition in &behind {
+                    catalog::edit_missed_changes(edit, partition, |all| all.push(missed.clone()))?;
+                }
             }
             Ok(())
         });
         finish.await?;
         view = view.refreshed().await?;
     }
+    // One that was only busy catches up at once.
+    passed_over.iter().for_each(|handle| catalog.written.note(handle));
     Ok(())
 }
 
-async fn alter_partition(handle: &TableHandle, task: &AlterSchema, schema: &Schema) -> Result<()> {
+fn is_passing(error: &Error) -> bool {
+    matches!(error, Error::Unavailable(_) | Error::Conflict(_) | Error::Throttled(_))
+}
+
+/// Returns whether the partition has the change. One that cannot take it because of what a direct
+/// writer did, or goes on doing, must not hold up the others, which refuse writes meanwhile.
+async fn alter_or_pass(handle: &TableHandle, task: &AlterSchema, next: &Layout) -> Result<bool> {
+    use Conflict::{BatchInProgress, Sealed, SlotTaken};
+
+    let failure = match handle.guard(catch_up(handle)).await {
+        Err(error) if !is_passing(&error) => handle.label().damaged(&error),
+        Err(error) => error,
+        Ok(handle) => match handle.guard(alter(&handle, task, next)).await {
+            Ok(()) => return Ok(true),
+            Err(error) => error,
+        },
+    };
+    let is_its_own = matches!(
+        failure,
+        Error::Damaged(_) | Error::Conflict(BatchInProgress | Sealed | SlotTaken)
+    );
+    if !is_its_own {
+        return Err(failure);
+    }
+    if catalog::missed_changes(&handle.entry)?.len() >= MAX_MISSED_CHANGES {
+        let fault = format!("it has missed {MAX_MISSED_CHANGES} changes of schema already");
+        return Err(handle.named(Error::InvalidState(fault)));
+    }
+    Ok(false)
+}
+
+async fn alter(handle: &TableHandle, task: &AlterSchema, next: &Layout) -> Result<()> {
     data::ensure_first_version(handle).await?;
     roll_back_alter(handle).await?;
-    let mut change = SchemaOperation::new(handle.store()?, &task.change);
-    change.planned = Some(schema);
-    let mut alter = AlterPartition { handle, task_id: &task.id, schema, change };
-    let outcome = data::commit_any_schema(handle, &mut alter).await;
-    alter.change.finish(&outcome).await;
-    outcome.map(drop)
-}
-
-/// One partition's commit of a change of schema, unless it has taken that change already.
-struct AlterPartition<'a> {
-    handle: &'a TableHandle,
-    task_id: &'a str,
-    /// The namespace's schema after the change.
-    schema: &'a Schema,
-    change: SchemaOperation<'a>,
-}
-
-#[async_trait]
-impl Operation for AlterPartition<'_> {
-    async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
-        let is_unchanged =
-            |head: &&Arc<Dataset>| last_alter(head).is_none_or(|(id, _)| id != self.task_id);
-        let Some(head) = head.filter(is_unchanged) else { return Ok(None) };
-        // Asked after the head was read. A slow runner must not repeat a task that another has
-        // ended, and a later task's commit would take the slot.
-        let now = self.handle.partition()?.0.manifest.latest().await?;
-        if !is_altering(&now, self.task_id)? {
-            return Ok(None);
-        }
-        self.handle.require_schema(head)?;
-        dataset::require_merged_wal(&*self.handle.store()?, head).await?;
-        let Some(mut proposal) = self.change.prepare(Some(head)).await? else { return Ok(None) };
-        let conditions = &mut proposal.conditions;
-        conditions.schema = Some(self.schema.clone());
-        conditions.renumbers = true;
-        conditions
-            .notes
-            .insert(RESHAPED_KEY.into(), format!("{} {}", self.task_id, head.version_id()));
-        Ok(Some(proposal))
+    if handle.head().await?.is_some_and(|head| handle.require_schema(&head).is_ok()) {
+        data::merge_wal(handle).await?;
     }
+    let alteration = AlterPartition {
+        handle,
+        id: &task.id,
+        change: &task.change,
+        before: &handle.partition()?.0.layout.schema,
+        after: &next.schema,
+    };
+    alteration.commit(&|now| is_altering(now, &task.id)).await
 }
 
 /// Takes back a change of schema that reached this partition and was then given up.
 pub async fn roll_back_alter(handle: &TableHandle) -> Result<()> {
-    if handle.head().await?.is_none_or(|head| handle.require_schema(&head).is_ok()) {
+    let Some(head) = handle.head().await?.filter(|it| handle.require_schema(it).is_err()) else {
+        return Ok(());
+    };
+    if handle.before_alter(&head).await?.is_none() {
         return Ok(());
     }
     data::commit_any_schema(handle, &mut RollBack(handle)).await.map(drop)
@@ -130,17 +147,20 @@ struct RollBack<'a>(&'a TableHandle);
 impl Operation for RollBack<'_> {
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>> {
         let handle = self.0;
-        let changed = head.filter(|head| handle.require_schema(head).is_err());
-        let Some((id, before)) = changed.and_then(|head| last_alter(head)) else {
+        let Some((head, (id, _))) = head.and_then(|head| Some((head, last_alter(head)?))) else {
             return Ok(None);
         };
+        let Some(before) = handle.before_alter(head).await? else { return Ok(None) };
         let view = handle.partition()?.0;
         let now = view.manifest.latest().await?;
-        if is_altering(&now, id)? || !view.layout.is_current(now.metadata())? {
+        if is_altering(&now, id)?
+            || !view.layout.is_current(now.metadata())?
+            || now.get(handle.entry.id()).is_some_and(has_missed_changes)
+        {
             return Ok(None);
         }
-        handle.require_schema(&*handle.written(&Revision::at(before)).await?)?;
-        let schema = handle.required_schema().cloned();
-        Restore { store: handle.store()?, version: before, schema }.prepare(head).await
+        let schema = Some(before.schema().clone());
+        let mut restore = Restore { store: handle.store()?, version: before.version_id(), schema };
+        restore.prepare(Some(head)).await
     }
 }

@@ -25,8 +25,8 @@ pub async fn run_erase_task(
     let erase = async {
         drop_whole_partitions(catalog, &view, &selection, Some(rows.clone())).await?;
         for handle in &shared {
-            roll_back_alter(handle).await?;
-            data::merge_wal(handle).await?;
+            handle.guard(roll_back_alter(handle)).await?;
+            handle.guard(data::merge_wal(handle)).await?;
         }
         let mut versions_before = Vec::new();
         for handle in &shared {
@@ -44,7 +44,7 @@ pub async fn run_erase_task(
         }
 
         for (handle, before) in shared.iter().zip(versions_before) {
-            erase_deleted_rows(handle, before).await?;
+            handle.guard(erase_deleted_rows(handle, before)).await?;
         }
         Ok(())
     };

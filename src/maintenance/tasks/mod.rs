@@ -8,12 +8,15 @@
 //! the two commits or an older release leaves.
 
 mod alter;
+mod alter_partition;
+mod catch_up;
 mod erase;
 mod repartition;
 
 use std::sync::Arc;
 
 pub use alter::roll_back_alter;
+pub use catch_up::{catch_up, closest_schema, schemas_since};
 pub use erase::drop_whole_partitions;
 
 use self::alter::run_alter_task;

@@ -3,6 +3,7 @@
 //! The source is sealed. Each destination then takes its rows in one commit that notes the source,
 //! and readers hide those rows of the source. Last, the source is removed.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -21,7 +22,8 @@ use crate::retry::Retry;
 /// For a failure that may be for good, once the source is sealed.
 const MAX_SEALED_ATTEMPTS: u32 = 4;
 
-/// Returns the number of partitions moved.
+/// Returns the number of partitions moved. One that cannot be moved holds up no other: if it is
+/// damaged it is passed over, and any other refusal is reported at the end.
 pub async fn run_repartition_task(
     catalog: &Arc<Catalog>,
     mut view: NamespaceView,
@@ -30,6 +32,8 @@ pub async fn run_repartition_task(
     let selection = Selection::from_text(&view.layout, &rows, &catalog.limits)?;
     let is_idle = move |task: &Task| matches!(task, Task::Repartition { rows: own, moving: None } if *own == rows);
     let mut moved = 0;
+    let mut passed_over = HashSet::new();
+    let mut refusal = None;
     let mut contended = Retry::contended();
     let mut sealed = Retry::attempts(MAX_SEALED_ATTEMPTS);
     while let Some(Task::Repartition { moving, .. }) = Task::of(&view.snapshot)? {
@@ -38,13 +42,13 @@ pub async fn run_repartition_task(
         } else {
             catalog::selected_handles(catalog, &view, &selection, None)?
         };
-        let is_next = |it: &TableHandle| {
-            it.is_of_older_spec() && moving.as_ref().is_none_or(|id| id == it.entry.id())
+        let is_next = |it: &TableHandle| match &moving {
+            Some(id) => id == it.entry.id(),
+            None => it.is_of_older_spec() && !passed_over.contains(it.entry.id()),
         };
-        let outcome = match sources.into_iter().find(is_next) {
-            Some(source) => move_rows(catalog, &view, TableHandle { filter: None, ..source })
-                .await
-                .map(|()| true),
+        let source = sources.into_iter().find(is_next).map(|it| TableHandle { filter: None, ..it });
+        let outcome = match &source {
+            Some(source) => source.guard(move_rows(catalog, &view, source)).await.map(|()| true),
             None => Ok(false),
         };
         let now = view.refreshed().await?;
@@ -66,22 +70,28 @@ pub async fn run_repartition_task(
             Err(error) if now_moving.is_some() || error == Error::MissingFile => {
                 sealed.pause(error).await.map(|()| true)
             }
+            Err(error) => {
+                passed_over.extend(source.map(|source| source.entry.id().to_owned()));
+                refusal = refusal.or(Some(error).filter(|it| !matches!(it, Error::Damaged(_))));
+                Ok(true)
+            }
             outcome => outcome,
         };
         if goes_on != Ok(true) {
             let is_idle = is_idle.clone();
             view.manifest.commit(move |edit| Task::end(edit, &is_idle)).await?;
-            return goes_on.map(|_| moved);
+            goes_on?;
+            break;
         }
         view = now;
     }
-    Ok(moved)
+    refusal.map_or(Ok(moved), Err)
 }
 
 async fn move_rows(
     catalog: &Arc<Catalog>,
     view: &NamespaceView,
-    source: TableHandle,
+    source: &TableHandle,
 ) -> Result<()> {
     let cannot = |error: Error| match (error, source.name()) {
         (Error::InvalidState(fault), Ok(name)) => {
@@ -93,9 +103,9 @@ async fn move_rows(
     if let Some(reference) = dataset::ref_holding(&*source.store()?, None).await? {
         return Err(cannot(held_by(&reference)));
     }
-    data::ensure_first_version(&source).await?;
-    data::merge_wal(&source).await?;
-    Box::pin(copy_rows(catalog, &view.refreshed().await?, &source)).await.map_err(cannot)?;
+    data::ensure_first_version(source).await?;
+    data::merge_wal(source).await?;
+    Box::pin(copy_rows(catalog, &view.refreshed().await?, source)).await.map_err(cannot)?;
     remove_source(catalog, view, source.entry.id()).await
 }
 
@@ -116,6 +126,8 @@ async fn copy_rows(
     let mut rows = Rows::of(schema.clone(), Vec::new());
     let mut copied = None;
     if let Some(masked) = source.read(&Revision::default()).await? {
+        // Its own columns would be lost.
+        source.require_schema(&masked.dataset)?;
         let batches = masked.scan_rows(masked.dataset.scan(), None, |_| true).await?;
         rows.batches = batches
             .map(move |batch| {

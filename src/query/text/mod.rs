@@ -54,7 +54,7 @@ impl TextSearch {
     ) -> Result<Self> {
         let mut query = request.query.clone();
         if query.is_missing_column() {
-            let columns = indexed_columns(datasets).await?;
+            let columns = indexed_columns(datasets, template).await?;
             query = fill_fts_query_column(&query, &columns, false).map_err(Error::blame_request)?;
         }
         let mut columns = HashMap::new();
@@ -229,14 +229,16 @@ impl TextSearch {
 }
 
 /// The columns with a full-text index, which a query searches if it names none.
-async fn indexed_columns(datasets: &DatasetSet) -> Result<Vec<String>> {
+async fn indexed_columns(datasets: &DatasetSet, template: &Dataset) -> Result<Vec<String>> {
     let defined = datasets.indexes.iter().filter(|index| index.text_params().is_some());
     let mut columns: Vec<_> = defined.map(|index| index.column.clone()).collect();
     for input in datasets.members.iter() {
         if columns.is_empty() {
-            let indexes = list_indexes(&input.dataset).await?.into_iter();
+            let indexes = input.guard(list_indexes(&input.dataset)).await?.into_iter();
             let of_text = indexes.filter(|index| index.index_type.as_deref() == Some("Inverted"));
-            columns.extend(of_text.flat_map(|index| index.columns));
+            // A partition can have columns of its own.
+            let is_shared = |path: &String| template.schema().field(path).is_some();
+            columns.extend(of_text.flat_map(|index| index.columns).filter(is_shared));
         }
     }
     if columns.is_empty() {
@@ -254,7 +256,7 @@ async fn tokenizer_for(datasets: &DatasetSet, path: &str) -> Result<InvertedInde
         return Ok(params);
     }
     for input in datasets.members.iter() {
-        if let Some(segment) = index_segments(&input.dataset, path).await?.first() {
+        if let Some(segment) = input.guard(index_segments(&input.dataset, path)).await?.first() {
             return Ok(segment.params().clone());
         }
     }

@@ -2,6 +2,9 @@
 //!
 //! That is the latest, unless the catalog pins a version or a change of schema is under way.
 
+mod damage;
+mod schema;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -12,10 +15,9 @@ use lance_core::datatypes::Schema;
 
 use super::mount::NamespaceView;
 use super::properties::{Properties, public_properties};
-use super::task::is_altering;
 use crate::auth::Role;
 use crate::dataset::{self, DatasetCache, DatasetStore, Fence, MaskedDataset, Revision, RowMask};
-use crate::error::{Conflict, Error, Result};
+use crate::error::{Error, Result};
 use crate::format::{RESHAPED_KEY, UNPUBLISHED_KEY};
 use crate::id::DELIMITER;
 use crate::manifest::{Edit, Entry, Snapshot};
@@ -130,7 +132,7 @@ impl TableHandle {
     pub async fn head(&self) -> Result<Option<Arc<Dataset>>> {
         match self.pinned() {
             pin if pin.is_latest() && self.is_atomic() => Ok(None),
-            pin => dataset::open_revision(&*self.store()?, &pin).await,
+            pin => dataset::open_revision(&*self.store()?, &pin).await.map_err(|it| self.named(it)),
         }
     }
 
@@ -147,26 +149,7 @@ impl TableHandle {
         let Some(head) = self.head().await? else {
             return Ok(None);
         };
-        let Err(refusal) = self.require_schema(&head) else {
-            return Ok(Some(head));
-        };
-        // A change of schema shows only once it has reached every partition.
-        let Some((_, before)) = last_alter(&head) else {
-            return Err(refusal);
-        };
-        let before =
-            dataset::open_revision(&*self.store()?, &Revision::at(before)).await.ok().flatten();
-        before.filter(|it| self.require_schema(it).is_ok()).map(Some).ok_or(refusal)
-    }
-
-    pub fn require_schema(&self, dataset: &Dataset) -> Result<()> {
-        let required = self.required_schema();
-        required.and_then(|it| dataset::difference(dataset.schema(), it)).map_or(Ok(()), |difference| {
-            Err(Error::InvalidState(format!(
-                "partition {:?} was written with a schema of its own: {difference}; restore or drop it",
-                self.entry.id()
-            )))
-        })
+        Box::pin(self.version_to_read(head)).await.map(Some)
     }
 
     /// A test for the versions of the main branch that readers may see: those that have been
@@ -175,7 +158,9 @@ impl TableHandle {
         let is_pinned = self.is_atomic() || !self.pinned().is_latest();
         let head = match self.head().await {
             // The history of a table whose head is damaged must stay visible, for it to be repaired.
-            Err(Error::InvalidState(_) | Error::MissingFile | Error::Internal(_)) if !is_pinned => {
+            Err(error)
+                if !is_pinned && (error.is_damage() || matches!(error, Error::Internal(_))) =>
+            {
                 None
             }
             head => head?,
@@ -209,7 +194,8 @@ impl TableHandle {
             return Ok(None);
         };
         if revision.is_latest() {
-            dataset::require_merged_wal(&*self.store()?, &dataset).await?;
+            let merged = dataset::require_merged_wal(&*self.store()?, &dataset).await;
+            merged.map_err(|error| self.named(error))?;
         }
         Ok(Some(self.masked(dataset)))
     }
@@ -223,36 +209,9 @@ impl TableHandle {
         if let Ok((_, partition)) = self.partition() {
             masked.constants = partition.constants(masked.dataset.schema());
             masked.placement = partition.placement().map(|rows| Arc::new(rows) as _);
+            masked.label = Some(Arc::new(self.label()));
         }
         masked
-    }
-
-    /// Refuses a head that is pinned, or that lacks the namespace's schema.
-    pub fn require_changeable(&self, dataset: &Dataset) -> Result<()> {
-        self.require_unpinned()?;
-        let refusal = |own| {
-            if last_alter(dataset).is_some() {
-                Error::Conflict(Conflict::LayoutChanging)
-            } else {
-                own
-            }
-        };
-        self.require_schema(dataset).map_err(refusal)
-    }
-
-    /// Refuses a head whose schema differs from this handle's because the namespace's is changing
-    /// or has changed. A commit that replaced it would undo that change in one partition.
-    pub async fn require_settled(&self, head: &Dataset) -> Result<()> {
-        if self.require_schema(head).is_ok() {
-            return Ok(());
-        }
-        let view = self.partition()?.0;
-        let now = view.manifest.latest().await?;
-        let is_pending = last_alter(head).map(|(id, _)| is_altering(&now, id)).transpose()?;
-        if is_pending == Some(true) || !view.layout.is_current(now.metadata())? {
-            return Err(Error::Conflict(Conflict::LayoutChanging));
-        }
-        Ok(())
     }
 
     /// The same dataset under the namespace's latest manifest, and without a row filter.

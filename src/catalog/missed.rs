@@ -1,0 +1,57 @@
+//! The changes of schema that a partition has missed.
+//!
+//! A change of the namespace's schema passes over a damaged partition, and is noted in its entry.
+//! The partition takes those changes, in order, once it has been repaired.
+
+use arrow::datatypes::DataType;
+use datafusion::scalar::ScalarValue;
+use lance_core::datatypes::Schema;
+use serde::{Deserialize, Serialize};
+
+use crate::dataset::{self, SchemaChange};
+use crate::error::{Error, Result};
+use crate::format::MISSED_CHANGES_COLUMN;
+use crate::manifest::{Edit, Entry};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MissedChange {
+    /// The id of the task that made the change.
+    pub id: String,
+    pub change: SchemaChange,
+    /// The namespace's schema before the change, as Arrow IPC in base64.
+    before: String,
+}
+
+impl MissedChange {
+    pub fn new(id: String, change: SchemaChange, before: &Schema) -> Result<Self> {
+        Ok(Self { id, change, before: dataset::to_ipc(before)? })
+    }
+
+    pub fn schema_before(&self) -> Result<Schema> {
+        Ok(Schema::try_from(&dataset::from_ipc(&self.before)?)?)
+    }
+}
+
+pub fn has_missed_changes(entry: &Entry) -> bool {
+    entry.column(MISSED_CHANGES_COLUMN).is_some()
+}
+
+/// Oldest first.
+pub fn missed_changes(entry: &Entry) -> Result<Vec<MissedChange>> {
+    let text = entry.column(MISSED_CHANGES_COLUMN).and_then(|value| value.try_as_str()?);
+    serde_json::from_str(text.unwrap_or("[]")).map_err(Error::internal)
+}
+
+/// Edits the missed changes of a partition, unless it has been dropped.
+pub fn edit_missed_changes(
+    edit: &mut Edit,
+    partition: &str,
+    change: impl FnOnce(&mut Vec<MissedChange>),
+) -> Result<()> {
+    let Some(entry) = edit.get(partition).cloned() else { return Ok(()) };
+    let mut missed = missed_changes(&entry)?;
+    change(&mut missed);
+    let text = (!missed.is_empty()).then(|| serde_json::json!(missed).to_string());
+    edit.add_column(MISSED_CHANGES_COLUMN, DataType::Utf8)?;
+    edit.put(entry.with_column(MISSED_CHANGES_COLUMN, ScalarValue::Utf8(text)))
+}
