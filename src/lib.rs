@@ -20,6 +20,7 @@ mod id;
 mod limits;
 mod maintenance;
 mod manifest;
+mod memory;
 mod metrics;
 mod outbound;
 mod page;

@@ -16,6 +16,9 @@ pub struct Limits {
     /// Largest Arrow batch in an upload, decoded
     #[arg(long, value_name = "BYTES", default_value_t = 256 * MIB)]
     pub max_batch_bytes: usize,
+    /// Most memory for all writes in progress; further ones wait, or get 429
+    #[arg(long, value_name = "BYTES", default_value_t = 1024 * MIB)]
+    pub max_write_memory: usize,
     /// Longest name of a namespace, table or key
     #[arg(long, value_name = "BYTES", default_value_t = 255)]
     pub max_name_bytes: usize,

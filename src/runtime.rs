@@ -21,6 +21,7 @@ pub const THREAD_STACK_BYTES: usize = 16 << 20;
 const POOL_PRIORITY: u8 = 22;
 const MAX_RUNNING_BUILDS: usize = 2;
 const MAX_QUEUED_BUILDS: usize = 64;
+const MAX_INLINE_BYTES: usize = 4 << 20;
 
 static RUNNING_BUILDS: Semaphore = Semaphore::const_new(MAX_RUNNING_BUILDS);
 static ADMITTED_BUILDS: Semaphore = Semaphore::const_new(MAX_RUNNING_BUILDS + MAX_QUEUED_BUILDS);
@@ -102,4 +103,14 @@ pub fn spawn_on_own_thread<T: Send + 'static>(
 pub fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
     let caught = AssertUnwindSafe(Box::pin(work)).catch_unwind();
     caught.map(|outcome| outcome.unwrap_or_else(|_| Err(Error::internal("Lance panicked"))))
+}
+
+/// Whether computing over this many bytes takes too long for a thread that serves other requests.
+pub fn is_long(bytes: usize) -> bool {
+    bytes > MAX_INLINE_BYTES
+}
+
+/// Computes over `bytes` of memory. If that is long, the thread first hands its requests to another.
+pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if is_long(bytes) { tokio::task::block_in_place(work) } else { work() }
 }

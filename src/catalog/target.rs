@@ -19,6 +19,7 @@ use crate::dataset::{IdempotencyKey, Revision};
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::Entry;
+use crate::memory::Reservation;
 use crate::partition::{Layout, Partition, Selection, Selector};
 use crate::retry::Retry;
 
@@ -43,6 +44,7 @@ pub struct RequestState {
     /// Whether a read across partitions leaves out the damaged ones, and does not fail on them.
     pub skips_damaged: bool,
     pub skipped: Skipped,
+    pub memory: Reservation,
 }
 
 #[derive(Clone)]

@@ -21,6 +21,7 @@ use crate::http::{self, Admission, App, AuditLog, TlsOptions};
 use crate::limits::Limits;
 use crate::maintenance::{self, JobOptions, Jobs, MaintenanceOptions};
 use crate::manifest::ManifestOptions;
+use crate::memory::WriteBudget;
 use crate::secret::Secret;
 use crate::vending::{VendingOptions, Vendor};
 
@@ -212,6 +213,7 @@ impl Serve {
             public_url: self.public_url.as_ref().map(Url::to_string),
             local_url,
             audit_log: AuditLog::open(&self.audit_log)?,
+            write_budget: WriteBudget::new(self.limits.max_write_memory),
             admission: Admission::new(&self.limits),
         })
     }

@@ -14,6 +14,7 @@ use super::table::RecordTable;
 use super::writes::WriteKind;
 use crate::dataset::size_of_batch;
 use crate::error::{Error, Result};
+use crate::memory::Reservation;
 use crate::partition::FilterText;
 
 const MAX_COMMIT_BYTES: usize = 32 << 20;
@@ -98,7 +99,9 @@ impl GroupCommit {
 async fn commit(group: Vec<QueuedWrite>, write: WriteKind) {
     let Some(first) = group.first() else { return };
     let attempt = async |table: &RecordTable, write, batches: &[RecordBatch]| {
-        let table = RecordTable { target: table.target.refreshed().await?, ..table.clone() };
+        let mut table = RecordTable { target: table.target.refreshed().await?, ..table.clone() };
+        // Each write of the group has reserved for its own rows.
+        table.target.request.memory = Reservation::default();
         Box::pin(table.commit(write, batches)).await
     };
     let batches: Vec<_> = group.iter().map(|write| write.rows.clone()).collect();

@@ -22,6 +22,7 @@ use super::writes::WriteKind;
 use crate::catalog::Target;
 use crate::error::Result;
 use crate::limits::{Limits, within};
+use crate::runtime::compute;
 
 /// The state that requests for records share: the embedding client and the write queues.
 pub struct ContextService {
@@ -97,24 +98,30 @@ impl ContextService {
             self.limits.max_batch_bytes,
             "--max-batch-bytes",
         )?;
+        // The half that the request's untyped form took is free by now.
+        let memory = &table.target.request.memory;
+        let reserved = memory.bytes().await / 2 + bytes * 2;
+        memory.grow_to(reserved).await?;
         let now = Utc::now();
-        for (index, record) in records.iter_mut().enumerate() {
+        let complete = |(index, record): (usize, &mut Record)| {
             // A microsecond apart, so that the records of one request keep their order.
             let time = now + chrono::TimeDelta::microseconds(index.try_into().unwrap_or(0));
             let time = time.to_rfc3339_opts(SecondsFormat::Micros, true);
             let key = table.target.idempotency_key.as_ref();
             let id = key.map_or_else(Uuid::new_v4, |key| key.derived_id(index));
             apply_defaults(record, &table, id, &time)
-                .map_err(|problem| invalid_record(index, &problem))?;
-        }
+                .map_err(|problem| invalid_record(index, &problem))
+        };
+        compute(reserved, || records.iter_mut().enumerate().try_for_each(complete))?;
         // Validate before embedding, so that an invalid request costs no call to the model.
-        let mut rows = table.to_batch(&records).await?;
+        let mut rows = table.to_batch(&records, reserved).await?;
         if dry_run {
             return Ok(Vec::new());
         }
         if self.embed(&table, &mut records).await? {
-            rows = table.to_batch(&records).await?;
+            rows = table.to_batch(&records, reserved).await?;
         }
+        compute(reserved, || drop(records));
         let named = keys_in(&rows, &[SUPERSEDES.into()])?.into_iter().flatten().flatten();
         let superseded: Vec<_> = named.map(lit).collect();
         let mut owners = None;

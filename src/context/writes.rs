@@ -17,6 +17,7 @@ use super::table::RecordTable;
 use crate::data;
 use crate::dataset::{Merge, Revision, Rows, When, WriteMode};
 use crate::error::{Error, Result};
+use crate::runtime::compute;
 use crate::sql::Filter;
 
 /// A column with more values than this in one write prunes no partition.
@@ -37,8 +38,8 @@ pub(super) enum WriteKind {
 
 impl RecordTable {
     /// Converts records to a batch with every column. Fills in the key columns that the selector or
-    /// the grant fixes, and fails if a record lies outside them.
-    pub(super) async fn to_batch(&self, records: &[Record]) -> Result<RecordBatch> {
+    /// the grant fixes, and fails if a record lies outside them. The records take about `bytes`.
+    pub(super) async fn to_batch(&self, records: &[Record], bytes: usize) -> Result<RecordBatch> {
         let owner = self.owner_columns();
         let column = |field: &Arc<arrow::datatypes::Field>| {
             let values: Vec<_> =
@@ -55,8 +56,9 @@ impl RecordTable {
             }
             Ok((field.name().clone(), converted?, true))
         };
-        let columns =
-            self.layout.arrow_schema.fields().iter().map(column).collect::<Result<Vec<_>>>()?;
+        let columns = compute(bytes, || {
+            self.layout.arrow_schema.fields().iter().map(column).collect::<Result<Vec<_>>>()
+        })?;
         let batch = RecordBatch::try_from_iter_with_nullable(columns)?;
         let mut admitted =
             data::own_rows(&self.target, Rows::of(batch.schema(), vec![batch]))?.batches;

@@ -20,11 +20,13 @@ use crate::dataset::{
 };
 use crate::error::{Error, Result};
 use crate::limits::within;
-use crate::partition::{self, tree};
+use crate::memory::{COPIES_OF_ROWS, MAX_BUFFERED_BYTES};
+use crate::partition::{self, Selection, tree};
 use crate::retry::Retry;
 use crate::runtime::{join_all_without_cancelling, try_map_concurrently};
 
-const BUFFER_BYTES: usize = 128 << 20;
+/// Routing takes some bytes for each row, however narrow, so a larger batch is routed in slices.
+const MAX_ROUTED_ROWS: usize = 1 << 18;
 /// A file that is still missing after this many searches was not merely collected.
 const MAX_SEARCHES: u32 = 8;
 
@@ -174,25 +176,36 @@ impl<'a> FanoutWriter<'a> {
             stream::iter([Ok(RecordBatch::new_empty(rows.schema))]).chain(rows.batches);
         let mut buffered = 0;
         while let Some(batch) = batches.try_next().await? {
-            let layout = self.partitioned.view.layout.clone();
-            let selection = selection.clone();
-            let routed = tokio::task::spawn_blocking(move || {
-                partition::route(&layout, &selection, &batch, &limits)
-            });
-            for (values, batch) in routed.await?? {
-                let bytes = size_of_batch(&batch);
-                let writer = self.writer(values)?;
-                writer.buffered.push(batch);
-                writer.buffered_bytes += bytes;
-                buffered += bytes;
-            }
-            if buffered > BUFFER_BYTES {
-                // Buffers above half the average size hold most of the bytes, and make large files.
-                self.flush(buffered / self.writers.len().max(1) / 2).await?;
-                buffered = self.writers.values().map(|writer| writer.buffered_bytes).sum();
+            let schema = &self.partitioned.view.layout.arrow_schema;
+            let bytes = partition::admitted_size(schema, &selection, &batch, &limits)?;
+            self.target.request.memory.grow_to(bytes * COPIES_OF_ROWS + buffered).await?;
+            for start in (0..batch.num_rows().max(1)).step_by(MAX_ROUTED_ROWS) {
+                let slice = batch.slice(start, MAX_ROUTED_ROWS.min(batch.num_rows() - start));
+                buffered += self.buffer(slice, selection.clone()).await?;
+                if buffered > MAX_BUFFERED_BYTES {
+                    // Buffers above half the average size hold most of the bytes, and make large files.
+                    self.flush(buffered / self.writers.len().max(1) / 2).await?;
+                    buffered = self.writers.values().map(|writer| writer.buffered_bytes).sum();
+                }
             }
         }
         self.flush(0).await
+    }
+
+    /// Hands each row of a batch to the writer of its partition. Returns the bytes that they take.
+    async fn buffer(&mut self, batch: RecordBatch, selection: Arc<Selection>) -> Result<usize> {
+        let layout = self.partitioned.view.layout.clone();
+        let limits = self.target.catalog.limits;
+        let route = move || partition::route(&layout, &selection, &batch, &limits);
+        let mut buffered = 0;
+        for (values, batch) in tokio::task::spawn_blocking(route).await?? {
+            let bytes = size_of_batch(&batch);
+            let writer = self.writer(values)?;
+            writer.buffered.push(batch);
+            writer.buffered_bytes += bytes;
+            buffered += bytes;
+        }
+        Ok(buffered)
     }
 
     async fn flush(&mut self, least_bytes: usize) -> Result<()> {

@@ -14,8 +14,8 @@ use super::fanout_writer::{FanoutWriter, Written};
 use super::partition_writer::Change;
 use crate::auth::{Role, Scope};
 use crate::catalog::{
-    self, Catalog, CreateMode, Properties, Resolved, TableHandle, Target, check_properties,
-    random_folder, set_properties,
+    self, Catalog, CreateMode, Properties, RequestState, Resolved, TableHandle, Target,
+    check_properties, random_folder, set_properties,
 };
 use crate::dataset::{IdempotencyKey, PendingCommit, Revision, RowCounts, Rows, WriteMode};
 use crate::error::{Conflict, Error, Result};
@@ -36,7 +36,7 @@ pub async fn create_table(
     mode: CreateMode,
     properties: Properties,
     rows: Rows,
-    key: Option<&IdempotencyKey>,
+    (key, request): (Option<&IdempotencyKey>, &RequestState),
 ) -> Result<(TableHandle, u64)> {
     check_properties(&properties)?;
     let write_mode =
@@ -61,7 +61,8 @@ pub async fn create_table(
             let manifest = mounted.view.manifest.clone();
             let target =
                 catalog::partitioned_target(catalog, scope, id.clone(), mounted, Role::Writer);
-            let target = target.await?.with_idempotency_key(key.cloned());
+            let mut target = target.await?.with_idempotency_key(key.cloned());
+            target.request = request.clone();
             (manifest, create_partition(&target, write_mode, &properties, rows).await)
         }
     };

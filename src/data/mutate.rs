@@ -8,7 +8,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use futures::StreamExt;
+use arrow::datatypes::SchemaRef;
+use futures::{StreamExt, TryStreamExt};
 use lance_core::datatypes::Schema;
 use roaring::RoaringTreemap;
 
@@ -18,11 +19,13 @@ use super::insert::write_empty;
 use super::partition_writer::{Change, PartitionWriter};
 use crate::catalog::{Properties, Target, check_properties, only_declared, set_properties};
 use crate::dataset::{
-    self, CommitInfo, Deadline, Merge, MergePlan, Revision, RowCounts, RowMask, Rows, SpilledRows,
-    Update, UpdatePlan, WriteMode, with_system_columns,
+    self, CommitInfo, Deadline, INDEX_BYTES_PER_ROW, Merge, MergePlan, Revision, RowCounts,
+    RowMask, Rows, SpilledRows, Update, UpdatePlan, WriteMode, size_of_batch, with_system_columns,
 };
 use crate::error::{Error, Result};
-use crate::partition;
+use crate::memory::COPIES_OF_ROWS;
+use crate::partition::{self, Layout, Selection};
+use crate::runtime::compute;
 use crate::sql::Filter;
 
 /// Whether the change goes through the [`FanoutWriter`], and not to one dataset by itself.
@@ -179,7 +182,10 @@ pub async fn merge(
         Err(Error::TableNotFound(_)) if branch.is_latest() => true,
         Err(refusal) => return Err(refusal),
     };
-    let rows = SpilledRows::collect(own_rows(target, rows)?, target.catalog.limits.max_batch_bytes);
+    let limit = target.catalog.limits.max_batch_bytes;
+    // What does not fit the limit goes to a file.
+    let rows = reserving(target, rows, limit.saturating_mul(COPIES_OF_ROWS));
+    let rows = SpilledRows::collect(own_rows(target, rows)?, limit);
     let rows = deadline.run(Box::pin(rows)).await?;
     let mut arrivals = RoaringTreemap::new();
     if merge.insert_unmatched {
@@ -210,10 +216,52 @@ pub async fn merge_staged(
     rows: Rows,
 ) -> Result<(CommitInfo, RowCounts)> {
     let layout = &target.partitioned()?.view.layout;
+    let rows = reserving(target, rows, usize::MAX);
     let rows = dataset::gather(own_rows(target, rows)?, target.catalog.limits.max_batch_bytes);
     let rows = merge.deadline.run(Box::pin(rows)).await?;
-    let plan = MergePlan::new(merge, &layout.schema, rows)?;
+    let bytes = merged_size(&rows, size_of_batch(&rows));
+    let plan = compute(bytes, || MergePlan::new(merge, &layout.schema, rows))?;
     apply_to_partitions(target, Change::Merge(Box::new(plan))).await
+}
+
+/// The memory that a merge takes for a batch of this size, with its index of keys.
+fn merged_size(batch: &RecordBatch, bytes: usize) -> usize {
+    let index = batch.num_rows().saturating_mul(INDEX_BYTES_PER_ROW);
+    bytes.saturating_mul(COPIES_OF_ROWS).saturating_add(index)
+}
+
+/// Grows the request's reservation with the rows of a merge, up to `most` bytes.
+fn reserving(target: &Target, Rows { schema, batches }: Rows, most: usize) -> Rows {
+    let target = target.clone();
+    let mut total = 0_usize;
+    let reserve = move |batch: RecordBatch| {
+        let bytes = match target.layout().zip(target.selection()) {
+            Some((layout, selection)) => {
+                let schema = admitted_schema(layout, selection, batch.schema_ref());
+                let limits = &target.catalog.limits;
+                schema.and_then(|it| partition::admitted_size(&it, selection, &batch, limits))
+            }
+            None => Ok(size_of_batch(&batch)),
+        };
+        let wanted = bytes.map(|bytes| {
+            total = total.saturating_add(merged_size(&batch, bytes));
+            total.min(most)
+        });
+        let memory = target.request.memory.clone();
+        async move { memory.grow_to(wanted?).await.map(|()| batch) }
+    };
+    Rows { schema, batches: batches.and_then(reserve).boxed() }
+}
+
+/// The namespace's columns that rows are `given` with, and its key columns.
+fn admitted_schema(layout: &Layout, selection: &Selection, given: &SchemaRef) -> Result<SchemaRef> {
+    let keys: BTreeSet<_> = selection.rows().columns().into_iter().collect();
+    let fields = layout.arrow_schema.fields().iter().enumerate();
+    let kept = fields.filter(|(_, field)| {
+        keys.contains(field.name().as_str()) || given.index_of(field.name()).is_ok()
+    });
+    let positions: Vec<_> = kept.map(|(position, _)| position).collect();
+    Ok(Arc::new(layout.arrow_schema.project(&positions)?))
 }
 
 /// Fills in and checks the key columns of rows, and adds no other column.
@@ -223,18 +271,14 @@ pub fn own_rows(target: &Target, rows: Rows) -> Result<Rows> {
     };
     let layout = partitioned.view.layout.clone();
     let selection = partitioned.selection.clone();
-    let keys: BTreeSet<_> = selection.rows().columns().into_iter().collect();
-    let fields = layout.arrow_schema.fields().iter().enumerate();
-    let kept = fields.filter(|(_, field)| {
-        keys.contains(field.name().as_str()) || rows.schema.index_of(field.name()).is_ok()
-    });
-    let schema = Arc::new(
-        layout.arrow_schema.project(&kept.map(|(position, _)| position).collect::<Vec<_>>())?,
-    );
+    let schema = admitted_schema(&layout, &selection, &rows.schema)?;
     let admit = {
         let schema = schema.clone();
         let limits = target.catalog.limits;
-        move |batch| partition::admit(&layout, &schema, &selection, &batch, &limits)
+        move |batch: RecordBatch| {
+            let admit = || partition::admit(&layout, &schema, &selection, &batch, &limits);
+            compute(size_of_batch(&batch), admit)
+        }
     };
     admit(RecordBatch::new_empty(rows.schema))?;
     Ok(Rows { schema, batches: rows.batches.map(move |batch| admit(batch?)).boxed() })

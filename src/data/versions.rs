@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::catalog::TableHandle;
 use crate::dataset::{self, Revision, StagedVersion, ValidatedVersion, Version};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::page::{Page, Paging, bad_token};
 
 /// The last version that readers may see on a branch, unless that is simply its head.

@@ -79,7 +79,7 @@ pub use mutation::matcher::Matches;
 pub use mutation::merge::MergePlan;
 pub use mutation::request::{Merge, RowCounts, Update, When};
 pub use mutation::rewrite::{fragments_to_repack, stage_rewrite};
-pub use mutation::source::{SpilledRows, gather};
+pub use mutation::source::{INDEX_BYTES_PER_ROW, SpilledRows, gather};
 pub use mutation::update::{Check, UpdatePlan, with_system_columns};
 pub use mutation::values::stored_rows;
 pub use open::open_revision;

@@ -13,6 +13,7 @@ use crate::context::ContextService;
 use crate::error::Result;
 use crate::limits::Limits;
 use crate::maintenance::{Jobs, MaintenanceOptions};
+use crate::memory::WriteBudget;
 use crate::storage::Location;
 use crate::vending::{LivenessCheck, Vendor};
 
@@ -28,6 +29,7 @@ pub struct App {
     pub vendor: Vendor,
     pub audit_log: AuditLog,
     pub admission: Admission,
+    pub write_budget: Arc<WriteBudget>,
     pub limits: Limits,
     pub maintenance: MaintenanceOptions,
     pub read_only: bool,

@@ -48,7 +48,8 @@ impl FromRequestParts<Arc<App>> for Caller {
         audit.update(|info| info.scope = Some(scope.clone()));
         app.admission.check_rate(&scope)?;
         let skipped = parts.extensions.get().cloned().unwrap_or_default();
-        let request = RequestState { skips_damaged: false, skipped };
+        let memory = app.write_budget.reservation(&scope.key().id);
+        let request = RequestState { skips_damaged: false, skipped, memory };
         Ok(Self {
             request,
             scope,

@@ -6,12 +6,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::Uri;
-use axum::http::header::CONTENT_LENGTH;
-use axum::http::request::Parts;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,13 +16,13 @@ use super::app::App;
 use super::caller::Caller;
 use super::fields::{Fields, parse_strict};
 use super::idempotency::{json_key, upload_key};
+use super::json_body::JsonBody;
 use super::skipped::{SKIP_FIELD, take_skip_field};
 use super::upload::Upload;
 use crate::auth::Role;
 use crate::catalog::{self, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
-use crate::limits::{Limits, within};
 
 /// Query parameters whose values are booleans, numbers or JSON. All others are text.
 const JSON_PARAMETERS: &[&str] = &[
@@ -90,9 +86,14 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for CallWithoutId<T> {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let caller = Caller::from_request_parts(&mut parts, app).await?;
-        let mut fields = read_json(&parts, body, &app.limits).await?;
-        let delimiter = merge_query(&parts.uri, &mut fields)?.into_owned();
-        Ok(Self { caller, body: parse_strict("the request", Value::Object(fields))?, delimiter })
+        JsonBody::read(&caller, &parts.headers, body).await?.parse(|mut fields| {
+            let delimiter = merge_query(&parts.uri, &mut fields)?.into_owned();
+            Ok(Self {
+                caller,
+                body: parse_strict("the request", Value::Object(fields))?,
+                delimiter,
+            })
+        })
     }
 }
 
@@ -102,9 +103,10 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Call<T> {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let mut caller = Caller::from_request_parts(&mut parts, app).await?;
-        let fields = read_json(&parts, body, &app.limits).await?;
-        caller.idempotency_key = json_key(&parts, &caller, &fields)?;
-        Self::new(caller, &parts.uri, fields)
+        JsonBody::read(&caller, &parts.headers, body).await?.parse(|fields| {
+            caller.idempotency_key = json_key(&parts, &caller, &fields)?;
+            Self::new(caller, &parts.uri, fields)
+        })
     }
 }
 
@@ -116,7 +118,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for ArrowCall<T> {
         let mut caller = Caller::from_request_parts(&mut parts, app).await?;
         let (key, body) = upload_key(&parts, &caller, body)?;
         caller.idempotency_key = key;
-        let upload = Upload::new(body, app.limits.max_batch_bytes);
+        let upload = Upload::new(body, app.limits.max_batch_bytes, caller.request.memory.clone());
         Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, upload))
     }
 }
@@ -127,8 +129,8 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for MapCall<T> {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let caller = Caller::from_request_parts(&mut parts, app).await?;
-        let pairs = read_json(&parts, body, &app.limits).await?;
-        let pairs = parse_strict("the body", Value::Object(pairs))?;
+        let body = JsonBody::read(&caller, &parts.headers, body).await?;
+        let pairs = body.parse(|pairs| parse_strict("the body", Value::Object(pairs)))?;
         Ok(Self(Call::new(caller, &parts.uri, Fields::new())?, pairs))
     }
 }
@@ -183,38 +185,6 @@ fn id_segments(
         )));
     }
     Ok(segments)
-}
-
-async fn read_json(parts: &Parts, body: Body, limits: &Limits) -> Result<Fields> {
-    let check_size =
-        |bytes| within("bytes in a JSON body", bytes, limits.max_json_bytes, "--max-json-bytes");
-    let declared =
-        parts.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    check_size(declared.unwrap_or(0))?;
-    let arriving = tokio::time::timeout(
-        limits.client_timeout,
-        Limited::new(body, limits.max_json_bytes).collect(),
-    );
-    let arrived = arriving
-        .await
-        .map_err(|_| Error::invalid("the body did not arrive within --client-timeout"))?;
-    let bytes = match arrived {
-        Ok(collected) => collected.to_bytes(),
-        Err(cause) if cause.is::<LengthLimitError>() => {
-            return check_size(usize::MAX).map(|()| Fields::new());
-        }
-        Err(cause) => {
-            return Err(Error::invalid(format!("the body did not arrive whole: {cause}")));
-        }
-    };
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-    if text.is_empty() {
-        return Ok(Fields::new());
-    }
-    let fields: serde_json::Result<Option<Fields>> = serde_json::from_slice(text);
-    fields
-        .map(Option::unwrap_or_default)
-        .map_err(|cause| Error::invalid(format!("the body is not a JSON object in UTF-8: {cause}")))
 }
 
 /// Merges the query string into `fields`, and returns the id delimiter.
@@ -273,7 +243,7 @@ mod tests {
             let Ok(names) = segments(path, None) else { return };
             assert!(names.iter().all(|name| !name.contains('$')));
             assert_eq!(id_segments(path, Some(names.clone()), "$").as_ref(), Ok(&names));
-            drop(Id::new(names, SelectorText::default(), &Limits::standard()));
+            drop(Id::new(names, SelectorText::default(), &crate::limits::Limits::standard()));
         });
     }
 

@@ -35,7 +35,7 @@ pub fn json_key(parts: &Parts, caller: &Caller, body: &Fields) -> Result<Option<
     let Some(key) = header_key(parts, caller)? else {
         return Ok(None);
     };
-    key.digest(json!(body).to_string().as_bytes());
+    key.digest(&serde_json::to_vec(body).map_err(Error::internal)?);
     Ok(Some(key))
 }
 

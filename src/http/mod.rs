@@ -15,6 +15,7 @@ mod drain;
 mod extract;
 mod fields;
 mod idempotency;
+mod json_body;
 mod listen;
 mod mcp;
 mod openapi;

@@ -34,7 +34,7 @@ pub fn service(app: App) -> Dispatcher {
         })
         .layer(CatchPanicLayer::custom(panic_response))
         .with_state(app.clone());
-    let gateway = app.vendor.gateway(app.clone(), app.read_only);
+    let gateway = app.vendor.gateway(app.clone(), app.write_budget.clone(), app.read_only);
     Dispatcher::new(app, api, gateway)
 }
 

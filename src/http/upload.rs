@@ -1,7 +1,7 @@
 //! An Arrow IPC stream in a request's body, decoded one batch at a time.
 //!
 //! Each message is measured before it is buffered or decompressed, so no upload can make the
-//! server allocate more than the limit for one batch.
+//! server allocate more than the limit for one batch, or more than it has reserved.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,9 +19,12 @@ use futures::{StreamExt, stream};
 use crate::dataset::Rows;
 use crate::error::{Error, Result};
 use crate::limits::within;
+use crate::memory::{COPIES_OF_ROWS, MAX_BUFFERED_BYTES, Reservation};
 
 const CONTINUATION: [u8; 4] = [0xff; 4];
 const MAX_HEADER_BYTES: usize = 16 << 20;
+/// Decoded, a schema takes up to about this many times the bytes of its message.
+const SCHEMA_GROWTH: usize = 16;
 
 pub struct Upload {
     body: Option<BodyDataStream>,
@@ -30,6 +33,9 @@ pub struct Upload {
     max_batch_bytes: usize,
     /// Dictionaries stay in the decoder, so they count against every later batch.
     dictionary_bytes: HashMap<i64, usize>,
+    memory: Reservation,
+    /// The decoded size of the messages so far.
+    received: usize,
 }
 
 struct Frame {
@@ -73,13 +79,15 @@ impl Decoder {
 }
 
 impl Upload {
-    pub(super) fn new(body: Body, max_batch_bytes: usize) -> Self {
+    pub(super) fn new(body: Body, max_batch_bytes: usize, memory: Reservation) -> Self {
         Self {
             body: Some(body.into_data_stream()),
             chunk: Bytes::new(),
             decoder: Decoder::default(),
             max_batch_bytes,
             dictionary_bytes: HashMap::new(),
+            memory,
+            received: 0,
         }
     }
 
@@ -132,15 +140,17 @@ impl Upload {
                 "it looks like text or JSON; send what pyarrow.ipc.new_stream writes",
             ));
         }
+        self.memory.grow_to(length * SCHEMA_GROWTH).await?;
         let header = self.read(length).await?;
         let message = parse(&header)?;
         let length =
             usize::try_from(message.bodyLength()).map_err(|_| malformed("a length is negative"))?;
-        self.check_size(length)?;
+        self.admit(length).await?;
         let body = self.read(length).await?;
 
         let decoded = decoded_size(&message, &body);
-        self.check_size(decoded)?;
+        self.admit(decoded).await?;
+        self.received = self.received.saturating_add(decoded);
         if let Some(batch) = message.header_as_dictionary_batch() {
             let retained = self.dictionary_bytes.entry(batch.id()).or_default();
             *retained = decoded + if batch.isDelta() { *retained } else { 0 };
@@ -148,9 +158,12 @@ impl Upload {
         Ok(Some(Frame { header, body }))
     }
 
-    fn check_size(&self, bytes: usize) -> Result<()> {
+    /// Checks the size of a message, and reserves for it and for earlier ones that are still held.
+    async fn admit(&mut self, bytes: usize) -> Result<()> {
         let bytes = bytes.saturating_add(self.dictionary_bytes.values().sum());
-        within("bytes in one Arrow batch", bytes, self.max_batch_bytes, "--max-batch-bytes")
+        within("bytes in one Arrow batch", bytes, self.max_batch_bytes, "--max-batch-bytes")?;
+        let buffered = self.received.min(MAX_BUFFERED_BYTES);
+        self.memory.grow_to(bytes.saturating_mul(COPIES_OF_ROWS).saturating_add(buffered)).await
     }
 
     /// Receives more of the body if the current chunk is used up. Returns false at its end.

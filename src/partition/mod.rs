@@ -26,7 +26,7 @@ pub mod value;
 pub use definition::{Definition, SpecText};
 pub use layout::Layout;
 pub use repartition::Origin;
-pub use route::{admit, groups, route};
+pub use route::{admit, admitted_size, groups, route};
 pub use selection::{FilterText, RowFilter, Selection};
 pub use selector::Selector;
 pub use template::METRIC;

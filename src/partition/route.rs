@@ -16,7 +16,7 @@ use super::layout::Layout;
 use super::selection::Selection;
 use super::spec::Spec;
 use crate::auth::Role;
-use crate::dataset::{RowMask, conform, conformed_size};
+use crate::dataset::{RowMask, conform, conformed_size, size_of_batch};
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 
@@ -39,14 +39,7 @@ pub fn admit(
     batch: &RecordBatch,
     limits: &Limits,
 ) -> Result<RecordBatch> {
-    let filled_in = selection.rows().text_bytes().saturating_mul(batch.num_rows());
-    let bytes = conformed_size(batch, schema).saturating_add(filled_in);
-    within(
-        "bytes in one Arrow batch, with all its columns filled in",
-        bytes,
-        limits.max_batch_bytes,
-        "--max-batch-bytes",
-    )?;
+    admitted_size(schema, selection, batch, limits)?;
     let batch = conform(batch, schema, |field, column| fill(layout, selection, field, column))?;
     if selection.asked().matches(&batch)?.has_false() {
         return Err(Error::invalid(
@@ -61,6 +54,20 @@ pub fn admit(
         )));
     }
     Ok(batch)
+}
+
+/// The bytes that a batch takes once it is admitted. Fails if that is more than one batch may take.
+pub fn admitted_size(
+    schema: &SchemaRef,
+    selection: &Selection,
+    batch: &RecordBatch,
+    limits: &Limits,
+) -> Result<usize> {
+    let filled_in = selection.rows().text_bytes().saturating_mul(batch.num_rows());
+    let bytes = conformed_size(batch, schema).saturating_add(filled_in);
+    let what = "bytes in one Arrow batch, with all its columns filled in";
+    within(what, bytes, limits.max_batch_bytes, "--max-batch-bytes")?;
+    Ok(bytes.max(size_of_batch(batch)))
 }
 
 /// Gives the null cells of a key column the value that the selection fixes for it.

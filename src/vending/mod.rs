@@ -32,6 +32,7 @@ use self::issuer::Session;
 use self::mapping::{Mapping, Mappings, Mechanism};
 use self::ticket::{Signer, Ticket};
 use crate::error::{Error, Result};
+use crate::memory::WriteBudget;
 use crate::secret::Secret;
 use crate::storage::{Location, Storage};
 
@@ -161,11 +162,16 @@ impl Vendor {
 
     /// The S3 endpoint, if any area is vended through it. Unless `read_only`, it clears abandoned
     /// uploads in the background for as long as it lives.
-    pub fn gateway(&self, standing: Arc<dyn LivenessCheck>, read_only: bool) -> Option<Gateway> {
+    pub fn gateway(
+        &self,
+        standing: Arc<dyn LivenessCheck>,
+        budget: Arc<WriteBudget>,
+        read_only: bool,
+    ) -> Option<Gateway> {
         self.mappings.iter().any(Mapping::is_gateway).then(|| {
             let mappings = self.mappings.clone();
             let signer = self.signer.clone();
-            Gateway::new(mappings, signer, &self.storage, standing, read_only)
+            Gateway::new(mappings, signer, &self.storage, standing, budget, read_only)
         })
     }
 }

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::limits::within;
 
 /// About what a `KeyIndex` takes for one row with a short key.
-const INDEX_BYTES_PER_ROW: usize = 128;
+pub const INDEX_BYTES_PER_ROW: usize = 128;
 
 /// All of a stream's rows as one batch. Fails if they take more than `limit` bytes.
 pub async fn gather(mut rows: Rows, limit: usize) -> Result<RecordBatch> {

@@ -26,9 +26,11 @@ use serde_json::{Value, json};
 use super::caller::Caller;
 use super::extract::Call;
 use super::fields::{Fields, parse_strict};
+use super::json_body::JsonBody;
 use super::routes::context;
 use crate::error::{Error, Result};
 use crate::id::{Id, segments_of};
+use crate::runtime::{is_long, spawn_on_own_thread};
 
 #[derive(Clone)]
 struct McpServer {
@@ -37,7 +39,12 @@ struct McpServer {
     namespace: Option<String>,
 }
 
-pub(super) async fn serve(caller: Caller, request: Request) -> Response {
+pub(super) async fn serve(caller: Caller, request: Request) -> Result<Response> {
+    let (parts, body) = request.into_parts();
+    let JsonBody { bytes, reserved } = JsonBody::read(&caller, &parts.headers, body).await?;
+    // rmcp parses a message into trees of its own, before a tool gets its arguments.
+    caller.request.memory.grow_to(reserved.saturating_mul(2)).await?;
+    let request = Request::from_parts(parts, Body::from(bytes));
     let mut parameters =
         form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
     let namespace = parameters.find(|(name, _)| name == "namespace").map(|(_, id)| id.into_owned());
@@ -55,7 +62,8 @@ pub(super) async fn serve(caller: Caller, request: Request) -> Response {
         Arc::new(NeverSessionManager::default()),
         config,
     );
-    Box::pin(service.handle(request)).await.map(Body::new)
+    let reply = Box::pin(async move { service.handle(request).await.map(Body::new) });
+    if is_long(reserved) { Ok(spawn_on_own_thread(reply).await?) } else { Ok(reply.await) }
 }
 
 impl McpServer {

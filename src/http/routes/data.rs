@@ -40,10 +40,17 @@ async fn create(
     run_to_completion(async move {
         let properties = body.properties.unwrap_or_default();
         let rows = upload.rows().await?;
-        let key = caller.idempotency_key.as_ref();
-        let (handle, version) =
-            data::create_table(&caller.app.catalog, &caller.scope, id, mode, properties, rows, key)
-                .await?;
+        let request = (caller.idempotency_key.as_ref(), &caller.request);
+        let (handle, version) = data::create_table(
+            &caller.app.catalog,
+            &caller.scope,
+            id,
+            mode,
+            properties,
+            rows,
+            request,
+        )
+        .await?;
         Ok(Json(CreateTableResponse {
             location: Some(vend::client_uri(&caller, handle.location())),
             version: Some(to_i64(version)),

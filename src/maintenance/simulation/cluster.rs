@@ -105,8 +105,17 @@ impl Replica {
             self.insert(None, first).await?;
         } else {
             let properties = Properties::new();
-            Box::pin(data::create_table(&self.catalog, &scope, id, mode, properties, first, None))
-                .await?;
+            let request = (None, &catalog::RequestState::default());
+            Box::pin(data::create_table(
+                &self.catalog,
+                &scope,
+                id,
+                mode,
+                properties,
+                first,
+                request,
+            ))
+            .await?;
         }
         self.insert(None, second).await
     }

@@ -79,7 +79,9 @@ pub async fn run_alter_task(
         view = view.refreshed().await?;
     }
     // One that was only busy catches up at once.
-    passed_over.iter().for_each(|handle| catalog.written.note(handle));
+    for handle in &passed_over {
+        catalog.written.note(handle);
+    }
     Ok(())
 }
 

@@ -50,7 +50,7 @@ pub async fn catch_up(handle: &TableHandle) -> Result<TableHandle> {
         }
         let taken = handle.partition()?.0.manifest.commit(move |edit| {
             catalog::edit_missed_changes(edit, &partition, |all| {
-                all.retain(|it| it.id != missed.id)
+                all.retain(|it| it.id != missed.id);
             })
         });
         taken.await?;

@@ -6,7 +6,6 @@
 
 mod auth;
 mod body;
-mod budget;
 mod copy;
 mod errors;
 mod list;
@@ -32,6 +31,7 @@ use super::LivenessCheck;
 use super::mapping::Mappings;
 use super::ticket::Signer;
 use crate::format::UPLOADS_DIR;
+use crate::memory::WriteBudget;
 use crate::storage::{Backend, Location, Storage};
 
 /// Enough for 10,000 parts or 1,000 keys to delete.
@@ -56,9 +56,10 @@ impl Gateway {
         signer: Signer,
         storage: &Storage,
         standing: Arc<dyn LivenessCheck>,
+        budget: Arc<WriteBudget>,
         read_only: bool,
     ) -> Self {
-        let writer = Writer::new();
+        let writer = Writer { budget };
         let uploads = Arc::new(Uploads::new(storage.state(UPLOADS_DIR), writer.clone()));
         if !read_only {
             let weak = Arc::downgrade(&uploads);

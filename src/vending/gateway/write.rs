@@ -1,4 +1,4 @@
-//! Writing and deleting objects, within one memory budget for the whole gateway.
+//! Writing and deleting objects, within the memory budget of writes.
 //!
 //! An object appears whole or not at all, and is durable when the write returns.
 
@@ -20,10 +20,10 @@ use s3s::{S3Result, s3_error};
 
 use super::auth::TableAccess;
 use super::body::Content;
-use super::budget::{MemoryBudget, Reservation};
 use super::errors::{is_missing, write_error};
 use super::read::condition_text;
 use crate::error::Error;
+use crate::memory::{Reservation, WriteBudget};
 use crate::storage::Backend;
 
 /// The largest body that is buffered whole: a conditional write, or a part for a bucket.
@@ -51,13 +51,17 @@ pub(super) fn put_mode(
 
 #[derive(Clone)]
 pub(super) struct Writer {
-    budget: Arc<MemoryBudget>,
+    pub budget: Arc<WriteBudget>,
 }
 
 impl Writer {
-    pub fn new() -> Self {
-        let budget = Arc::new(MemoryBudget::new());
-        Self { budget }
+    async fn reserve(&self, access: &TableAccess, bytes: u64) -> S3Result<Reservation> {
+        let reservation = self.budget.reservation(&access.key_id);
+        match reservation.grow_to(bytes.try_into().unwrap_or(usize::MAX)).await {
+            Ok(()) => Ok(reservation),
+            Err(Error::InvalidInput(why)) => Err(s3_error!(EntityTooLarge, "{why}")),
+            Err(busy) => Err(busy.into()),
+        }
     }
 
     /// Stores `content` at `path`, if `access` is still valid once all of it has arrived.
@@ -74,7 +78,7 @@ impl Writer {
             access.revalidate().await?;
             return store.put_opts(path, payload, mode.into()).await.map_err(write_error);
         }
-        let _reservation = self.budget.reserve(&access.key_id, PART_BYTES as u64).await?;
+        let _reservation = self.reserve(access, PART_BYTES as u64).await?;
         let mut upload = store.put_multipart(path).await.map_err(write_error)?;
         let outcome = upload_in_parts(access, &mut *upload, content).await;
         if outcome.is_err()
@@ -91,14 +95,14 @@ impl Writer {
         &self,
         access: &TableAccess,
         mut content: Content,
-    ) -> S3Result<(PutPayload, Reservation<'_>)> {
+    ) -> S3Result<(PutPayload, Reservation)> {
         if content.length > MAX_BUFFERED_BYTES {
             return Err(s3_error!(
                 EntityTooLarge,
                 "the gateway takes at most 128 MiB in a conditional put or in one part"
             ));
         }
-        let reservation = self.budget.reserve(&access.key_id, content.length).await?;
+        let reservation = self.reserve(access, content.length).await?;
         let mut payload = PutPayloadMut::new();
         while let Some(chunk) = content.chunks.try_next().await? {
             append(&mut payload, chunk);
