@@ -129,7 +129,7 @@ pub fn cast_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBat
 fn is_lossless_cast(a: &DataType, b: &DataType) -> bool {
     use DataType::{
         Binary, BinaryView, Dictionary, FixedSizeList, LargeBinary, LargeList, LargeUtf8, List,
-        Null, Struct, Utf8, Utf8View,
+        Map, Null, Struct, Utf8, Utf8View,
     };
     match (a, b) {
         (Null, _)
@@ -141,7 +141,8 @@ fn is_lossless_cast(a: &DataType, b: &DataType) -> bool {
         (
             List(a) | LargeList(a) | FixedSizeList(a, _),
             List(b) | LargeList(b) | FixedSizeList(b, _),
-        ) => is_lossless_cast(a.data_type(), b.data_type()),
+        )
+        | (Map(a, _), Map(b, _)) => is_lossless_cast(a.data_type(), b.data_type()),
         (Struct(a), Struct(b)) => {
             let alike = |(a, b): (&Arc<Field>, &Arc<Field>)| {
                 a.name() == b.name() && is_lossless_cast(a.data_type(), b.data_type())

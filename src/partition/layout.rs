@@ -174,7 +174,10 @@ pub(super) fn read_schema(properties: &HashMap<String, String>) -> Result<Schema
 
 pub(super) fn to_lance(schema: &arrow::datatypes::Schema) -> Result<Schema> {
     Schema::try_from(schema).map_err(|cause| {
-        Error::invalid(format!("Lance cannot store this schema: {}", Error::from(cause)))
+        let mut fields = schema.fields().iter();
+        let at_fault = fields.find(|it| lance_core::datatypes::Field::try_from(&***it).is_err());
+        let what = at_fault.map_or("this schema".into(), |it| format!("column {:?}", it.name()));
+        Error::invalid(format!("Lance cannot store {what}: {}", Error::from(cause)))
     })
 }
 

@@ -9,6 +9,7 @@ mod dictionary_rewrites;
 #[cfg(test)]
 mod error_canaries;
 mod errors;
+mod fixed_lists;
 #[cfg(test)]
 mod fixtures;
 mod handler;
@@ -30,6 +31,7 @@ pub use dictionary_reads::{
 };
 pub use dictionary_rewrites::{compact_files, require_no_overflow};
 pub use errors::{found, without_source_locations};
+pub use fixed_lists::require_storable_lists;
 pub use handler::{BuiltVersion, VersionSink, encode_manifest, pinned_handler};
 pub use input_errors::write_keeping_input_error;
 pub use legacy_blobs::file_version_for;
