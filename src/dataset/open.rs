@@ -10,6 +10,7 @@ use super::refs::read_tag;
 use super::revision::Revision;
 use super::store::DatasetStore;
 use crate::error::{Error, Result};
+use crate::runtime::catch_panic;
 
 /// Opens a revision. It is `None` only for the latest version of a table that is not yet written.
 pub async fn open_revision(
@@ -35,8 +36,7 @@ pub async fn open_revision(
         None => Ref::Version(revision.branch.clone(), revision.version),
     };
     let latest = latest.ok_or_else(|| revision.not_found())?;
-    let dataset = found(Box::pin(latest.checkout_version(reference)).await)?;
-    match dataset {
+    match catch_panic(async { found(latest.checkout_version(reference).await) }).await? {
         Some(dataset) => store.keep(dataset).map(Some),
         None => Err(why_missing(store, revision).await),
     }

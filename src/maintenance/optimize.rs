@@ -19,6 +19,8 @@ pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized>
         handle.require_unpinned()?;
         let outcome = handle.guard(optimize_dataset(&handle, retention)).await;
         if target.is_virtual() {
+            // The fault may lie in the history, where a diagnosis does not look.
+            let outcome = outcome.map_err(|fault| handle.named(fault));
             done.extend(target.request.skipped.pass_over(outcome)?);
         } else {
             done.push(outcome?);

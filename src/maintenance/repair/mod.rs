@@ -89,6 +89,9 @@ async fn try_repair(handle: &TableHandle, dry_run: bool, report: &mut Repair) ->
         let raise = RaiseFence { keep_from: Some(broken + 1), orphans_before: 0, rebuilt: None };
         condemn(&handle, raise).await?.0.delete(&*handle.store()?).await?;
     }
+    if plan.is_behind && !catalog::has_missed_changes(&handle.entry) {
+        return Box::pin(try_repair(&handle, dry_run, report)).await;
+    }
     Ok(())
 }
 

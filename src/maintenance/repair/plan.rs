@@ -30,7 +30,8 @@ pub struct Plan {
     pub misplaced: Misplaced,
     pub drops_wal: bool,
     merges_wal: bool,
-    is_behind: bool,
+    /// It has missed changes of schema, so its rows cannot be searched for misplaced ones yet.
+    pub is_behind: bool,
     /// The history up to this version is pruned, so that no live version lacks a file.
     pub last_broken_version: Option<u64>,
 }
