@@ -11,7 +11,7 @@ use super::layout::{ARROW_SCHEMA, Layout, SCHEMA, SPEC_PREFIX, Settings, read_sc
 use super::partition_by::PartitionBy;
 use super::spec::{Field, Spec};
 use super::template;
-use crate::dataset::lance_compat::require_storable_lists;
+use crate::dataset::lance_compat::{require_one_file_version, require_storable_lists};
 use crate::error::{Error, Result};
 use crate::limits::{Limits, within};
 use crate::sql::Filter;
@@ -121,7 +121,10 @@ impl Definition {
             None if adopt.is_some() && !schema_sources.contains(&true) => None,
             None => Some(read_schema(properties)?),
         };
-        schema.iter().try_for_each(require_storable_lists)?;
+        if let Some(schema) = &schema {
+            require_storable_lists(schema)?;
+            require_one_file_version(schema)?;
+        }
         properties.retain(|key, _| key != SCHEMA && key != ARROW_SCHEMA);
         Ok(Some(Self { spec, schema, adds_keys, atomic, adopt }))
     }

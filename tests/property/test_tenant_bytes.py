@@ -32,11 +32,16 @@ def schema_of(kinds):
     return pa.schema([*KEYS.items(), *fields])
 
 
-def is_accepted(admin, kind):
+def named(kinds):
+    return {f"c{n}": kind for n, kind in enumerate(kinds)}
+
+
+def is_accepted(admin, *kinds):
     try:
-        partitioned(admin, schema=schema_of({"odd_one": kind}))
+        partitioned(admin, schema=schema_of(named(kinds)))
     except ApiError as error:
-        assert error.code == codes.INVALID_INPUT, error
+        if error.code != codes.INVALID_INPUT:
+            raise
         return False
     return True
 
@@ -46,8 +51,10 @@ def draw_kinds(admin, seed, rng):
     leaves = [*LEAVES[seed % ROUND :: ROUND], *rng.sample(DICTIONARIES, 2)]
     nested = [rng.choice(NESTINGS)(leaf) for leaf in leaves]
     deeper = [rng.choice(NESTINGS)(kind) for kind in nested[-3:]]
-    drawn = [*leaves, *nested, *deeper, *[[BLOB], [OLDER_BLOB], []][seed % 3]]
-    return {f"c{n}": kind for n, kind in enumerate(drawn) if is_accepted(admin, kind)}
+    blobs = [[BLOB], [OLDER_BLOB], []][seed % 3]
+    return named(
+        [*blobs, *(it for it in leaves + nested + deeper if is_accepted(admin, it, *blobs))]
+    )
 
 
 class Namespace:
@@ -202,7 +209,7 @@ def test_no_marker_reaches_another_tenant_or_outlives_its_erasure(serve, directo
 def test_the_usual_types_are_accepted(admin):
     usual = [*arrow_types.PLAIN, *DICTIONARIES, BLOB]
     usual += [nest(leaf) for nest in NESTINGS[:2] for leaf in [LEAVES[0], DICTIONARIES[0]]]
-    partitioned(admin, schema=schema_of({f"c{n}": kind for n, kind in enumerate(usual)}))
+    partitioned(admin, schema=schema_of(named(usual)))
 
 
 @pytest.mark.parametrize(

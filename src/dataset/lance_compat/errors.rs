@@ -92,6 +92,14 @@ fn tells_of_missing_file(message: &str) -> bool {
         && ["/data/", "/_deletions/", "/_indices/"].iter().any(|folder| message.contains(folder))
 }
 
+/// Whether storage or the system is at fault, even if the error was passed on as text alone.
+pub fn is_storage_failure(error: &Error) -> bool {
+    let message = error.to_string();
+    matches!(error, Error::Unavailable(_))
+        || message.contains("(os error ")
+        || message.split("Generic ").skip(1).any(|it| it.split(' ').nth(1) == Some("error:"))
+}
+
 fn missing_file(cause: &str) -> Error {
     tracing::warn!(cause, "a file of a dataset is missing");
     Error::MissingFile
@@ -146,6 +154,15 @@ mod tests {
         ] {
             assert_eq!(error, Error::MissingFile);
         }
+    }
+
+    #[test]
+    fn a_failure_of_storage_is_recognized_in_text() {
+        let as_text = |cause: &dyn ToString| Error::from(lance::Error::internal(cause.to_string()));
+        let throttled = object_store::Error::Generic { store: "S3", source: "SlowDown".into() };
+        assert!(is_storage_failure(&as_text(&throttled)));
+        assert!(is_storage_failure(&as_text(&std::io::Error::from_raw_os_error(24))));
+        assert!(!is_storage_failure(&as_text(&"a buffer is not aligned")));
     }
 
     #[test]

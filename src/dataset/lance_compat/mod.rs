@@ -30,11 +30,11 @@ pub use dictionary_reads::{
     retry_on_dictionary_error,
 };
 pub use dictionary_rewrites::{compact_files, require_no_overflow};
-pub use errors::{found, without_source_locations};
+pub use errors::{found, is_storage_failure, without_source_locations};
 pub use fixed_lists::require_storable_lists;
 pub use handler::{BuiltVersion, VersionSink, encode_manifest, pinned_handler};
 pub use input_errors::write_keeping_input_error;
-pub use legacy_blobs::file_version_for;
+pub use legacy_blobs::{file_version_for, require_one_file_version};
 pub use named_wal::named_wal_folder;
 pub use ref_names::{can_list_tag, collides_with_branch_files, has_dot_segment, is_lance_folder};
 pub use stored_types::read_stored;
