@@ -15,10 +15,12 @@ use super::open::open_revision;
 use super::revision::Revision;
 use super::store::DatasetStore;
 use super::versions::list_versions;
+use super::wal::wal_folders;
 use crate::error::{Error, Result};
 
 /// Whether a file of any version, on any branch, may hold a row that passes `filter`, deleted or
-/// not. `restrict` masks a version. One that cannot be searched counts as holding such a row.
+/// not. `restrict` masks a version. One that cannot be searched counts as holding such a row, as
+/// does a write-ahead log, whose files outlast their merge.
 pub async fn may_hold_rows(
     store: &DatasetStore,
     restrict: impl Fn(Arc<Dataset>) -> MaskedDataset,
@@ -27,6 +29,9 @@ pub async fn may_hold_rows(
     let Some(head) = store.latest().await? else {
         return Ok(false);
     };
+    if !wal_folders(store).await?.is_empty() {
+        return Ok(true);
+    }
     let fence = Fence::of(head.manifest());
     let mut searched = HashSet::new();
     for branch in all_branches(store).await? {

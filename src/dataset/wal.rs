@@ -30,6 +30,7 @@ use super::size::size_of_batch;
 use super::store::DatasetStore;
 use crate::error::{Error, Result};
 use crate::format::{LOG_MERGED_GENERATION_PREFIX, LOG_MERGED_PREFIX};
+use crate::storage::Location;
 
 /// The log's folder. The names of LanceDB's logs end with this too.
 const WAL_DIR: &str = "_mem_wal";
@@ -83,15 +84,19 @@ async fn require_readable_wal(store: &DatasetStore, dataset: &Dataset) -> Result
     }
 }
 
-/// Deletes the dataset's logs, those that were turned off included. The caller has merged them.
-pub async fn delete_wal(store: &DatasetStore) -> Result<()> {
+/// The folders of the dataset's logs, those that were turned off included.
+pub(super) async fn wal_folders(store: &DatasetStore) -> Result<Vec<Location>> {
     let location = store.location();
     let folders =
         location.store().list_with_delimiter(Some(location.path())).await?.common_prefixes;
-    for folder in &folders {
-        if let Some(name) = folder.filename().filter(|name| name.ends_with(WAL_DIR)) {
-            delete_folder(&location.child(name)).await?;
-        }
+    let names = folders.iter().filter_map(|folder| folder.filename());
+    Ok(names.filter(|name| name.ends_with(WAL_DIR)).map(|name| location.child(name)).collect())
+}
+
+/// Deletes the dataset's logs. The caller has merged them.
+pub async fn delete_wal(store: &DatasetStore) -> Result<()> {
+    for folder in wal_folders(store).await? {
+        delete_folder(&folder).await?;
     }
     Ok(())
 }

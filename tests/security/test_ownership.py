@@ -8,6 +8,7 @@ from support.api import grant
 from support.contexts import Memory
 from support.data import ids, partitioned, rows
 from support.roots import files_holding
+from support.sabotage import folder_of
 
 SECRET = "for-globex-alone"
 
@@ -87,3 +88,15 @@ def test_optimize_clears_the_dictionary_of_a_file_that_holds_foreign_values(serv
     admin.table(name, "optimize", retention="0s")
     assert files_holding(directory, SECRET) == []
     assert admin.query(name).to_pylist() == [{"tenant": "acme", "label": "own"}]
+
+
+def test_a_purge_by_id_deletes_a_log_that_may_hold_the_record(serve, directory):
+    server = serve(directory)
+    everyone = Memory(server.admin, contexts.create(server.admin))
+    everyone.add({"tenant": "acme", "text": "x"}, {"tenant": "globex", "text": "y"})
+    # A stand-in for a log whose rows were merged, and then deleted and pruned.
+    log = folder_of(server, f"{everyone.id}$tenant=acme") / "_mem_wal"
+    log.mkdir()
+    (log / "entry").write_text(SECRET)
+    everyone.call("forget", ids=["long-gone"], purge=True)
+    assert files_holding(directory, SECRET) == []
