@@ -30,9 +30,7 @@ class Running:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def memory_mib(self, field: str = "VmHWM") -> float:
-        """The peak of resident memory, or with `VmRSS` its present size."""
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+        return process.memory_mib(self.pid, field)
 
 
 Start = Callable[[Root], AbstractContextManager[Running]]

@@ -3,9 +3,15 @@
 use std::num::NonZeroU16;
 use std::time::Duration;
 
+use clap::builder::RangedU64ValueParser;
+
 use crate::error::{Error, Result};
 
 const MIB: usize = 1 << 20;
+/// How many of the longest filters the columns and expressions of one list may add up to.
+const FILTERS_PER_LIST: usize = 32;
+/// What an item of such a list counts beyond its text.
+const ITEM_BYTES: usize = 64;
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Limits")]
@@ -17,7 +23,7 @@ pub struct Limits {
     #[arg(long, value_name = "BYTES", default_value_t = 256 * MIB)]
     pub max_batch_bytes: usize,
     /// Most memory for all writes in progress; further ones wait, or get 429
-    #[arg(long, value_name = "BYTES", default_value_t = 1024 * MIB)]
+    #[arg(long, value_name = "BYTES", default_value_t = 1024 * MIB, value_parser = RangedU64ValueParser::<usize>::new().range(MIB as u64..))]
     pub max_write_memory: usize,
     /// Longest name of a namespace, table or key
     #[arg(long, value_name = "BYTES", default_value_t = 255)]
@@ -84,6 +90,17 @@ impl Limits {
             )));
         }
         Ok(())
+    }
+
+    /// Checks a request's list of columns or expressions, which take far more memory once planned.
+    pub fn check_list<'a>(
+        &self,
+        name: &str,
+        texts: impl IntoIterator<Item = &'a String>,
+    ) -> Result<()> {
+        let bytes = texts.into_iter().map(|text| text.len() + ITEM_BYTES).sum();
+        let limit = self.max_filter_bytes.saturating_mul(FILTERS_PER_LIST);
+        within(&format!("bytes in {name}"), bytes, limit, "--max-filter-bytes")
     }
 
     pub fn check_value(&self, text: &str) -> Result<()> {

@@ -21,7 +21,7 @@ pub const MAX_BUFFERED_BYTES: usize = 128 << 20;
 /// A connection buffers as much anyway, so this much needs no reservation.
 const MAX_UNMETERED_BYTES: usize = 64 << 10;
 /// A write is small if this many like it fit the part for small writes.
-const SMALL_WRITES: usize = 128;
+const SMALL_WRITES: usize = 16;
 const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct WriteBudget {
@@ -84,8 +84,8 @@ impl Drop for Stall<'_> {
 }
 
 impl Holding {
-    async fn grow_to(&mut self, bytes: usize) -> Result<()> {
-        let deadline = Instant::now() + WAIT_TIMEOUT;
+    async fn grow_to(&mut self, bytes: usize, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
         let pool = self.pool.clone();
         loop {
             let released = pool.released.notified();
@@ -94,6 +94,16 @@ impl Holding {
         }
         self.bytes = bytes;
         Ok(())
+    }
+
+    /// Stalls this while its write waits for the other pool, unless half of this one would be stalled.
+    fn stall(&self) -> Option<Stall<'_>> {
+        let mut ledger = self.pool.ledger.lock();
+        if ledger.all.stalled + self.bytes > self.pool.size / 2 {
+            return None;
+        }
+        ledger.update(&self.key, |usage| usage.stalled += self.bytes);
+        Some(Stall(self))
     }
 
     /// Takes `more` bytes from the pool, or else tells the caller to wait. It refuses if only writes
@@ -172,11 +182,17 @@ impl Reservation {
         let pool = if bytes <= small.size / SMALL_WRITES { small } else { large };
         match &mut *account.holding.lock().await {
             Some(holding) if holding.bytes >= bytes => Ok(()),
-            Some(holding) if Arc::ptr_eq(&holding.pool, pool) => holding.grow_to(bytes).await,
+            Some(holding) if Arc::ptr_eq(&holding.pool, pool) => {
+                holding.grow_to(bytes, WAIT_TIMEOUT).await
+            }
             earlier => {
                 let mut holding =
                     Holding { pool: pool.clone(), key: account.key.clone(), bytes: 0 };
-                holding.grow_to(bytes).await?;
+                let stall = earlier.as_ref().map(Holding::stall);
+                let patience =
+                    if matches!(stall, Some(None)) { Duration::ZERO } else { WAIT_TIMEOUT };
+                holding.grow_to(bytes, patience).await?;
+                drop(stall);
                 *earlier = Some(holding);
                 Ok(())
             }
@@ -209,6 +225,23 @@ mod tests {
         let _served = [reserved(&budget, "greedy", 1), reserved(&budget, "modest", 400)];
         drop(first);
         assert_eq!(waiting.await, Ok(()));
+    }
+
+    #[tokio::test]
+    async fn writes_that_outgrow_the_small_part_leave_half_of_it_free() {
+        let budget = WriteBudget::new(1024 * MIB);
+        let _large = reserved(&budget, "a", 896);
+        let mut waiting = Vec::new();
+        for key in 0..32 {
+            let reservation = reserved(&budget, &key.to_string(), 8);
+            let mut growing = Box::pin(async move { reservation.grow_to(100 * MIB).await });
+            if key < 8 {
+                assert!(growing.as_mut().now_or_never().is_none());
+                waiting.push(growing);
+            } else {
+                assert_eq!(growing.await, Err(throttled()));
+            }
+        }
     }
 
     #[tokio::test]

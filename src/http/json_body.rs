@@ -35,7 +35,7 @@ impl JsonBody {
         let memory = &caller.request.memory;
         let admit = async |bytes: usize| {
             within("bytes in a JSON body", bytes, limits.max_json_bytes, "--max-json-bytes")?;
-            memory.grow_to(bytes).await
+            memory.grow_to(bytes * COPIES_OF_TEXT).await
         };
         let declared = headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
         admit(declared.unwrap_or(0)).await?;

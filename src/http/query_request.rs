@@ -47,6 +47,7 @@ pub fn parse_query(caller: &Caller, mut fields: Fields) -> Result<(Revision, Que
     let extras: ExtraFields = parse_strict("the query", Value::Object(extras.collect()))?;
     let request: QueryTableRequest = parse_strict("the query", Value::Object(fields))?;
     let limits = &caller.app.limits;
+    limits.check_list("order_by", extras.order_by.iter().flatten().map(|it| &it.column_name))?;
 
     let k: u64 = non_negative("k", Some(request.k))?.unwrap_or_default();
     let query = Query {
@@ -99,6 +100,8 @@ fn tuning<T: TryFrom<i32>>(name: &str, given: Option<i32>) -> Result<Option<T>> 
 }
 
 fn projection(columns: QueryTableRequestColumns, limits: &Limits) -> Result<Projection> {
+    let expressions = columns.column_aliases.iter().flat_map(|aliases| aliases.values());
+    limits.check_list("columns", columns.column_names.iter().flatten().chain(expressions))?;
     match (columns.column_names, columns.column_aliases.filter(|aliases| !aliases.is_empty())) {
         (Some(names), Some(_)) if !names.is_empty() => {
             Err(Error::invalid("give column_names or column_aliases, not both"))

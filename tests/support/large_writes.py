@@ -1,7 +1,6 @@
 """Many tenants at once send the largest bodies that the default limits allow."""
 
 import json
-import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,7 +18,8 @@ from support.api import ARROW_STREAM, Api, arrow_stream, grant
 from support.data import partitioned
 
 CLIENTS = 32
-MEMORY_CAP = 2 * 10**9
+# Of resident memory, which is what the limit of a container counts.
+MEMORY_CAP_MIB = 2 * 10**9 >> 20
 MAX_JSON_BYTES, MAX_BATCH_BYTES, MAX_PUT_BYTES = 16 << 20, 256 << 20, 128 << 20
 SCHEMA = pa.schema({"id": pa.int64(), "tenant": pa.string(), "text": pa.string()})
 # A server that refuses a request before its end closes the connection under the sender.
@@ -39,7 +39,7 @@ def records(text_bytes: int) -> bytes:
 @cache
 def batch(text_bytes: int) -> bytes:
     """Compressed, so that its size shows only once it has arrived."""
-    count = (MAX_BATCH_BYTES - (1 << 20)) // (text_bytes + 17)
+    count = (MAX_BATCH_BYTES - (1 << 20)) // (text_bytes + 24)
     ids = pc.cumulative_sum(pa.repeat(1, count))
     table = pa.table(
         [ids, pa.nulls(count, pa.string()), pa.repeat("a" * text_bytes, count)], SCHEMA
@@ -100,6 +100,7 @@ WRITES: dict[str, Callable[[Api], int]] = {
     "insert": _upload("insert", 4000),
     "insert, tiny rows": _upload("insert", 1),
     "merge": _upload(_MERGE, 4000),
+    "merge, tiny rows": _upload(_MERGE, 1),
     "gateway put": _put,
 }
 
@@ -112,10 +113,9 @@ class Outcome:
 
 
 class Crowd:
-    """Tenants with a key and a partition each, on a server whose memory is capped."""
+    """Tenants with a key and a partition each."""
 
-    def __init__(self, admin: Api, pid: int) -> None:
-        resource.prlimit(pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    def __init__(self, admin: Api) -> None:
         contexts.create(admin, name="memory")
         partitioned(admin, schema=SCHEMA, name="rows")
         tenants = [f"t{n}" for n in range(CLIENTS + 1)]

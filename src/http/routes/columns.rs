@@ -161,6 +161,8 @@ pub(super) fn pickle_unsupported(field: &str) -> Error {
 }
 
 fn additions(given: &[AddColumnsEntry], limits: &Limits) -> Result<SchemaChange> {
+    let texts = given.iter().flat_map(|entry| [&entry.expression, &entry.computed]);
+    limits.check_list("new_columns", texts.flatten().flatten())?;
     let mut evaluated = Vec::new();
     let mut computed = Vec::new();
     for entry in check_count("new_columns", given)? {

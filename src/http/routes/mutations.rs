@@ -44,6 +44,7 @@ async fn update(call: Call<UpdateTableRequest>) -> Result<Json<UpdateTableRespon
 }
 
 fn parse_update(request: &UpdateTableRequest, limits: &Limits) -> Result<Update> {
+    limits.check_list("updates", request.updates.iter().flatten())?;
     let mut values: Vec<(String, Filter)> = Vec::new();
     for pair in &request.updates {
         let [column, sql] = pair.as_slice() else {
