@@ -70,8 +70,14 @@ pub async fn json_lines(rows: Rows) -> Result<Response> {
         })
         .boxed()
         .fuse();
-    // Awaited here, so that a query which fails at once gets a status.
-    let first = chunks.try_next().await?;
+    let mut first = Vec::new();
+    let mut bytes = 0;
+    while bytes < MAX_BUFFERED_BYTES
+        && let Some(chunk) = chunks.try_next().await?
+    {
+        bytes += chunk.len();
+        first.push(chunk);
+    }
     let body = Body::from_stream(stream::iter(first).map(Ok).chain(chunks));
     Ok(([(CONTENT_TYPE, JSON_LINES)], body).into_response())
 }
