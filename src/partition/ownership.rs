@@ -9,11 +9,12 @@ use crate::dataset::Constants;
 
 impl Partition<'_> {
     /// The values of the identity-partitioned columns, for a version with this schema. An old
-    /// version may lack one of them.
+    /// version may lack one of them, or have another column under its id if it was adopted.
     pub fn constants(&self, schema: &Schema) -> Constants {
         let constant = |(field, value): (&Field, &datafusion::scalar::ScalarValue)| {
-            field.key.identity_column()?;
-            let column = schema.field_by_id(field.key.sources.first()?.id)?;
+            let name = field.key.identity_column()?;
+            let column =
+                schema.field_by_id(field.key.sources.first()?.id).filter(|it| it.name == name)?;
             let value = value.cast_to(&column.data_type()).ok()?;
             (column.nullable || !value.is_null()).then(|| (column.name.clone(), value))
         };
