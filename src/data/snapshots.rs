@@ -66,7 +66,13 @@ pub async fn open_snapshot(
 ) -> Result<(Vec<(TableHandle, MaskedDataset)>, SchemaRef)> {
     let open = |(handle, version): (TableHandle, u64)| async move {
         let opened = handle.written(&Revision::at(version)).await;
-        let masked = handle.masked(opened.map_err(|error| handle.named(error))?);
+        let masked =
+            handle.masked(opened.map_err(|error| match error {
+                Error::VersionNotFound(_) => handle.named(Error::InvalidState(format!(
+                    "it has lost its version in snapshot {tag:?}"
+                ))),
+                other => handle.named(other),
+            })?);
         Ok((handle, masked))
     };
     let mut members = snapshot_members(target, tag)?;

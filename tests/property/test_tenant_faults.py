@@ -64,7 +64,9 @@ class Neighbours:
 
     def repartition(self):
         self.admin.partition(self.id, "evolve", partition_by="tenant, bucket(id, 1)")
-        self.admin.partition(self.id, "repartition")
+        reply = self.admin.send("POST", f"/v1/partition/{path_id(self.id)}/repartition", {})
+        # A tag keeps its own partition from being moved, and the reply says so.
+        assert reply.status == 200 or "acme cannot be moved" in reply.json()["error"]
         moved = self.admin.partitions(f"{self.id}$tenant=globex")
         assert [partition["spec_id"] for partition in moved] == [2]
 
@@ -92,8 +94,9 @@ class Neighbours:
             assert not skipped
             return False
         error = whole.json()
-        assert error["code"] == codes.INVALID_STATE and "acme" in error["error"], error
-        assert "acme" in skipped and "globex" not in skipped
+        assert (error["code"], "acme" in error["error"]) == (codes.INVALID_STATE, True), error
+        assert "acme" in skipped
+        assert "globex" not in skipped
         return True
 
     def findings(self):

@@ -23,7 +23,7 @@ use crate::retry::Retry;
 const MAX_SEALED_ATTEMPTS: u32 = 4;
 
 /// Returns the number of partitions moved. One that cannot be moved holds up no other: if it is
-/// damaged it is passed over, and any other refusal is reported at the end.
+/// damaged it is passed over, unless no other was moved, and any other refusal is reported at the end.
 pub async fn run_repartition_task(
     catalog: &Arc<Catalog>,
     mut view: NamespaceView,
@@ -34,6 +34,7 @@ pub async fn run_repartition_task(
     let mut moved = 0;
     let mut passed_over = HashSet::new();
     let mut refusal = None;
+    let mut damage = None;
     let mut contended = Retry::contended();
     let mut sealed = Retry::attempts(MAX_SEALED_ATTEMPTS);
     while let Some(Task::Repartition { moving, .. }) = Task::of(&view.snapshot)? {
@@ -71,8 +72,11 @@ pub async fn run_repartition_task(
                 sealed.pause(error).await.map(|()| true)
             }
             Err(error) => {
-                passed_over.extend(source.map(|source| source.entry.id().to_owned()));
-                refusal = refusal.or(Some(error).filter(|it| !matches!(it, Error::Damaged(_))));
+                let id = source.map(|source| source.entry.id().to_owned());
+                let is_its_damage =
+                    matches!(&error, Error::Damaged(it) if Some(&it.partition.id) == id.as_ref());
+                passed_over.extend(id);
+                if is_its_damage { &mut damage } else { &mut refusal }.get_or_insert(error);
                 Ok(true)
             }
             outcome => outcome,
@@ -85,7 +89,7 @@ pub async fn run_repartition_task(
         }
         view = now;
     }
-    refusal.map_or(Ok(moved), Err)
+    refusal.or(damage.filter(|_| moved == 0)).map_or(Ok(moved), Err)
 }
 
 async fn move_rows(
@@ -100,7 +104,7 @@ async fn move_rows(
         (error, _) => error,
     };
     require_in_no_snapshot(&source.entry).map_err(cannot)?;
-    if let Some(reference) = dataset::ref_holding(&*source.store()?, None).await? {
+    if let Some(reference) = dataset::ref_holding(&*source.store()?, None).await.map_err(cannot)? {
         return Err(cannot(held_by(&reference)));
     }
     data::ensure_first_version(source).await?;
