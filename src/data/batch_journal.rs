@@ -171,6 +171,11 @@ pub async fn remove_batch_record(catalog: &Catalog, batch: Uuid) {
     }
 }
 
+/// Whether a batch is under way, or was cut short and is not settled yet.
+pub async fn has_open_batches(catalog: &Catalog) -> Result<bool> {
+    Ok(!records(&*catalog.manifest().latest().await?)?.is_empty())
+}
+
 /// Settles the batches whose requests were cut short.
 pub async fn recover_batches(catalog: &Catalog) {
     let found = catalog.manifest().latest().await.and_then(|root| records(&root));

@@ -23,7 +23,7 @@ mod wal;
 
 pub use atomic::ensure_first_version;
 pub use batch::Batch;
-pub use batch_journal::recover_batches;
+pub use batch_journal::{has_open_batches, recover_batches};
 pub use columns::{AlteredSchema, alter_table_schema};
 pub use commit::{begin_write, commit, commit_any_schema, commit_with_lance, open_for_change};
 pub use describe::{TableDetails, describe_table};

@@ -1,7 +1,7 @@
 //! Merging a dataset's write-ahead log into its rows.
 
-use super::commit::commit;
-use crate::catalog::TableHandle;
+use super::commit::{commit, commit_any_schema};
+use crate::catalog::{TableHandle, has_missed_changes};
 use crate::dataset::{self, Revision, WalMerge};
 use crate::error::Result;
 
@@ -13,7 +13,12 @@ pub async fn merge_wal(handle: &TableHandle) -> Result<()> {
     let mut has_more = dataset::has_unmerged_wal(&store, &head).await?;
     while has_more {
         let mut merge = WalMerge::new(store.clone());
-        let outcome = commit(handle, &Revision::default(), &mut merge).await;
+        // A partition that has missed a change of schema takes it only once its log is merged.
+        let outcome = if has_missed_changes(&handle.entry) {
+            commit_any_schema(handle, &mut merge).await
+        } else {
+            commit(handle, &Revision::default(), &mut merge).await
+        };
         merge.finish(&outcome).await;
         has_more = outcome?.is_some();
     }

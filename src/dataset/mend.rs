@@ -35,6 +35,13 @@ pub fn is_writable(manifest: &Manifest) -> bool {
         && can_write_dataset(manifest.writer_feature_flags & !PREPARED_FLAG)
 }
 
+/// The work under way that may have left a version which no commit can follow.
+#[derive(Clone, Copy)]
+pub struct Held {
+    pub by_repartition: bool,
+    pub by_batch: bool,
+}
+
 /// The manifests of a main branch, sorted into those that can be used and those that cannot.
 pub struct Slots {
     store: Arc<DatasetStore>,
@@ -44,19 +51,20 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// `may_be_sealed` says whether a repartition is moving the dataset.
-    pub async fn survey(store: Arc<DatasetStore>, may_be_sealed: bool) -> Result<Self> {
+    pub async fn survey(store: Arc<DatasetStore>, held: Held) -> Result<Self> {
         let mut slots = Self { store, usable: Vec::new(), junk: Vec::new() };
         let now = chrono::Utc::now();
-        // No batch takes this long to settle the version that it has prepared.
+        // A younger version may be of a batch that has begun since `held` was found out.
         let abandoned = (now - slots.store.options.slot_lease).timestamp_millis();
         for version in list_versions(&slots.store, None).await? {
             let location = slots.locate(&version)?;
             let is_usable = match slots.open(&location).await {
                 Ok(dataset) => {
                     let manifest = dataset.manifest();
-                    (is_writable(manifest) || (may_be_sealed && is_sealed(manifest)))
-                        && !(is_prepared(manifest) && version.timestamp_millis < abandoned)
+                    (is_writable(manifest) || (held.by_repartition && is_sealed(manifest)))
+                        && (!is_prepared(manifest)
+                            || held.by_batch
+                            || version.timestamp_millis >= abandoned)
                 }
                 // It has been pruned since the listing.
                 Err(Error::MissingFile) => continue,

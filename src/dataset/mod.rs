@@ -72,7 +72,7 @@ pub use indexes::{NewIndex, drop_index, index_names, list_indexes, metric_of};
 pub use integrity::{BrokenVersion, StaleHint, find_broken_versions, find_stale_hints};
 pub use manifest_checks::{Seal, is_sealed, renumber_schema};
 pub use masked::{BATCH_BYTES, MaskedDataset, READ_AHEAD_BYTES, RowMask, column, u64_column};
-pub use mend::{Slots, is_writable};
+pub use mend::{Held, Slots, is_writable};
 pub use mutation::deadline::Deadline;
 pub use mutation::delete::stage_delete;
 pub use mutation::matcher::Matches;

@@ -4,7 +4,6 @@
 //! request or an outage. So damage is established here, by reading with no caller's expression. An
 //! error that [is damage](Error::is_damage) is a verdict; any other means that none was reached.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::datatypes::Schema;
@@ -16,7 +15,9 @@ use lance_table::format::{Fragment, IndexMetadata};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
-use super::lance_compat::{found, has_narrow_dictionary, open_decoded, read_stored};
+use super::lance_compat::{
+    found, has_narrow_dictionary, is_storage_failure, open_decoded, read_stored,
+};
 use super::manifest_file::{DATA_DIR, INDICES_DIR, fragment_files};
 use crate::error::{Error, Result};
 use crate::runtime::{catch_panic, try_map_concurrently};
@@ -39,10 +40,9 @@ pub async fn verify(dataset: &Dataset, depth: Depth) -> Result<()> {
     // The files first, since that is quick and finds most damage.
     for depth in [Depth::Files].into_iter().chain((depth == Depth::Rows).then_some(depth)) {
         let fragments = dataset.fragments().to_vec();
-        try_map_concurrently(
-            fragments,
-            |it| async move { verify_fragment(dataset, &it, depth).await },
-        )
+        try_map_concurrently(fragments, |it| async move {
+            verify_fragment(dataset, &it, dataset.schema(), depth).await
+        })
         .await?;
         for index in dataset.load_indices().await?.iter() {
             verify_index(dataset, index, depth).await?;
@@ -51,14 +51,25 @@ pub async fn verify(dataset: &Dataset, depth: Depth) -> Result<()> {
     Ok(())
 }
 
-pub async fn verify_fragment(dataset: &Dataset, fragment: &Fragment, depth: Depth) -> Result<()> {
+/// Looks only at these of the dataset's `columns`, and at the files that hold them.
+pub async fn verify_fragment(
+    dataset: &Dataset,
+    fragment: &Fragment,
+    columns: &lance_core::datatypes::Schema,
+    depth: Depth,
+) -> Result<()> {
+    let is_left_out = |id: &i32| {
+        dataset.schema().field_by_id(*id).is_some() && columns.field_by_id(*id).is_none()
+    };
+    let mut needed = fragment.clone();
+    needed.files.retain(|file| file.fields.is_empty() || !file.fields.iter().all(is_left_out));
     let folder = dataset.branch_location().path;
     let size_of = |path: &Path| {
         let is_it = |name: &str| folder.clone().join(DATA_DIR).join(name) == *path;
         let file = fragment.files.iter().find(|file| is_it(&file.path))?;
         file.file_size_bytes.get().map(u64::from)
     };
-    let paths = fragment_files(&folder, std::slice::from_ref(fragment), true);
+    let paths = fragment_files(&folder, std::slice::from_ref(&needed), true);
     let files: Vec<_> = paths.map(|path| (path.clone(), size_of(&path))).collect();
     require_files(dataset, &files).await?;
     if depth == Depth::Files {
@@ -73,7 +84,7 @@ pub async fn verify_fragment(dataset: &Dataset, fragment: &Fragment, depth: Dept
         };
         let mut scan = source.scan();
         scan.with_fragments(vec![fragment.clone()]);
-        let mut batches = read_stored(scan, &Arc::new(Schema::from(source.schema()))).await?;
+        let mut batches = read_stored(scan, &Schema::from(columns)).await?;
         while batches.try_next().await?.is_some() {}
         Ok(())
     };
@@ -114,7 +125,8 @@ async fn require_files(dataset: &Dataset, files: &[Expected]) -> Result<()> {
 }
 
 /// Storage that fails now and then must not pass for damage. So the files are damaged only if
-/// `decode` fails twice in the same way, and storage serves them whole in between.
+/// `decode` fails twice in the same way without blaming storage, and storage serves them whole in
+/// between.
 async fn require_decodable<F>(
     dataset: &Dataset,
     files: &[Expected],
@@ -134,6 +146,7 @@ where
     }
     match catch_panic(decode()).await {
         Ok(()) => Ok(()),
+        Err(second) if is_storage_failure(&second) => Err(Error::Unavailable(second.to_string())),
         Err(second) if second.is_damage() => Err(second),
         Err(second) if second.code_and_status() == first.code_and_status() => {
             let path = files.first().map(|(path, _)| path.clone()).unwrap_or_default();

@@ -24,10 +24,13 @@ use crate::catalog::{self, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
 
+const DRY_RUN: &str = "dry_run";
+
 /// Query parameters whose values are booleans, numbers or JSON. All others are text.
 const JSON_PARAMETERS: &[&str] = &[
     "check_declared",
     "descending",
+    DRY_RUN,
     "include_declared",
     "limit",
     "load_detailed_metadata",
@@ -191,6 +194,10 @@ fn id_segments(
 fn merge_query<'a>(uri: &'a Uri, fields: &mut Fields) -> Result<Cow<'a, str>> {
     let mut delimiter = Cow::Borrowed(DELIMITER);
     for (name, text) in form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()) {
+        // An empty value counts as none, except where that would turn a trial into the real thing.
+        if text.is_empty() && name == DRY_RUN {
+            return Err(Error::invalid("dry_run has no value; write dry_run=true"));
+        }
         if text.is_empty() {
             continue;
         }

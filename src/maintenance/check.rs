@@ -253,7 +253,7 @@ pub async fn repair_catalog(catalog: &Arc<Catalog>, tick: &impl Fn()) -> Result<
         let namespace = view.snapshot.metadata().get(MOUNTED_AT_KEY);
         let prefix = namespace.map(|id| format!("{id}{DELIMITER}")).unwrap_or_default();
         for handle in catalog::all_handles(catalog, &view)? {
-            if let Some(repair) = repair_partition(handle, false).await {
+            if let Some(repair) = repair_partition(catalog, handle, false).await {
                 repairs
                     .push(Repair { partition: format!("{prefix}{}", repair.partition), ..repair });
             }

@@ -3,6 +3,7 @@
 import json
 import random
 
+import lance
 import pyarrow as pa
 import pytest
 
@@ -26,7 +27,8 @@ class Damaged:
 
     def repair(self, **body):
         (repair,) = self.admin.partition(self.id, "repair", **body)["repairs"]
-        assert repair["partition"] == "tenant.acme" and "error" not in repair
+        assert repair["partition"] == "tenant.acme"
+        assert "error" not in repair
         return repair
 
 
@@ -39,6 +41,31 @@ def oldest_data_missing(folder, _):
     min(folder.glob("data/*"), key=lambda path: path.stat().st_mtime_ns).unlink()
 
 
+def newest_data(folder):
+    return max(folder.glob("data/*"), key=lambda path: path.stat().st_mtime_ns)
+
+
+def file_lost_before_other_changes(folder, _):
+    lost = newest_data(folder)
+    lance.dataset(folder).delete("id = 1")
+    lance.write_dataset(rows([4]), folder, mode="append")
+    lost.unlink()
+
+
+def compacted_file_lost(folder, _):
+    lance.dataset(folder).optimize.compact_files()
+    newest_data(folder).unlink()
+
+
+def file_of_an_extra_column_lost(folder, rng):
+    before = set(folder.glob("data/*"))
+    sabotage.extra_column(folder, rng)
+    for path in set(folder.glob("data/*")) - before:
+        path.unlink()
+    for manifest in sorted(folder.glob("_versions/*.manifest"))[1:]:
+        manifest.unlink()
+
+
 @pytest.mark.parametrize(
     ("harm", "lost", "left"),
     [
@@ -48,6 +75,9 @@ def oldest_data_missing(folder, _):
         (sabotage.scrambled_index, {"lost_indexes": ["own"]}, [1, 2, 3]),
         (sabotage.planted_key, {}, [1, 2, 3, 100, 101]),
         (oldest_data_missing, {"lost_rows": 2}, [3]),
+        (file_lost_before_other_changes, {"lost_rows": 1}, [2, 4]),
+        (compacted_file_lost, {"lost_versions": [4]}, [1, 2, 3]),
+        (file_of_an_extra_column_lost, {"lost_columns": ["mine"]}, [1, 2, 3]),
     ],
 )
 def test_a_dry_run_tells_what_the_repair_then_gives_up(damaged, directory, harm, lost, left):
@@ -93,9 +123,11 @@ def test_the_commands_show_skip_and_repair_damage(damaged, directory):
     env = {"PENNON_URL": space.server.url, "PENNON_API_KEY": space.admin.key}
     assert "damaged" in pennon("partitions", space.id, env=env).stdout
     failed = pennon("query", space.id, env=env)
-    assert failed.returncode == 1 and "tenant.acme" in failed.stderr
+    assert failed.returncode == 1
+    assert "tenant.acme" in failed.stderr
     skipping = pennon("query", space.id, "--skip-damaged", "--json", env=env)
-    assert json.loads(skipping.stdout)["id"] == 10 and "tenant.acme" in skipping.stderr
+    assert json.loads(skipping.stdout)["id"] == 10
+    assert "tenant.acme" in skipping.stderr
 
     assert pennon("check", *directory.flags).returncode == 1
     mended = pennon("check", *directory.flags, "--repair", "--json")
@@ -122,3 +154,49 @@ def test_reads_of_records_and_counts_skip_on_request(serve, directory):
     assert server.admin.count(memory.id, skip_damaged=True) == 1
     with refused(codes.INVALID_INPUT, "skip_damaged"):
         memory.call("forget", ids=["a"], skip_damaged=True)
+
+
+def test_a_dry_run_in_the_query_string_never_repairs(damaged):
+    space = damaged(oldest_data_missing)
+    path = f"/v1/partition/{space.id}/repair"
+    with refused(codes.INVALID_INPUT, "dry_run=true"):
+        space.admin.call("POST", f"{path}?dry_run")
+    for _ in range(2):
+        assert space.admin.call("POST", path, dry_run=True)["repairs"][0]["lost_rows"] == 2
+
+
+def test_rows_that_cannot_take_a_missed_change_are_left_to_the_operator(damaged):
+    def harm(folder, rng):
+        lance.write_dataset(rows([1000]), folder, mode="append")
+        sabotage.junk_manifest(folder, rng)
+
+    space = damaged(harm)
+    space.admin.table(space.id, "alter_columns", alterations=[{"path": "id", "data_type": "int8"}])
+    (failed,) = space.admin.partition(space.id, "repair")["repairs"]
+    assert "change or delete those rows" in failed["error"]
+    lance.dataset(sabotage.folder_of(space.server, space.acme)).delete("id = 1000")
+    space.repair()
+    assert ids(space.admin.query(space.id)) == [1, 2, 3, 10]
+
+
+def test_a_snapshot_is_read_without_the_partition_that_has_lost_it(damaged):
+    space = damaged(lambda *_: None)
+    space.admin.table(space.id, "tags/create", tag="s", version=1)
+    sabotage.no_folder(sabotage.folder_of(space.server, space.acme), random.Random(0))
+    with refused(codes.INVALID_STATE, "tenant.acme"):
+        space.admin.count(space.id, tag="s")
+    assert space.admin.count(space.id, tag="s", skip_damaged=True) == 1
+
+
+@pytest.mark.parametrize("tenant", ["acme", "globex"])
+def test_json_lines_skip_a_partition_wherever_it_comes(damaged, tenant):
+    space = damaged(lambda *_: None)
+    folder = sabotage.folder_of(space.server, f"{space.id}$tenant={tenant}")
+    sabotage.scrambled_data(folder, random.Random(0))
+    body, accept = {"k": 0, "skip_damaged": True}, {"accept": "application/x-ndjson"}
+    reply = space.admin.send("POST", f"/v1/table/{space.id}/query", body, accept)
+    assert {json.loads(line)["tenant"] for line in reply.data.splitlines()} == {
+        "acme",
+        "globex",
+    } - {tenant}
+    assert reply.headers["pennon-skipped"] == f"tenant.{tenant}"

@@ -182,7 +182,7 @@ def test_a_restore_does_not_undo_a_schema_change_that_is_under_way(serve, storag
             with refused(codes.CONFLICT, "being changed"):
                 other.table(ACME, "restore", version=1)
         else:
-            with pytest.raises(OSError):
+            with pytest.raises(OSError, match=r"(?i)commit"):
                 table.restore()
     altering.result()
     assert other.query("t")["n"].to_pylist() == [1]

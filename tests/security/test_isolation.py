@@ -26,8 +26,8 @@ LEAST_ROLE = {
         OptimizeTable RefreshMaterializedView UpdateTable UpdateTableTag UpsertRecords""",
     "admin": """AlterTableAddColumns AlterTableAlterColumns AlterTableDropColumns
         BatchDeleteTableVersions DeleteTableBranch DeleteTableTag DeregisterTable
-        DropTable DropTableIndex EvolvePartitions ListKeys RegisterTable RenameTable RepairPartitions
-        Repartition RestoreTable UpdateFieldMetadata UpdateTableSchemaMetadata""",
+        DropTable DropTableIndex EvolvePartitions ListKeys RegisterTable RenameTable
+        RepairPartitions Repartition RestoreTable UpdateFieldMetadata UpdateTableSchemaMetadata""",
     "nobody": "CreateKey CreateNamespace CreateToken DropNamespace RevokeKey",
 }
 LEAST = {name: role for role, names in LEAST_ROLE.items() for name in names.split()}

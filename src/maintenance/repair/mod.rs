@@ -15,7 +15,7 @@ use self::plan::Plan;
 pub use self::report::Repair;
 use super::prune::{RaiseFence, condemn};
 use super::tasks::{catch_up, roll_back_alter};
-use crate::catalog::{self, TableHandle, Target, Task, pinned_at, require_unchanged};
+use crate::catalog::{self, Catalog, TableHandle, Target, Task, pinned_at, require_unchanged};
 use crate::data;
 use crate::dataset::{
     self, Operation, PendingCommit, Proposal, Restore, Rows, SchemaChange, StagedChange, WriteMode,
@@ -29,20 +29,25 @@ pub async fn repair(target: &Target, dry_run: bool) -> Result<Vec<Repair>> {
     target.partitioned()?;
     let mut repairs = Vec::new();
     for handle in target.whole_handles()? {
-        repairs.extend(repair_partition(handle, dry_run).await);
+        repairs.extend(repair_partition(&target.catalog, handle, dry_run).await);
     }
     Ok(repairs)
 }
 
 /// `None` if the partition is sound. A failure is part of the report, since the steps before it may
 /// have given something up.
-pub async fn repair_partition(handle: TableHandle, dry_run: bool) -> Option<Repair> {
+pub async fn repair_partition(
+    catalog: &Arc<Catalog>,
+    handle: TableHandle,
+    dry_run: bool,
+) -> Option<Repair> {
+    let catalog = catalog.clone();
     let partition = handle.label().name.unwrap_or_default();
     let run = run_build(async move {
         let mut report = Repair::default();
         let mut retry = Retry::contended();
         let outcome = loop {
-            match catch_panic(try_repair(&handle, dry_run, &mut report)).await {
+            match catch_panic(try_repair(&catalog, &handle, dry_run, &mut report)).await {
                 // A writer has got in between, and its rows must be part of the plan.
                 Err(stale @ Error::Conflict(Conflict::StaleBase)) => {
                     if let Err(error) = retry.pause(stale).await {
@@ -62,13 +67,18 @@ pub async fn repair_partition(handle: TableHandle, dry_run: bool) -> Option<Repa
     (error.is_some() || !report.actions.is_empty()).then_some(Repair { partition, error, ..report })
 }
 
-async fn try_repair(handle: &TableHandle, dry_run: bool, report: &mut Repair) -> Result<()> {
+async fn try_repair(
+    catalog: &Catalog,
+    handle: &TableHandle,
+    dry_run: bool,
+    report: &mut Repair,
+) -> Result<()> {
     let handle = handle.refreshed().await?;
     handle.require_unpinned()?;
     if let Some(task @ Task::AlterSchema(_)) = Task::of(&handle.partition()?.0.snapshot)? {
         return Err(task.under_way());
     }
-    let Some(plan) = Box::pin(Plan::of(&handle)).await? else { return Ok(()) };
+    let Some(plan) = Box::pin(Plan::of(catalog, &handle)).await? else { return Ok(()) };
     plan.describe(report);
     if dry_run {
         return Ok(());
@@ -80,7 +90,13 @@ async fn try_repair(handle: &TableHandle, dry_run: bool, report: &mut Repair) ->
     if plan.drops_wal {
         dataset::delete_wal(&*handle.store()?).await?;
     }
-    let handle = Box::pin(catch_up(&handle.refreshed().await?)).await?;
+    let handle = Box::pin(catch_up(&handle.refreshed().await?)).await.map_err(|error| match error {
+        Error::InvalidInput(cause) | Error::SchemaMismatch(cause) => Error::InvalidState(format!(
+            "its rows cannot take a change of schema that it has missed ({cause}); change or delete \
+             those rows with a Lance client at its location, and repair it again"
+        )),
+        other => other,
+    })?;
     roll_back_alter(&handle).await?;
     Box::pin(data::merge_wal(&handle)).await?;
     Box::pin(rewrite_misplaced(&handle, &plan)).await?;
@@ -90,7 +106,7 @@ async fn try_repair(handle: &TableHandle, dry_run: bool, report: &mut Repair) ->
         condemn(&handle, raise).await?.0.delete(&*handle.store()?).await?;
     }
     if plan.is_behind && !catalog::has_missed_changes(&handle.entry) {
-        return Box::pin(try_repair(&handle, dry_run, report)).await;
+        return Box::pin(try_repair(catalog, &handle, dry_run, report)).await;
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! Decides what a repair keeps of a partition. Nothing here changes storage.
 //!
-//! It keeps the newest version that has the namespace's columns, less its unreadable fragments. If
-//! the last version that is whole has as many rows as that leaves, it goes back to that one.
+//! It keeps the newest version that has the namespace's columns, less its unreadable fragments. It
+//! goes back to the last version that is whole if that saves rows, and undoes no change to a fragment
+//! that can be read.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,8 +12,9 @@ use lance::index::DatasetIndexExt;
 use lance_table::format::Fragment;
 
 use super::report::Repair;
-use crate::catalog::{self, TableHandle, has_missed_changes};
-use crate::dataset::{self, Depth, Fence, Slots};
+use crate::catalog::{self, Catalog, TableHandle, has_missed_changes};
+use crate::data;
+use crate::dataset::{self, Depth, Fence, Held, Slots};
 use crate::error::{Conflict, Error, Result};
 use crate::maintenance::misplaced::{Misplaced, find_misplaced};
 use crate::maintenance::tasks::{closest_schema, schemas_since};
@@ -38,23 +40,43 @@ pub struct Plan {
 
 /// What is known of fragments, by their files, so that each is read once for all versions.
 #[derive(Default)]
-struct Verdicts(HashMap<(Vec<String>, Option<u64>, bool), bool>);
+struct Verdicts(HashMap<Examined, bool>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct Examined {
+    files: Vec<String>,
+    deletions: Option<u64>,
+    columns: usize,
+    has_rows_read: bool,
+}
 
 impl Verdicts {
-    async fn broken_fragments(&mut self, version: &Dataset, depth: Depth) -> Result<Vec<Fragment>> {
-        let mut broken = Vec::new();
+    /// The fragments that can be read without the `ignored` columns, and those that cannot.
+    async fn sort(
+        &mut self,
+        version: &Dataset,
+        ignored: &[String],
+        depth: Depth,
+    ) -> Result<(Vec<Fragment>, Vec<Fragment>)> {
+        let columns = dataset::without_columns(version.schema(), ignored);
+        let (mut whole, mut broken) = (Vec::new(), Vec::new());
         for fragment in version.fragments().iter() {
-            let files = fragment.files.iter().map(|file| file.path.clone()).collect();
-            let key =
-                (files, fragment.deletion_file.as_ref().map(|it| it.id), depth == Depth::Rows);
+            let key = Examined {
+                files: fragment.files.iter().map(|file| file.path.clone()).collect(),
+                deletions: fragment.deletion_file.as_ref().map(|it| it.id),
+                columns: columns.fields.len(),
+                has_rows_read: depth == Depth::Rows,
+            };
             let verdict = match self.0.get(&key) {
                 Some(known) => *known,
-                None => is_broken(dataset::verify_fragment(version, fragment, depth).await)?,
+                None => {
+                    is_broken(dataset::verify_fragment(version, fragment, &columns, depth).await)?
+                }
             };
             self.0.insert(key, verdict);
-            broken.extend(verdict.then(|| fragment.clone()));
+            if verdict { &mut broken } else { &mut whole }.push(fragment.clone());
         }
-        Ok(broken)
+        Ok((whole, broken))
     }
 }
 
@@ -81,16 +103,25 @@ fn live_rows(fragments: &[Fragment]) -> usize {
 
 impl Plan {
     /// `None` if the partition needs no repair.
-    pub async fn of(handle: &TableHandle) -> Result<Option<Self>> {
+    pub async fn of(catalog: &Catalog, handle: &TableHandle) -> Result<Option<Self>> {
         let fence = handle.fence().await;
         let moving = catalog::moving(&handle.partition()?.0.snapshot)?;
-        let mut plan = Self::survey(handle, moving.as_deref() == Some(handle.entry.id())).await?;
+        let mut held = Held {
+            by_repartition: moving.as_deref() == Some(handle.entry.id()),
+            by_batch: data::has_open_batches(catalog).await?,
+        };
+        let mut plan = Self::survey(handle, held).await?;
         if plan.is_empty() {
             return Ok(None);
         }
-        // No commit can follow a seal. The repartition seals the repaired partition again.
         if plan.newest.as_ref().is_some_and(|newest| dataset::is_sealed(newest.manifest())) {
-            plan = Self::survey(handle, false).await?;
+            // The seal keeps writes out of rows that are being copied, so it stays if they can be.
+            if handle.diagnose(Depth::Rows).await.is_ok() {
+                return Ok(None);
+            }
+            // No commit can follow a seal. The repartition seals the repaired partition again.
+            held.by_repartition = false;
+            plan = Self::survey(handle, held).await?;
         }
         // What the collector took meanwhile was no damage.
         if handle.refreshed().await?.fence().await != fence {
@@ -99,8 +130,8 @@ impl Plan {
         Ok(Some(plan))
     }
 
-    async fn survey(handle: &TableHandle, may_be_sealed: bool) -> Result<Self> {
-        let slots = Slots::survey(handle.store()?, may_be_sealed).await?;
+    async fn survey(handle: &TableHandle, held: Held) -> Result<Self> {
+        let slots = Slots::survey(handle.store()?, held).await?;
         let mut plan = Self {
             slots,
             newest: None,
@@ -136,6 +167,7 @@ impl Plan {
         let pin = catalog::read_version(&handle.entry).filter(|_| handle.is_atomic());
         let mut verdicts = Verdicts::default();
         let mut is_settled = false;
+        let mut salvage = Vec::new();
         let mut live = Vec::new();
         for location in self.slots.usable.iter().rev() {
             let number = location.version;
@@ -153,21 +185,26 @@ impl Plan {
             self.newest.get_or_insert_with(|| version.clone());
             live.push(number);
 
-            let extra = closest_schema(&schemas, version.schema()).filter(|_| !is_settled);
-            let depth = if extra.is_some() { Depth::Rows } else { Depth::Files };
-            let broken = verdicts.broken_fragments(&version, depth).await?;
             if self.last_broken_version.is_none()
-                && !(broken.is_empty() && broken_indexes(&version, Depth::Files).await?.is_empty())
+                && !(verdicts.sort(&version, &[], Depth::Files).await?.1.is_empty()
+                    && broken_indexes(&version, Depth::Files).await?.is_empty())
             {
                 self.last_broken_version = Some(number);
             }
+            let extra = closest_schema(&schemas, version.schema()).filter(|_| !is_settled);
             let Some((_, extra_columns)) = extra else { continue };
-            is_settled = broken.is_empty();
-            let salvaged = self
-                .kept
-                .as_ref()
-                .map(|kept| live_rows(kept.fragments()) - live_rows(&self.broken_fragments));
-            if salvaged.is_none_or(|rows| is_settled && live_rows(version.fragments()) >= rows) {
+            let (whole, broken) = verdicts.sort(&version, &extra_columns, Depth::Rows).await?;
+            if !broken.is_empty() {
+                self.last_broken_version = self.last_broken_version.max(Some(number));
+            }
+            let is_first = self.kept.is_none();
+            let saves_rows = broken.is_empty()
+                && salvage.iter().all(|fragment| whole.contains(fragment))
+                && live_rows(&whole) > live_rows(&salvage);
+            // Going further back would undo a change to rows that can be read.
+            is_settled = broken.is_empty() || (!is_first && whole != salvage);
+            if is_first || saves_rows {
+                salvage = whole;
                 self.kept = Some(version);
                 self.broken_fragments = broken;
                 self.extra_columns = extra_columns;
@@ -206,7 +243,10 @@ impl Plan {
         };
         let actions = [
             (!junk.is_empty(), format!("replaces the unusable manifests of versions {junk:?}")),
-            (!lost.is_empty(), format!("{going_back}, and gives up versions {lost:?}")),
+            (
+                !lost.is_empty(),
+                format!("{going_back}, and undoes what versions {lost:?} wrote or deleted"),
+            ),
             (
                 !self.broken_fragments.is_empty(),
                 format!("gives up {lost_rows} rows whose files are missing or unreadable"),

@@ -4,9 +4,9 @@ use lance_core::datatypes::Schema;
 
 use super::alter_partition::AlterPartition;
 use crate::catalog::{self, TableHandle, has_missed_changes, missed_changes};
-use crate::dataset;
 use crate::error::Result;
 use crate::manifest::Snapshot;
+use crate::{data, dataset};
 
 /// Every schema that the namespace has had since the partition fell behind, the current one last.
 pub fn schemas_since(handle: &TableHandle) -> Result<Vec<Schema>> {
@@ -46,6 +46,7 @@ pub async fn catch_up(handle: &TableHandle) -> Result<TableHandle> {
                 before,
                 after,
             };
+            data::merge_wal(&handle).await?;
             alteration.commit(&is_next).await?;
         }
         let taken = handle.partition()?.0.manifest.commit(move |edit| {
