@@ -21,6 +21,8 @@ CLIENTS = 32
 # Of resident memory, which is what the limit of a container counts.
 MEMORY_CAP_MIB = 2 * 10**9 >> 20
 MAX_JSON_BYTES, MAX_BATCH_BYTES, MAX_PUT_BYTES = 16 << 20, 256 << 20, 128 << 20
+# Bytes of text in a record or a row.
+TINY, LONG = 1, 4000
 SCHEMA = pa.schema({"id": pa.int64(), "tenant": pa.string(), "text": pa.string()})
 # A server that refuses a request before its end closes the connection under the sender.
 HUNG_UP = 0
@@ -39,7 +41,7 @@ def records(text_bytes: int) -> bytes:
 @cache
 def batch(text_bytes: int) -> bytes:
     """Compressed, so that its size shows only once it has arrived."""
-    count = (MAX_BATCH_BYTES - (1 << 20)) // (text_bytes + 24)
+    count = (MAX_BATCH_BYTES - (1 << 20)) // (text_bytes + 28)
     ids = pc.cumulative_sum(pa.repeat(1, count))
     table = pa.table(
         [ids, pa.nulls(count, pa.string()), pa.repeat("a" * text_bytes, count)], SCHEMA
@@ -58,7 +60,7 @@ def _post(api: Api, path: str, body: bytes, kind: str = "application/json") -> i
 
 def _remember(api: Api) -> int:
     call = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"remember","arguments":'
-    return _post(api, "/mcp?namespace=memory", call + records(1) + b"}}")
+    return _post(api, "/mcp?namespace=memory", call + records(TINY) + b"}}")
 
 
 def _update(api: Api) -> int:
@@ -91,16 +93,16 @@ def _upload(operation: str, text_bytes: int) -> Callable[[Api], int]:
 
 _MERGE = "merge_insert?on=id&when_matched_update_all=true&when_not_matched_insert_all=true"
 WRITES: dict[str, Callable[[Api], int]] = {
-    "add, tiny records": lambda api: _post(api, "/v1/context/memory/add", records(1)),
-    "add": lambda api: _post(api, "/v1/context/memory/add", records(4000)),
-    "upsert": lambda api: _post(api, "/v1/context/memory/upsert", records(4000)),
+    "add, tiny records": lambda api: _post(api, "/v1/context/memory/add", records(TINY)),
+    "add": lambda api: _post(api, "/v1/context/memory/add", records(LONG)),
+    "upsert": lambda api: _post(api, "/v1/context/memory/upsert", records(LONG)),
     "remember": _remember,
     "update": _update,
-    "create": _upload("create?mode=overwrite", 4000),
-    "insert": _upload("insert", 4000),
-    "insert, tiny rows": _upload("insert", 1),
-    "merge": _upload(_MERGE, 4000),
-    "merge, tiny rows": _upload(_MERGE, 1),
+    "create": _upload("create?mode=overwrite", LONG),
+    "insert": _upload("insert", LONG),
+    "insert, tiny rows": _upload("insert", TINY),
+    "merge": _upload(_MERGE, LONG),
+    "merge, tiny rows": _upload(_MERGE, TINY),
     "gateway put": _put,
 }
 
@@ -128,6 +130,9 @@ class Crowd:
     def send(self, names: Sequence[str]) -> Outcome:
         """Shares these writes out among the clients. Fails if the calm tenant is not served."""
         memory, served = contexts.Memory(self.calm, "memory"), []
+        for text_bytes in (TINY, LONG):
+            records(text_bytes)
+            batch(text_bytes)
         with ThreadPoolExecutor(CLIENTS) as pool:
             writes = [WRITES[names[n % len(names)]] for n in range(CLIENTS)]
             sent = [pool.submit(write, api) for write, api in zip(writes, self.loud, strict=True)]
