@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
 use lance::dataset::refs::TagContents;
+use parking_lot::Mutex;
 
 use super::history::{open_for_ref, retag_version, tag_version};
 use super::open::open_partitions;
@@ -17,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::format::SNAPSHOTS_COLUMN;
 use crate::manifest::Entry;
 use crate::page::{Page, Paging};
-use crate::runtime::try_map_concurrently;
+use crate::runtime::{join_all_without_cancelling, try_map_concurrently};
 
 /// What a tag points at.
 pub struct Tag {
@@ -178,16 +179,40 @@ async fn take_snapshot(target: &Target, name: &str) -> Result<()> {
     if opened.is_empty() {
         return Err(Error::InvalidState("there is no partition to tag; insert rows first".into()));
     }
+    let new_tags = &Mutex::new(Vec::new());
     let tag = |(handle, masked): (TableHandle, MaskedDataset)| async move {
         match tag_version(&handle, name, &masked.dataset).await {
+            Ok(()) => new_tags.lock().push(handle.clone()),
             Err(Error::TagExists(_)) => retag_version(&handle, name, &masked.dataset).await?,
-            outcome => outcome?,
+            Err(error) => return Err(error),
         }
         Ok((handle.entry, Some(masked.dataset.version_id())))
     };
     let view = &target.partitioned()?.view;
     require_no_task(&view.snapshot)?;
-    record_snapshot(view, name, try_map_concurrently(opened, tag).await?).await
+    let tagged =
+        join_all_without_cancelling(opened.into_iter().map(|it| Box::pin(tag(it))).collect());
+    let outcome = match tagged.await.into_iter().collect() {
+        Ok(versions) => record_snapshot(view, name, versions).await,
+        Err(error) => Err(error),
+    };
+    if outcome.as_ref().is_err_and(|error| !error.is_outcome_unknown()) {
+        let new_tags = std::mem::take(&mut *new_tags.lock());
+        try_map_concurrently(new_tags, |handle| take_back_tag(handle, name)).await?;
+    }
+    outcome
+}
+
+/// The tag of a snapshot that was refused would be in no listing, and still block an erasure.
+async fn take_back_tag(handle: TableHandle, name: &str) -> Result<()> {
+    let now = handle.partition()?.0.manifest.latest().await?;
+    if now.get(handle.entry.id()).is_some_and(|entry| snapshots_of(entry).contains_key(name)) {
+        return Ok(());
+    }
+    match dataset::delete_tag(&*handle.store()?, name).await {
+        Err(Error::TagNotFound(_)) => Ok(()),
+        outcome => outcome,
+    }
 }
 
 fn require_no_task(snapshot: &crate::manifest::Snapshot) -> Result<()> {

@@ -188,6 +188,24 @@ def test_a_restore_does_not_undo_a_schema_change_that_is_under_way(serve, storag
     assert other.query("t")["n"].to_pylist() == [1]
 
 
+def test_a_snapshot_that_is_refused_leaves_no_tag_to_block_an_erasure(serve, storage, bucket):
+    slow, other = serve(storage.root).admin, serve(bucket).admin
+    partitioned(other, name="t")
+    other.insert("t", rows_of(("acme", "bot"), ("globex", "bot")))
+
+    def is_tag(sent):
+        return sent.command == "PUT" and "/tags/" in sent.target
+
+    def snapshot():
+        with refused(codes.TABLE_NOT_FOUND):
+            slow.table("t", "tags/create", tag="s", version=1)
+
+    with held(storage, snapshot, is_tag, applied=True) as tagging:
+        other.table("t$tenant=globex", "drop")
+    tagging.result()
+    assert other.table(ACME, "tags/list")["tags"] == {}
+
+
 def test_a_direct_restore_brings_back_no_pruned_version(serve, root):
     api = serve(root).admin
     partitioned(api, name="t")
