@@ -1,6 +1,7 @@
-//! Lance's default file version refuses a column that has the older blob marker.
+//! Lance's default file version turns a column that has the older blob marker into another type.
 //!
-//! A dataset with such a column is therefore created in the last file version that takes it.
+//! A partition would then lack its namespace's schema. So a dataset with such a column is created in
+//! the last file version that keeps it.
 
 use arrow::datatypes::{DataType, Schema};
 use lance_core::datatypes::{Field, Schema as StoredSchema};
@@ -42,14 +43,15 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn lance_still_refuses_the_older_marker_by_default() {
+    async fn lance_still_replaces_the_older_marker_by_default() {
         let marker = [(lance_arrow::BLOB_META_KEY.to_owned(), "true".to_owned())];
         let blob = Field::new("file", DataType::LargeBinary, true).with_metadata(marker.into());
         let schema = Arc::new(Schema::new(vec![blob]));
         let values = Arc::new(LargeBinaryArray::from_iter_values([b"one"]));
         let batch = RecordBatch::try_new(schema.clone(), vec![values]);
         let rows = RecordBatchIterator::new([batch], schema.clone());
-        assert!(Box::pin(lance::Dataset::write(rows, "memory://", None)).await.is_err());
+        let written = Box::pin(lance::Dataset::write(rows, "memory://", None)).await.unwrap();
+        assert!(written.schema().field("file").unwrap().is_blob_v2());
         assert_eq!(file_version_for(&schema), Some(LanceFileVersion::V2_1));
     }
 }
