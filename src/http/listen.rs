@@ -4,12 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
 use futures::FutureExt;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
@@ -17,7 +12,9 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
+use super::connection::serve_connection;
 use super::dispatch::Dispatcher;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -54,13 +51,14 @@ impl TlsOptions {
             .filter(|chain| !chain.is_empty())
             .ok_or_else(|| unreadable(cert, "certificate"))?;
         let key = PrivateKeyDer::from_pem_file(key).map_err(|_| unreadable(key, "private key"))?;
-        let config =
+        let mut config =
             ServerConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into())
                 .with_safe_default_protocol_versions()
                 .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
                 .map_err(|cause| {
                     Error::invalid(format!("--tls-cert and --tls-key cannot be used: {cause}"))
                 })?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(Some(Arc::new(config).into()))
     }
 }
@@ -74,21 +72,22 @@ pub async fn serve(
     stop: CancellationToken,
 ) {
     let permits = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
-    let connections = GracefulShutdown::new();
+    let connections = TaskTracker::new();
+    let closing = CancellationToken::new();
     let timeout = limits.client_timeout;
     let start = |socket: TcpStream| {
         let Ok(permit) = permits.clone().try_acquire_owned() else { return };
         let tls = tls.clone();
         let dispatcher = dispatcher.clone();
-        let watcher = connections.watcher();
+        let closing = closing.child_token();
         drop(socket.set_nodelay(true));
-        tokio::spawn(async move {
+        connections.spawn(async move {
             match tls {
-                None => serve_connection(socket, dispatcher, watcher, timeout).await,
+                None => serve_connection(socket, dispatcher, closing, timeout).await,
                 Some(tls) => {
                     if let Ok(Ok(socket)) = tokio::time::timeout(timeout, tls.accept(socket)).await
                     {
-                        serve_connection(socket, dispatcher, watcher, timeout).await;
+                        serve_connection(socket, dispatcher, closing, timeout).await;
                     }
                 }
             }
@@ -110,24 +109,7 @@ pub async fn serve(
     }
     drop(listener);
     tokio::time::sleep(SHUTDOWN_GRACE).await;
-    connections.shutdown().await;
-}
-
-async fn serve_connection(
-    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    dispatcher: Dispatcher,
-    watcher: Watcher,
-    timeout: Duration,
-) {
-    let service = hyper::service::service_fn(move |request: hyper::Request<_>| {
-        dispatcher
-            .clone()
-            .handle(request.map(Body::new))
-            .map(Ok::<_, std::convert::Infallible>)
-            .boxed()
-    });
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(timeout);
-    // A client that hangs up or stays silent is no fault of the server's.
-    drop(watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await);
+    closing.cancel();
+    connections.close();
+    connections.wait().await;
 }

@@ -8,6 +8,7 @@ mod admission;
 mod app;
 mod audit;
 mod caller;
+mod connection;
 mod dialect;
 mod dispatch;
 mod download;
