@@ -6,6 +6,7 @@
 #![recursion_limit = "256"]
 
 mod auth;
+mod cache;
 mod catalog;
 mod cli;
 mod context;

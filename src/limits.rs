@@ -49,6 +49,9 @@ pub struct Limits {
     /// Most memory for sorting and combining the rows of one query across partitions
     #[arg(long, value_name = "BYTES", default_value_t = 256 * MIB)]
     pub max_query_memory: usize,
+    /// Most memory for cached rows, indexes and metadata; 0 caches none
+    #[arg(long, value_name = "BYTES", default_value_t = 1024 * MIB)]
+    pub cache_memory: usize,
     /// Most operations in one batch commit
     #[arg(long, value_name = "N", default_value_t = 100)]
     pub max_commit_operations: usize,

@@ -20,6 +20,7 @@ pub struct Metrics {
     pub commit_batches: Histogram,
     pub commit_conflicts: Counter,
     cache_lookups: Family<Labels<2>, Counter>,
+    pub cache_bytes: Gauge,
     pub vends: Family<Labels<1>, Counter>,
     pub maintenance_lag: Gauge<f64, AtomicU64>,
 }
@@ -33,6 +34,7 @@ impl Metrics {
             commit_batches: Histogram::new(exponential_buckets(1.0, 4.0, 7)),
             commit_conflicts: Counter::default(),
             cache_lookups: Family::default(),
+            cache_bytes: Gauge::default(),
             vends: Family::default(),
             maintenance_lag: Gauge::default(),
         }
@@ -58,6 +60,7 @@ impl Metrics {
             self.commit_conflicts.clone(),
         );
         registry.register("cache_lookups", "Look-ups in the caches", self.cache_lookups.clone());
+        registry.register("cache_bytes", "Use of --cache-memory", self.cache_bytes.clone());
         registry.register("vends", "Credentials handed out", self.vends.clone());
         registry.register(
             "upkeep_lag_seconds",

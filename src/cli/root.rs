@@ -9,6 +9,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::terminal::{escape_controls, print_line, progress, table};
+use crate::cache::MemoryCache;
 use crate::catalog::{Catalog, CredentialLifetime};
 use crate::dataset::{CollectorOptions, DatasetCache};
 use crate::error::{Error, Result};
@@ -51,7 +52,8 @@ impl Root {
         // may still read.
         let retention = Duration::from_hours(24);
         let options = ManifestOptions { read_only, max_staleness: Duration::ZERO, retention };
-        let tables = DatasetCache::new(Location::uri, CollectorOptions::new(retention));
+        let memory = MemoryCache::new(limits.cache_memory);
+        let tables = DatasetCache::new(Location::uri, CollectorOptions::new(retention), memory);
         let catalog = Catalog::new(storage, &options, CredentialLifetime::None, tables, limits)?;
         if !maintenance::catalog_exists(&catalog).await? {
             return Err(Error::invalid(format!(

@@ -13,6 +13,7 @@ use super::logging::Logging;
 use super::root::Root;
 use super::terminal::print_line;
 use crate::auth::{Authenticator, OidcOptions, signing_key};
+use crate::cache::MemoryCache;
 use crate::catalog::{Catalog, CredentialLifetime};
 use crate::context::{self, ContextService, EmbeddingOptions};
 use crate::dataset::{CollectorOptions, DatasetCache};
@@ -189,8 +190,10 @@ impl Serve {
             &self.oidc,
         )?;
         let root = storage.root().to_string();
-        let tables =
-            DatasetCache::new(vendor.uris(), CollectorOptions::new(self.maintenance.orphan_grace));
+        let memory = MemoryCache::new(self.limits.cache_memory);
+        tokio::spawn(memory.clone().expire_forever());
+        let collector = CollectorOptions::new(self.maintenance.orphan_grace);
+        let tables = DatasetCache::new(vendor.uris(), collector, memory);
         let catalog = Arc::new(Catalog::new(storage, &options, credentials, tables, self.limits)?);
         catalog
             .check_ready()

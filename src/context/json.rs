@@ -143,11 +143,12 @@ fn structs(
 }
 
 pub(super) fn records(batch: &RecordBatch) -> Result<Vec<Record>> {
-    let record = |row| {
-        let cells = batch.schema_ref().fields().iter().zip(batch.columns());
-        cells.map(|(field, column)| Ok((field.name().clone(), cell(field, column, row)?))).collect()
-    };
-    (0..batch.num_rows()).map(record).collect()
+    (0..batch.num_rows()).map(|row| record(batch, row)).collect()
+}
+
+pub(super) fn record(batch: &RecordBatch, row: usize) -> Result<Record> {
+    let cells = batch.schema_ref().fields().iter().zip(batch.columns());
+    cells.map(|(field, column)| Ok((field.name().clone(), cell(field, column, row)?))).collect()
 }
 
 fn cell(field: &Field, column: &ArrayRef, row: usize) -> Result<Value> {

@@ -4,7 +4,7 @@
 //! names it in `supersedes_id`.
 
 use std::collections::HashSet;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray};
 use arrow::compute::filter_record_batch;
@@ -13,12 +13,12 @@ use chrono::Utc;
 use datafusion::logical_expr::{Expr, ident, lit};
 use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
-use moka::future::Cache;
 
 use super::filters::udf_predicate;
 use super::record::{CONTENT_TYPE, EXPIRES_AT, ID, RETIRED_AT, STATUS, SUPERSEDED_BY, SUPERSEDES};
 use super::table::RecordTable;
-use crate::dataset::MaskedDataset;
+use crate::cache::CacheKey;
+use crate::dataset::{CachedRows, MaskedDataset};
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
 use crate::sql::Filter;
@@ -27,22 +27,6 @@ const TOMBSTONE: &str = "application/vnd.lance-context.tombstone";
 /// Any other `lifecycle_status` means retired. A contradicted record is only disputed, and stays
 /// visible.
 const VISIBLE_STATUSES: [&str; 2] = ["active", "contradicted"];
-const MAX_CACHE_BYTES: u64 = 64 << 20;
-
-/// A dataset's URI, the timestamp of its version, and the owner columns.
-type CacheKey = (String, u128, Vec<String>);
-
-static SUMMARY_CACHE: LazyLock<Cache<CacheKey, Arc<LifecycleSummary>>> = LazyLock::new(|| {
-    let bytes = |_: &_, summary: &Arc<LifecycleSummary>| {
-        let texts = summary
-            .superseded
-            .iter()
-            .flatten()
-            .map(|text| 32 + text.as_ref().map_or(0, String::len));
-        u32::try_from(texts.sum::<usize>() + 512).unwrap_or(u32::MAX)
-    };
-    Cache::builder().max_capacity(MAX_CACHE_BYTES).weigher(bytes).build()
-});
 
 /// One row's values in some columns, as text.
 pub(super) type RowKey = Vec<Option<String>>;
@@ -62,6 +46,13 @@ struct LifecycleSummary {
     has_retired: bool,
     /// The id and owner of each record that another supersedes.
     superseded: Vec<RowKey>,
+}
+
+impl LifecycleSummary {
+    fn bytes(&self) -> usize {
+        let texts = self.superseded.iter().flatten();
+        texts.map(|text| 32 + text.as_ref().map_or(0, String::len)).sum()
+    }
 }
 
 pub(super) fn keys(columns: &[ArrayRef]) -> Result<Vec<RowKey>> {
@@ -94,13 +85,15 @@ fn is_retired() -> Expr {
 }
 
 impl RecordTable {
-    /// The predicate for the records that a read returns, or `None` if none can be hidden.
+    /// The predicate for the records that a read returns, or `None` if none can be hidden. `cached`
+    /// has the rows of all the partitions, or of none.
     pub(super) async fn visibility_filter(
         &self,
         partitions: &[MaskedDataset],
+        cached: &[CachedRows],
         include: Include,
     ) -> Result<Option<Expr>> {
-        let summaries = self.summaries(partitions).await?;
+        let summaries = self.summaries(partitions, cached).await?;
         let mut hidden = Vec::new();
         if !include.expired && summaries.iter().any(|it| it.has_expiry) {
             hidden.push(is_expired());
@@ -114,7 +107,7 @@ impl RecordTable {
 
     /// The predicate for the records that an upsert may replace: neither superseded nor tombstones.
     pub(super) async fn is_current(&self, partitions: &[MaskedDataset]) -> Result<Expr> {
-        let superseded = self.is_superseded(&self.summaries(partitions).await?)?;
+        let superseded = self.is_superseded(&self.summaries(partitions, &[]).await?)?;
         Ok(!superseded.into_iter().fold(is_replaced(), Expr::or))
     }
 
@@ -132,26 +125,40 @@ impl RecordTable {
         Ok(Some(udf_predicate("is_superseded", &fields.collect::<Result<Vec<_>, _>>()?, test)))
     }
 
-    async fn summaries(&self, partitions: &[MaskedDataset]) -> Result<Vec<Arc<LifecycleSummary>>> {
-        let summaries: Vec<_> =
-            partitions.iter().map(|partition| self.cached_summary(partition)).collect();
+    async fn summaries(
+        &self,
+        partitions: &[MaskedDataset],
+        cached: &[CachedRows],
+    ) -> Result<Vec<Arc<LifecycleSummary>>> {
+        let summary = |(position, partition)| self.summary(partition, cached.get(position));
+        let summaries: Vec<_> = partitions.iter().enumerate().map(summary).collect();
         stream::iter(summaries).buffer_unordered(MAX_CONCURRENCY).try_collect().await
     }
 
-    async fn cached_summary(&self, partition: &MaskedDataset) -> Result<Arc<LifecycleSummary>> {
-        let summary = Box::pin(partition.guard(self.summarize(partition)));
+    async fn summary(
+        &self,
+        partition: &MaskedDataset,
+        cached: Option<&CachedRows>,
+    ) -> Result<Arc<LifecycleSummary>> {
+        let load = async || {
+            let summary = partition.guard(self.summarize(partition, cached)).await?;
+            let bytes = summary.bytes();
+            Ok((summary, bytes))
+        };
         if partition.mask.is_some() {
-            return summary.await;
+            return Ok(Arc::new(load().await?.0));
         }
-        let key = (
-            partition.dataset.uri().into(),
-            partition.dataset.manifest().timestamp_nanos,
-            self.owner_columns(),
-        );
-        SUMMARY_CACHE.try_get_with(key, summary).await.map_err(Arc::unwrap_or_clone)
+        let dataset = &partition.dataset;
+        let name = format!("{} {:?}", dataset.manifest().timestamp_nanos, self.owner_columns());
+        let key = CacheKey { kind: "lifecycle", dataset: dataset.uri().into(), name };
+        partition.cache.get_or_load(key, load).await
     }
 
-    async fn summarize(&self, partition: &MaskedDataset) -> Result<Arc<LifecycleSummary>> {
+    async fn summarize(
+        &self,
+        partition: &MaskedDataset,
+        cached: Option<&CachedRows>,
+    ) -> Result<LifecycleSummary> {
         let names = self.with_owner(SUPERSEDES);
         let has_lifecycle =
             is_retired().or(ident(EXPIRES_AT).is_not_null()).or(ident(SUPERSEDES).is_not_null());
@@ -160,8 +167,11 @@ impl RecordTable {
         let wanted = |name: &str| {
             name == EXPIRES_AT || placed_by.contains(&name) || names.iter().any(|it| it == name)
         };
-        let mut batches =
-            partition.scan_rows(partition.dataset.scan(), Some(&has_lifecycle), wanted).await?;
+        let scan = partition.dataset.scan();
+        let mut batches = match cached {
+            Some(rows) => stream::iter(rows.filter(&has_lifecycle)?.batches(wanted)).boxed(),
+            None => partition.scan_rows(scan, Some(&has_lifecycle), wanted).await?,
+        };
         let mut summary = LifecycleSummary::default();
         while let Some(batch) = batches.try_next().await? {
             // This may be a false positive, which only costs a filter. Knowing for certain would
@@ -177,6 +187,6 @@ impl RecordTable {
             let named = keys_in(&placed, &names)?.into_iter();
             summary.superseded.extend(named.filter(|key| key.first().is_some_and(Option::is_some)));
         }
-        Ok(Arc::new(summary))
+        Ok(summary)
     }
 }

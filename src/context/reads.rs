@@ -5,8 +5,9 @@
 
 use std::collections::HashMap;
 
+use arrow::array::RecordBatch;
 use datafusion::logical_expr::{Expr, ident, lit};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::scanner::ColumnOrdering;
 use lance_index::scalar::FullTextSearchQuery;
 use lance_linalg::distance::DistanceType;
@@ -19,13 +20,13 @@ use super::record::{CREATED_AT, EMBEDDING, EXTERNAL_ID, ID, Record, TEXT};
 use super::table::RecordTable;
 use super::{filters, json};
 use crate::catalog::{Target, read_with_restarts};
-use crate::data::{self, OpenTarget};
-use crate::dataset::{self, size_of_batch};
+use crate::data;
+use crate::dataset::{self, CachedRows, size_of_rows, u64_column};
 use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::page::{bad_token, decode_token, encode_token};
 use crate::partition::METRIC;
-use crate::query::{self, DISTANCE, Nearest, Projection, Query, SCORE};
+use crate::query::{self, DISTANCE, DatasetSet, Nearest, Projection, Query, SCORE};
 use crate::sql::Filter;
 
 const ROW_ID: &str = "_rowid";
@@ -126,10 +127,10 @@ struct ReadOptions<'a> {
     include_embedding: bool,
 }
 
-/// The partitions, each opened at one version, and the base query for their visible records.
-struct PreparedRead {
-    opened: OpenTarget,
-    query: Query,
+/// The partitions, each opened at one version, and their rows if those are few enough to cache.
+struct Partitions {
+    datasets: DatasetSet,
+    cached: Option<Vec<CachedRows>>,
 }
 
 fn check_limit(given: Option<u32>, default: u32) -> Result<u64> {
@@ -140,11 +141,12 @@ fn check_limit(given: Option<u32>, default: u32) -> Result<u64> {
 }
 
 impl RecordTable {
+    /// The partitions to read, and the base query for their visible records.
     async fn prepare_read(
         &self,
         options: ReadOptions<'_>,
         extra_filter: Option<Expr>,
-    ) -> Result<PreparedRead> {
+    ) -> Result<(Partitions, Query)> {
         let schema = &self.layout.arrow_schema;
         let filter =
             options.filters.map(|given| filters::parse(given, schema)).transpose()?.flatten();
@@ -163,7 +165,10 @@ impl RecordTable {
             owner_filters.cloned().reduce(Expr::and).map(Filter::of).as_ref(),
         )
         .await?;
-        let visible = self.visibility_filter(&opened.rows.members, options.include).await?;
+        let datasets = opened.rows;
+        let cached = CachedRows::load(&datasets.members).await?;
+        let in_memory = cached.as_deref().unwrap_or_default();
+        let visible = self.visibility_filter(&datasets.members, in_memory, options.include).await?;
         let columns = schema
             .fields()
             .iter()
@@ -181,7 +186,7 @@ impl RecordTable {
             prefilter: true,
             ..Query::default()
         };
-        Ok(PreparedRead { opened, query })
+        Ok((Partitions { datasets, cached }, query))
     }
 
     fn nearest(&self, vector: Vec<f32>) -> Result<Nearest> {
@@ -204,22 +209,35 @@ impl RecordTable {
     }
 }
 
-async fn run_query(opened: &OpenTarget, query: &Query) -> Result<Vec<Record>> {
-    let mut batches = Box::pin(query::plan(&opened.rows, query)).await?.run()?.batches;
-    let mut records = Vec::new();
-    let mut bytes = 0;
-    while let Some(batch) = batches.try_next().await? {
-        // As JSON values, rows take several times their size in Arrow.
-        bytes += size_of_batch(&batch) * 8;
-        within(
-            "bytes in the records asked for",
-            bytes,
-            opened.rows.memory_bytes,
-            "--max-query-memory",
-        )?;
-        records.extend(json::records(&batch)?);
+impl Partitions {
+    async fn rows(&self, query: &Query) -> Result<Vec<RecordBatch>> {
+        let mut from_cache = None;
+        if let Some(cached) = &self.cached {
+            from_cache = query::run_cached(&self.datasets, cached, query).await?;
+        }
+        let mut batches = match from_cache {
+            Some(batches) => stream::iter(batches).map(Ok).boxed(),
+            None => Box::pin(query::plan(&self.datasets, query)).await?.run()?.batches,
+        };
+        let mut rows = Vec::new();
+        let mut bytes = 0;
+        while let Some(batch) = batches.try_next().await? {
+            // As JSON values, rows take several times their size in Arrow.
+            bytes += size_of_rows(&batch) * 8;
+            let limit = self.datasets.memory_bytes;
+            within("bytes in the records asked for", bytes, limit, "--max-query-memory")?;
+            rows.push(batch);
+        }
+        Ok(rows)
     }
-    Ok(records)
+
+    async fn records(&self, query: &Query) -> Result<Vec<Record>> {
+        let mut records = Vec::new();
+        for batch in self.rows(query).await? {
+            records.extend(json::records(&batch)?);
+        }
+        Ok(records)
+    }
 }
 
 impl Get {
@@ -230,10 +248,10 @@ impl Get {
             (None, Some(id)) => ident(EXTERNAL_ID).eq(lit(id)),
             _ => return Err(Error::invalid("give exactly one of id and external_id")),
         };
-        let PreparedRead { opened, query } =
+        let (partitions, query) =
             RecordTable::new(target)?.prepare_read(self.options(), Some(predicate)).await?;
         let order = vec![ColumnOrdering::desc_nulls_last(CREATED_AT.into())];
-        Ok(run_query(&opened, &Query { order, limit: Some(1), ..query }).await?.pop())
+        Ok(partitions.records(&Query { order, limit: Some(1), ..query }).await?.pop())
     }
 }
 
@@ -249,11 +267,11 @@ impl List {
         let after = token
             .map(|token| after_token(&table, &names, token).ok_or_else(bad_token))
             .transpose()?;
-        let PreparedRead { opened, query } = table.prepare_read(self.options(), after).await?;
+        let (partitions, query) = table.prepare_read(self.options(), after).await?;
         let order =
             names.iter().map(|name| ColumnOrdering::asc_nulls_first(name.clone())).collect();
         let mut records =
-            run_query(&opened, &Query { order, limit: Some(limit + 1), ..query }).await?;
+            partitions.records(&Query { order, limit: Some(limit + 1), ..query }).await?;
         let has_more = records.len() as u64 > limit && records.pop().is_some();
         let sort_key = |last: &Record| {
             names.iter().map(|name| last.get(name).cloned().unwrap_or_default()).collect::<Value>()
@@ -287,12 +305,13 @@ impl Search {
         let nearest = table.nearest(self.query.clone())?;
         let limit = Some(check_limit(self.limit, 10)?);
         let is_squared = nearest.distance_type == Some(DistanceType::L2);
-        let PreparedRead { opened, query } = table.prepare_read(self.options(), None).await?;
+        let (partitions, query) = table.prepare_read(self.options(), None).await?;
         let hit = |mut record: Record| {
             let distance = record.remove(DISTANCE).and_then(|it| it.as_f64()).unwrap_or(f64::MAX);
             Hit { record, distance: if is_squared { distance.max(0.0).sqrt() } else { distance } }
         };
-        Ok(run_query(&opened, &Query { nearest: Some(nearest), limit, ..query })
+        Ok(partitions
+            .records(&Query { nearest: Some(nearest), limit, ..query })
             .await?
             .into_iter()
             .map(hit)
@@ -313,12 +332,12 @@ impl Retrieve {
             .clone()
             .map(|text| FullTextSearchQuery::new(text).with_column(TEXT.into()))
             .transpose()?;
-        let PreparedRead { opened, query } = table.prepare_read(self.options(), None).await?;
+        let (partitions, query) = table.prepare_read(self.options(), None).await?;
         let query =
             Query { limit: Some(MIN_CANDIDATES.max(limit * 2)), with_row_id: true, ..query };
         let channel = async |query: Query| match query {
             Query { text: None, nearest: None, .. } => Ok(Vec::new()),
-            query => run_query(&opened, &query).await,
+            query => partitions.rows(&query).await,
         };
         let (by_text, by_vector) = futures::future::try_join(
             channel(Query { text, ..query.clone() }),
@@ -326,25 +345,36 @@ impl Retrieve {
         )
         .await?;
 
-        let mut fused: Vec<Ranked> = Vec::new();
-        let mut positions = HashMap::new();
-        for (name, ranking) in [("text", by_text), ("vector", by_vector)] {
-            for (mut record, rank) in ranking.into_iter().zip(1_u32..) {
-                let position = *positions
-                    .entry(record.remove(ROW_ID).and_then(|id| id.as_u64()))
-                    .or_insert(fused.len());
+        fuse([("text", &by_text), ("vector", &by_vector)], limit)
+    }
+}
+
+/// The best records of some rankings by reciprocal rank fusion. Only those are converted to JSON.
+fn fuse(rankings: [(&'static str, &[RecordBatch]); 2], limit: u64) -> Result<Vec<Ranked>> {
+    let mut fused = Vec::new();
+    let mut positions = HashMap::new();
+    for (name, ranking) in rankings {
+        let mut ranks = 1_u32..;
+        for batch in ranking {
+            let ids = u64_column(batch, ROW_ID)?.iter().enumerate();
+            for ((row, id), rank) in ids.zip(&mut ranks) {
+                let position = *positions.entry(id).or_insert(fused.len());
                 if position == fused.len() {
-                    record.retain(|column, _| column != SCORE && column != DISTANCE);
-                    fused.push(Ranked { record, score: 0.0, matched_channels: Vec::new() });
+                    fused.push((0.0, Vec::new(), (batch, row)));
                 }
-                if let Some(found) = fused.get_mut(position) {
-                    found.score += 1.0 / (RRF_K + f64::from(rank));
-                    found.matched_channels.push(name);
+                if let Some((score, channels, _)) = fused.get_mut(position) {
+                    *score += 1.0 / (RRF_K + f64::from(rank));
+                    channels.push(name);
                 }
             }
         }
-        fused.sort_by(|a, b| b.score.total_cmp(&a.score));
-        fused.truncate(limit.try_into().unwrap_or(usize::MAX));
-        Ok(fused)
     }
+    fused.sort_by(|a, b| f64::total_cmp(&b.0, &a.0));
+    fused.truncate(limit.try_into().unwrap_or(usize::MAX));
+    let ranked = |(score, matched_channels, (batch, row))| {
+        let mut record = json::record(batch, row)?;
+        record.retain(|column, _| ![SCORE, DISTANCE, ROW_ID].contains(&column.as_str()));
+        Ok(Ranked { record, score, matched_channels })
+    };
+    fused.into_iter().map(ranked).collect()
 }

@@ -34,7 +34,7 @@ pub use insert::{create_plain_table, create_table, insert};
 pub use mutate::{delete, delete_staged, merge, merge_staged, own_rows, update};
 pub use open::open_partitions;
 pub use partition_writer::Change;
-pub use read::{OpenTarget, analyze, count, explain, open_for_reading, query, stats};
+pub use read::{analyze, count, explain, open_for_reading, query, stats};
 pub use rewrite::{commit_rewrite, repack};
 pub use snapshots::{
     create_tag, delete_tag, describe_tag, held_by, list_tags, move_tag, require_in_no_snapshot,

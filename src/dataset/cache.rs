@@ -9,12 +9,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::store::{CollectorOptions, DatasetStore};
+use crate::cache::MemoryCache;
 use crate::error::Result;
-use crate::storage::{LanceAccess, LanceCaches, Location};
+use crate::storage::{LanceAccess, Location};
 
 const MAX_IDLE_DATASETS: u64 = 16_384;
-const INDEX_CACHE_BYTES: usize = 1 << 30;
-const METADATA_CACHE_BYTES: usize = 256 << 20;
 
 #[derive(Clone)]
 pub struct DatasetCache(Arc<Shared>);
@@ -23,7 +22,7 @@ struct Shared {
     /// Keeps recently used datasets alive between requests.
     recent: moka::sync::Cache<Location, Arc<DatasetStore>>,
     alive: Mutex<HashMap<Location, Weak<DatasetStore>>>,
-    caches: LanceCaches,
+    memory: MemoryCache,
     options: CollectorOptions,
     uri_of: Box<dyn Fn(&Location) -> String + Send + Sync>,
 }
@@ -33,14 +32,19 @@ impl DatasetCache {
     pub fn new(
         uri_of: impl Fn(&Location) -> String + Send + Sync + 'static,
         options: CollectorOptions,
+        memory: MemoryCache,
     ) -> Self {
         Self(Arc::new(Shared {
             recent: moka::sync::Cache::new(MAX_IDLE_DATASETS),
             alive: Mutex::default(),
-            caches: LanceCaches::new(INDEX_CACHE_BYTES, METADATA_CACHE_BYTES),
+            memory,
             options,
             uri_of: Box::new(uri_of),
         }))
+    }
+
+    pub fn memory(&self) -> &MemoryCache {
+        &self.0.memory
     }
 
     /// The dataset at a location. This reads nothing.
@@ -61,7 +65,7 @@ impl DatasetCache {
             let room = alive.len();
             alive.reserve(room);
         }
-        let access = LanceAccess::known_as(location, (shared.uri_of)(location), &shared.caches)?;
+        let access = LanceAccess::known_as(location, (shared.uri_of)(location), &shared.memory)?;
         let store = Arc::new(DatasetStore::new(access, shared.options));
         alive.insert(location.clone(), Arc::downgrade(&store));
         Ok(store)

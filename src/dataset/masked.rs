@@ -25,6 +25,7 @@ use super::constants::Constants;
 use super::lance_compat::{has_narrow_dictionary, read_stored, retry_on_dictionary_error};
 use super::repack::repack;
 use super::verify::{DIAGNOSIS_TIMEOUT, Depth, verify};
+use crate::cache::MemoryCache;
 use crate::error::{Error, PartitionLabel, Result};
 use crate::runtime::catch_panic;
 
@@ -49,6 +50,7 @@ pub struct MaskedDataset {
     pub placement: Option<Arc<dyn RowMask>>,
     /// How errors name the dataset, if it is a partition.
     pub label: Option<Arc<PartitionLabel>>,
+    pub cache: MemoryCache,
 }
 
 /// The rows that pass two masks.
@@ -70,7 +72,14 @@ impl RowMask for Both {
 
 impl MaskedDataset {
     pub fn unmasked(dataset: Arc<Dataset>) -> Self {
-        Self { dataset, mask: None, constants: Constants::default(), placement: None, label: None }
+        Self {
+            dataset,
+            mask: None,
+            constants: Constants::default(),
+            placement: None,
+            label: None,
+            cache: MemoryCache::default(),
+        }
     }
 
     /// Also hides the rows that a direct writer planted with the keys of another partition.

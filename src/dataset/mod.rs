@@ -7,6 +7,8 @@ mod append;
 mod backfill;
 mod branches;
 mod cache;
+mod cached_files;
+mod cached_rows;
 mod collector;
 mod columns;
 mod commit_info;
@@ -56,6 +58,7 @@ pub use append::schema_changed;
 pub use backfill::Backfill;
 pub use branches::{create_branch, delete_branch};
 pub use cache::DatasetCache;
+pub use cached_rows::{CachedRows, Chunk};
 pub use collector::{Garbage, delete_all_but_slots, delete_folder, has_leased_seal};
 pub use columns::{Alteration, SchemaChange, SchemaOperation};
 pub use commit_info::CommitInfo;
@@ -98,7 +101,7 @@ pub use schema::{
     difference, extra_columns, field_at, from_ipc, from_json, require_column, to_ipc,
     to_json_with_ids, without_columns,
 };
-pub use size::{conformed_size, size_of_batch};
+pub use size::{conformed_size, size_of_batch, size_of_rows};
 pub use staged::{Reserve, StagedChange};
 pub use stats::Stats;
 pub use store::{CollectorOptions, DatasetStore, MAX_MANIFEST_BYTES};

@@ -17,6 +17,7 @@ use object_store::path::Path;
 use roaring::RoaringTreemap;
 
 use super::append::{append, schema_changed};
+use super::cached_files::WrittenRows;
 use super::collector::discard_files;
 use super::committer::{commit, replaced};
 use super::conflicts::{are_unchanged, takes_files_of};
@@ -259,10 +260,19 @@ impl PendingCommit {
             Some(dataset) => dataset.clone().into(),
             None => self.store.access.uri.as_str().into(),
         };
+        let (rows, tapped) = match self.base.as_ref().filter(|_| self.mode == WriteMode::Append) {
+            Some(base) => WrittenRows::tap(&self.store.access.cache, base, rows),
+            None => (rows, None),
+        };
         let insert = InsertBuilder::new(destination).with_params(&params);
         let written = rows.write_with(|stream| Box::pin(insert.execute_uncommitted_stream(stream)));
         match written.await?.operation {
-            lance_transaction::Operation::Append { fragments } => self.fragments.extend(fragments),
+            lance_transaction::Operation::Append { fragments } => {
+                self.fragments.extend_from_slice(&fragments);
+                if let Some(tapped) = tapped {
+                    tapped.cache_as(&fragments).await?;
+                }
+            }
             lance_transaction::Operation::Overwrite { mut fragments, mut schema, .. } => {
                 // Lance numbers the fields of a new dataset from 0, whatever they had before.
                 if let Some(required) = &self.conditions.schema {

@@ -9,13 +9,17 @@ use arrow::datatypes::{DataType, Field, SchemaRef, UInt32Type};
 
 use super::rows::STRICT_CAST;
 
-/// The bytes of a batch's own rows, not of the buffers that it may share with other batches. Each
-/// column adds a fixed overhead, so that many tiny batches also fill a budget.
-pub fn size_of_batch(batch: &RecordBatch) -> usize {
+/// The bytes of a batch's own rows, not of the buffers that it may share with other batches.
+pub fn size_of_rows(batch: &RecordBatch) -> usize {
     let size = |column: &ArrayRef| {
         column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
     };
-    batch.columns().iter().map(|column| size(column) + 256).sum()
+    batch.columns().iter().map(size).sum()
+}
+
+/// The same with a fixed overhead for each column, so that many tiny batches also fill a budget.
+pub fn size_of_batch(batch: &RecordBatch) -> usize {
+    size_of_rows(batch) + batch.num_columns() * 256
 }
 
 /// An upper bound on a batch's size once it has every column of `schema` and its dictionaries are
@@ -26,6 +30,12 @@ pub fn conformed_size(batch: &RecordBatch, schema: &SchemaRef) -> usize {
         None => fixed_width(field.data_type()).saturating_mul(batch.num_rows()),
     };
     schema.fields().iter().map(column).fold(0, usize::saturating_add)
+}
+
+/// The least that one decoded row of `schema` takes.
+pub fn fixed_row_size(schema: &SchemaRef) -> usize {
+    let widths = schema.fields().iter().map(|field| fixed_width(field.data_type()));
+    widths.fold(0, usize::saturating_add)
 }
 
 fn fixed_width(data_type: &DataType) -> usize {

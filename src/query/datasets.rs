@@ -1,5 +1,6 @@
 //! The datasets that one query reads, called its inputs, and running work on each of them.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
@@ -12,6 +13,16 @@ use crate::error::Result;
 /// A search result: the position of its dataset among the inputs, its row id, and its distance or
 /// score.
 pub type Hit = (usize, u64, f32);
+
+/// The order of hits by distance. Their place breaks a tie, so that every way to search agrees.
+pub fn lowest_first(a: &Hit, b: &Hit) -> Ordering {
+    a.2.total_cmp(&b.2).then((a.0, a.1).cmp(&(b.0, b.1)))
+}
+
+/// The same by score.
+pub fn highest_first(a: &Hit, b: &Hit) -> Ordering {
+    b.2.total_cmp(&a.2).then((a.0, a.1).cmp(&(b.0, b.1)))
+}
 
 pub struct DatasetSet {
     pub schema: SchemaRef,

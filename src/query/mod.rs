@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows who is calling. Each dataset comes with the mask of the rows that may be read.
 
+mod cached;
 mod datasets;
 mod fetch;
 mod nearest;
@@ -12,6 +13,7 @@ mod sql;
 mod text;
 
 pub use self::sql::SqlPlan;
+pub use cached::run_cached;
 pub use datasets::DatasetSet;
 pub use fetch::{DISTANCE, SCORE};
 pub use plan::{Plan, plan};

@@ -4,9 +4,9 @@
 //! searching them. So their vectors are cached in memory, by data file, and searched by brute
 //! force.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, FixedSizeListArray, Float32Array};
+use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array};
 use arrow::compute::concat;
 use arrow::datatypes::{DataType, Float32Type};
 use datafusion::logical_expr::Expr;
@@ -19,32 +19,18 @@ use lance::index::vector::utils::{default_distance_type_for, get_vector_type};
 use lance_core::ROW_ID;
 use lance_core::datatypes::Field;
 use lance_linalg::distance::DistanceType;
-use moka::future::Cache;
 
-use super::datasets::{DatasetSet, Hit};
+use super::datasets::{DatasetSet, Hit, lowest_first};
 use super::fetch::DISTANCE;
 use super::scan::{Nearest, Projection, Query};
+use crate::cache::CacheKey;
 use crate::dataset::{
-    MaskedDataset, column, distance_type, list_indexes, metric_of, require_column, u64_column,
+    CachedRows, MaskedDataset, column, distance_type, list_indexes, metric_of, require_column,
+    u64_column,
 };
 use crate::error::{Error, Result};
+use crate::runtime::compute;
 use crate::sql::Filter;
-
-const MAX_CACHE_BYTES: u64 = 512 << 20;
-/// A dataset whose vectors have more floats than this is searched by Lance, which streams them.
-const MAX_CACHED_FLOATS: usize = 16 << 20;
-/// A fragment with more floats than this is searched on a blocking thread.
-const MAX_INLINE_FLOATS: usize = 1 << 20;
-
-/// Keyed by dataset URI, data file name and field id. Data files never change, so no entry goes
-/// stale.
-static VECTOR_CACHE: LazyLock<Cache<(String, String, i32), FixedSizeListArray>> =
-    LazyLock::new(|| {
-        let bytes = |_: &_, vectors: &FixedSizeListArray| {
-            u32::try_from(vectors.get_array_memory_size() + 512).unwrap_or(u32::MAX)
-        };
-        Cache::builder().max_capacity(MAX_CACHE_BYTES).weigher(bytes).build()
-    });
 
 pub struct VectorSearch {
     /// The query for an input that Lance searches.
@@ -99,9 +85,9 @@ impl VectorSearch {
     ) -> Result<Vec<Hit>> {
         let allowed = input.allowed(filter).await?;
         if let [vector] = self.nearest.vectors.as_slice()
-            && self.can_search_cache(&input.dataset).await?
+            && self.can_search_cache(input).await?
         {
-            return self.search_cache(position, &input.dataset, vector, allowed).await;
+            return self.search_cache(position, input, vector, allowed).await;
         }
         let mut batches = self.query.run_on_rows(input, allowed).await?.batches;
         let mut hits = Vec::new();
@@ -115,13 +101,15 @@ impl VectorSearch {
 
     /// Whether the dataset is small, uses no index for this search, and stores the column as
     /// top-level `f32` vectors whose row ids are their addresses.
-    async fn can_search_cache(&self, dataset: &Dataset) -> Result<bool> {
+    async fn can_search_cache(&self, input: &MaskedDataset) -> Result<bool> {
+        let dataset = &input.dataset;
         let DataType::FixedSizeList(item, width) = self.field.data_type() else {
             return Ok(false);
         };
         let rows: Option<usize> = dataset.iter_fragments().map(|it| it.physical_rows).sum();
-        let is_small =
-            rows.is_some_and(|rows| rows * width.unsigned_abs() as usize <= MAX_CACHED_FLOATS);
+        let row_bytes = width.unsigned_abs() as usize * size_of::<f32>();
+        let bytes = rows.and_then(|rows| rows.checked_mul(row_bytes));
+        let is_small = bytes.is_some_and(|bytes| bytes < input.cache.max_read_bytes());
         let is_plain = *item.data_type() == DataType::Float32
             && self.field.parent_id < 0
             && !dataset.manifest().uses_stable_row_ids()
@@ -135,53 +123,39 @@ impl VectorSearch {
     async fn search_cache(
         &self,
         position: usize,
-        dataset: &Dataset,
+        input: &MaskedDataset,
         vector: &[f32],
         allowed: Option<RowAddrTreeMap>,
     ) -> Result<Vec<Hit>> {
         let allowed = allowed.map_or_else(RowAddrMask::all_rows, RowAddrMask::from_allowed);
-        let (lower, upper) = self.nearest.bounds;
-        let in_range = |it: f32| {
-            !it.is_nan()
-                && lower.is_none_or(|lower| it >= lower)
-                && upper.is_none_or(|upper| it < upper)
-        };
-        let mut hits = Vec::new();
-        for fragment in dataset.get_fragments() {
-            let Some(vectors) = self.vectors_of(&fragment).await? else { continue };
-            let key = Float32Array::from(vector.to_vec());
-            let distances_to = self.metric.arrow_batch_func();
-            let distances = if vectors.values().len() <= MAX_INLINE_FLOATS {
-                distances_to(&key, &vectors)
-            } else {
-                tokio::task::spawn_blocking(move || distances_to(&key, &vectors)).await?
-            };
-            let distances = distances.map_err(Error::invalid)?;
+        let mut best = BruteForce::new(&self.nearest, vector, self.metric, self.k);
+        for fragment in input.dataset.get_fragments() {
+            let Some(vectors) = self.vectors_of(input, &fragment).await? else { continue };
             let deleted = fragment.get_deletion_vector().await?;
             let first_address = (fragment.id() as u64) << 32;
-            hits.extend((0..).zip(distances.iter()).filter_map(|(offset, distance): (u32, _)| {
+            let rows = (0..vectors.len()).zip(0..).filter_map(|(index, offset): (_, u32)| {
                 let id = first_address | u64::from(offset);
-                let distance = distance.filter(|it| in_range(*it))?;
                 let is_live = deleted.as_ref().is_none_or(|deleted| !deleted.contains(offset));
-                (is_live && allowed.selected(id)).then_some((position, id, distance))
-            }));
-            if hits.len() > self.k {
-                hits.select_nth_unstable_by(self.k, |a, b| a.2.total_cmp(&b.2).then(a.1.cmp(&b.1)));
-                hits.truncate(self.k);
-            }
+                (is_live && allowed.selected(id)).then_some((index, id))
+            });
+            best.add(position, &vectors, rows)?;
         }
-        Ok(hits)
+        Ok(best.hits)
     }
 
     /// The fragment's vectors, including those of deleted rows, so that an index is a row's offset.
     /// `None` if no data file has the column.
-    async fn vectors_of(&self, fragment: &FileFragment) -> Result<Option<FixedSizeListArray>> {
+    async fn vectors_of(
+        &self,
+        input: &MaskedDataset,
+        fragment: &FileFragment,
+    ) -> Result<Option<Arc<FixedSizeListArray>>> {
         let has_column =
             |file: &&lance_table::format::DataFile| file.fields.contains(&self.field.id);
         let Some(file) = fragment.metadata().files.iter().find(has_column) else {
             return Ok(None);
         };
-        let load = async {
+        let load = async || {
             let mut scan = fragment.scan();
             scan.with_row_id().include_deleted_rows();
             let name = &self.field.name;
@@ -189,11 +163,89 @@ impl VectorSearch {
             let batches: Vec<_> = scan.try_into_stream().await?.try_collect().await?;
             let pieces = batches.iter().map(|batch| Ok(column(batch, name)?.as_ref()));
             let vectors = concat(&pieces.collect::<Result<Vec<_>>>()?)?;
-            vectors.as_fixed_size_list_opt().cloned().ok_or_else(|| Error::internal("no vectors"))
+            Ok((as_vectors(&vectors)?.clone(), vectors.get_array_memory_size()))
         };
-        let key = (fragment.dataset().uri().to_owned(), file.path.clone(), self.field.id);
-        VECTOR_CACHE.try_get_with(key, Box::pin(load)).await.map(Some).map_err(Arc::unwrap_or_clone)
+        let name = format!("{} {}", self.field.id, file.path);
+        let key = CacheKey { kind: "vectors", dataset: input.dataset.uri().into(), name };
+        input.cache.get_or_load(key, load).await.map(Some)
     }
+}
+
+/// The `k` nearest of the selected rows, unless the search takes an index or is no plain one.
+pub async fn search_cached_rows(
+    datasets: &DatasetSet,
+    inputs: &[CachedRows],
+    nearest: &Nearest,
+    k: usize,
+) -> Result<Option<Vec<Hit>>> {
+    let (Some(name), [vector], Some(metric)) =
+        (&nearest.column, nearest.vectors.as_slice(), nearest.distance_type)
+    else {
+        return Ok(None);
+    };
+    let fits = |field: &arrow::datatypes::Field| {
+        matches!(field.data_type(), DataType::FixedSizeList(item, width)
+            if *item.data_type() == DataType::Float32 && usize::try_from(*width) == Ok(vector.len()))
+    };
+    if !datasets.schema.field_with_name(name).is_ok_and(fits) {
+        return Ok(None);
+    }
+    let mut best = BruteForce::new(nearest, vector, metric, k);
+    for (position, (input, rows)) in datasets.members.iter().zip(inputs).enumerate() {
+        let field = require_column(input.dataset.schema(), name)?;
+        if input.guard(has_index(&input.dataset, field)).await? {
+            return Ok(None);
+        }
+        for chunk in &rows.chunks {
+            best.add(position, as_vectors(column(&chunk.stored, name)?)?, chunk.selected_rows())?;
+        }
+    }
+    Ok(Some(best.hits))
+}
+
+/// The best hits so far of a search that measures the distance to every vector.
+struct BruteForce {
+    query: Float32Array,
+    metric: DistanceType,
+    bounds: (Option<f32>, Option<f32>),
+    k: usize,
+    /// In no order.
+    hits: Vec<Hit>,
+}
+
+impl BruteForce {
+    fn new(nearest: &Nearest, vector: &[f32], metric: DistanceType, k: usize) -> Self {
+        Self { query: vector.to_vec().into(), metric, bounds: nearest.bounds, k, hits: Vec::new() }
+    }
+
+    /// Considers some `rows` of the input at `position`, each an index of `vectors` and a row id.
+    fn add(
+        &mut self,
+        position: usize,
+        vectors: &FixedSizeListArray,
+        rows: impl Iterator<Item = (usize, u64)>,
+    ) -> Result<()> {
+        let measure = || self.metric.arrow_batch_func()(&self.query, vectors);
+        let bytes = vectors.values().len() * size_of::<f32>();
+        let distances = compute(bytes, measure).map_err(Error::invalid)?;
+        let (lower, upper) = self.bounds;
+        self.hits.extend(rows.filter_map(|(index, id)| {
+            let distance = *distances.values().get(index)?;
+            let is_in_range = !distance.is_nan()
+                && lower.is_none_or(|lower| distance >= lower)
+                && upper.is_none_or(|upper| distance < upper);
+            (is_in_range && distances.is_valid(index)).then_some((position, id, distance))
+        }));
+        if self.hits.len() > self.k {
+            self.hits.select_nth_unstable_by(self.k, lowest_first);
+            self.hits.truncate(self.k);
+        }
+        Ok(())
+    }
+}
+
+fn as_vectors(values: &ArrayRef) -> Result<&FixedSizeListArray> {
+    values.as_fixed_size_list_opt().ok_or_else(|| Error::internal("no vectors"))
 }
 
 async fn has_index(dataset: &Dataset, field: &Field) -> Result<bool> {

@@ -273,7 +273,7 @@ fn from_execution_error(error: DataFusionError) -> Error {
     }
 }
 
-fn saturating_usize(count: u64) -> usize {
+pub fn saturating_usize(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
 }
 

@@ -13,7 +13,6 @@ use async_trait::async_trait;
 use lance::dataset::WriteParams;
 use lance::dataset::builder::DatasetBuilder;
 use lance::session::{CacheSpec, Session};
-use lance_core::cache::{CacheBackend, QuickCacheBackend};
 use lance_io::object_store::{
     DEFAULT_CLOUD_IO_PARALLELISM, DEFAULT_DOWNLOAD_RETRY_COUNT, DEFAULT_LOCAL_IO_PARALLELISM,
     ObjectStore, ObjectStoreParams, ObjectStoreProvider, ObjectStoreRegistry,
@@ -25,23 +24,8 @@ use url::Url;
 use super::area::{Backend, origin_of, split_uri};
 use super::confined::{WrittenFiles, points_outside};
 use super::location::Location;
+use crate::cache::MemoryCache;
 use crate::error::{Error, Result};
-
-/// Lance's index and metadata caches, shared by many datasets so that one bound holds for all.
-#[derive(Debug, Clone)]
-pub struct LanceCaches {
-    index: Arc<dyn CacheBackend>,
-    metadata: Arc<dyn CacheBackend>,
-}
-
-impl LanceCaches {
-    pub fn new(index_bytes: usize, metadata_bytes: usize) -> Self {
-        Self {
-            index: Arc::new(QuickCacheBackend::with_capacity(index_bytes)),
-            metadata: Arc::new(QuickCacheBackend::with_capacity(metadata_bytes)),
-        }
-    }
-}
 
 /// What Lance needs to open, write and commit the dataset at one location.
 #[derive(Debug, Clone)]
@@ -50,17 +34,18 @@ pub struct LanceAccess {
     /// The dataset's URI as clients know it, which may be an address on the gateway.
     pub uri: String,
     pub session: Arc<Session>,
+    pub cache: MemoryCache,
     pub store: Arc<ObjectStore>,
     provider: Arc<ConfinedProvider>,
 }
 
 impl LanceAccess {
     #[cfg(test)]
-    pub fn new(location: &Location, caches: &LanceCaches) -> Result<Self> {
-        Self::known_as(location, location.uri(), caches)
+    pub fn new(location: &Location, cache: &MemoryCache) -> Result<Self> {
+        Self::known_as(location, location.uri(), cache)
     }
 
-    pub fn known_as(location: &Location, uri: String, caches: &LanceCaches) -> Result<Self> {
+    pub fn known_as(location: &Location, uri: String, cache: &MemoryCache) -> Result<Self> {
         let parse = |uri: &str| Url::parse(uri).map_err(Error::internal);
         let real = parse(&location.uri())?;
         let known = parse(&uri)?;
@@ -75,14 +60,15 @@ impl LanceAccess {
             registry.insert(url.scheme(), provider.clone());
         }
         let session = Session::with_cache_backends(
-            CacheSpec::Backend(caches.index.clone()),
-            CacheSpec::Backend(caches.metadata.clone()),
+            CacheSpec::Backend(Arc::new(cache.clone())),
+            CacheSpec::Backend(Arc::new(cache.clone())),
             Arc::new(registry),
         );
         Ok(Self {
             location: location.clone(),
             uri,
             session: Arc::new(session),
+            cache: cache.clone(),
             store: Arc::new(store),
             provider,
         })
@@ -208,8 +194,8 @@ mod tests {
     #[test]
     fn both_spellings_reach_the_location_and_neither_leaves_it() {
         let table = Location::in_store(Arc::new(InMemory::new())).child("t");
-        let caches = LanceCaches::new(1 << 20, 1 << 20);
-        let access = LanceAccess::known_as(&table, "s3://pennon/t".into(), &caches).unwrap();
+        let cache = MemoryCache::default();
+        let access = LanceAccess::known_as(&table, "s3://pennon/t".into(), &cache).unwrap();
         for base in ["s3://pennon/t", "memory://test/root/t"] {
             let path = |rest| access.provider.path_of(&format!("{base}{rest}"));
             assert_eq!(path(""), Ok("root/t".into()));

@@ -22,7 +22,7 @@ use crate::format::STATE_DIR;
 
 pub use area::{Area, Backend};
 pub use confined::WrittenFiles;
-pub use lance_access::{LanceAccess, LanceCaches};
+pub use lance_access::LanceAccess;
 pub use listing::{Page, PageRequest, is_unfinished};
 pub use location::{Location, escape_path};
 pub use options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};

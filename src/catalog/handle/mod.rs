@@ -205,7 +205,9 @@ impl TableHandle {
     }
 
     pub fn masked(&self, dataset: Arc<Dataset>) -> MaskedDataset {
-        let mut masked = MaskedDataset { mask: self.mask(), ..MaskedDataset::unmasked(dataset) };
+        let cache = self.datasets.memory().clone();
+        let mut masked =
+            MaskedDataset { mask: self.mask(), cache, ..MaskedDataset::unmasked(dataset) };
         if let Ok((_, partition)) = self.partition() {
             masked.constants = partition.constants(masked.dataset.schema());
             masked.placement = partition.placement().map(|rows| Arc::new(rows) as _);

@@ -13,14 +13,15 @@ use tokio_util::sync::CancellationToken;
 use super::plan::{SHORT, Setup, Shape};
 use super::rows::{self, FIRST_KEYS, Row, Tenant};
 use crate::auth::{Role, Scope};
+use crate::cache::MemoryCache;
 use crate::catalog::{self, Catalog, CreateMode, CredentialLifetime, Properties, Target};
 use crate::data;
-use crate::dataset::{self, CollectorOptions, DatasetCache, Revision, WriteMode};
+use crate::dataset::{self, CachedRows, CollectorOptions, DatasetCache, Revision, WriteMode};
 use crate::error::Result;
 use crate::id::{Id, SelectorText};
 use crate::limits::Limits;
 use crate::manifest::ManifestOptions;
-use crate::query::Query;
+use crate::query::{self, Query};
 use crate::storage::faulty::{Faults, FaultyStore, Journal};
 use crate::storage::{Location, Storage};
 
@@ -61,7 +62,8 @@ pub fn table_id(selector: Option<Tenant>) -> Id {
 impl Replica {
     fn start(store: FaultyStore, setup: &Setup) -> Self {
         let root = Location::in_store_listing(Arc::new(store.clone()), !setup.has_hints);
-        let datasets = DatasetCache::new(Location::uri, setup.collector);
+        let memory = MemoryCache::new(LIMITS.cache_memory);
+        let datasets = DatasetCache::new(Location::uri, setup.collector, memory);
         let options = ManifestOptions::default();
         let catalog =
             Catalog::new(Storage::at(root), &options, CredentialLifetime::None, datasets, *LIMITS);
@@ -78,6 +80,18 @@ impl Replica {
         let revision = &Revision::new(None, None, tag)?;
         let read = |target: Target| async move {
             rows::download(data::query(&target, revision, &Query::default()).await?).await
+        };
+        catalog::read_with_restarts(&self.target(None).await?, read).await
+    }
+
+    /// All the rows of a partitioned table, by way of this replica's cache.
+    pub async fn read_cached(&self) -> Result<Vec<Row>> {
+        let read = |target: Target| async move {
+            let datasets = data::open_for_reading(&target, None, None).await?.rows;
+            let cached = CachedRows::load(&datasets.members).await?.unwrap();
+            let query = Query { prefilter: true, ..Query::default() };
+            let batches = query::run_cached(&datasets, &cached, &query).await?.unwrap();
+            rows::download(dataset::Rows::of(datasets.schema, batches)).await
         };
         catalog::read_with_restarts(&self.target(None).await?, read).await
     }

@@ -18,12 +18,13 @@ use super::cluster::Replica;
 use super::plan::DirectCommit;
 use super::rows::{self, Key, Tenant, Write, tenant_of};
 use crate::auth::Role;
+use crate::cache::MemoryCache;
 use crate::catalog::{self, TableHandle};
 use crate::data;
 use crate::dataset::StagedVersion;
 use crate::error::{Error, Result};
 use crate::storage::faulty::FaultyStore;
-use crate::storage::{LanceAccess, LanceCaches, Location};
+use crate::storage::{LanceAccess, Location};
 
 const CACHE_BYTES: usize = 1 << 20;
 
@@ -35,7 +36,7 @@ pub struct DirectWriter {
 /// The same folder through another connection.
 pub fn lance_access(root: &Location, folder: &Location) -> LanceAccess {
     let location = root.join(folder.relative_to(root).unwrap()).unwrap();
-    LanceAccess::new(&location, &LanceCaches::new(CACHE_BYTES, CACHE_BYTES)).unwrap()
+    LanceAccess::new(&location, &MemoryCache::new(CACHE_BYTES)).unwrap()
 }
 
 /// The datasets that can hold a tenant's rows.

@@ -293,7 +293,12 @@ impl Request<'_> {
     }
 
     async fn read(&self, tag: Option<&str>) -> Result<()> {
-        let rows = self.replica.read(tag).await?;
+        let is_partitioned = matches!(self.run.cluster.setup.shape, Shape::Partitioned { .. });
+        let rows = if is_partitioned && tag.is_none() && self.step.number.is_multiple_of(2) {
+            self.replica.read_cached().await?
+        } else {
+            self.replica.read(tag).await?
+        };
         self.run.cluster.journal.note(format!("step {} reads {rows:?}", self.step.number));
         self.run.acknowledge(Effect::Read(rows), self.began);
         Ok(())

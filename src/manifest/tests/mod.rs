@@ -15,9 +15,10 @@ use futures::TryStreamExt;
 use object_store::memory::InMemory;
 
 use super::{Entry, Kind, MANIFEST_DIR, Manifest, ManifestOptions, Snapshot};
+use crate::cache::MemoryCache;
 use crate::error::{Error, Result};
 use crate::storage::faulty::{Faults, FaultyStore};
-use crate::storage::{LanceAccess, LanceCaches, Location};
+use crate::storage::{LanceAccess, Location};
 
 const SHORT_RETENTION: Duration = Duration::from_millis(600);
 
@@ -84,7 +85,7 @@ fn ids(snapshot: &Snapshot) -> Vec<String> {
 }
 
 pub(super) fn lance_access(root: &Location) -> LanceAccess {
-    let caches = LanceCaches::new(1 << 20, 1 << 20);
+    let caches = MemoryCache::new(1 << 20);
     LanceAccess::new(&root.child(MANIFEST_DIR), &caches).unwrap()
 }
 

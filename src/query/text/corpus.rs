@@ -258,7 +258,7 @@ fn same_tokenizer(a: &InvertedIndexParams, b: &InvertedIndexParams) -> bool {
 }
 
 /// The text of each row at a field's path. The items of a list are joined.
-fn texts_at(batch: &arrow::array::RecordBatch, path: &[String]) -> Result<Vec<String>> {
+pub fn texts_at(batch: &arrow::array::RecordBatch, path: &[String]) -> Result<Vec<String>> {
     let no_text =
         || Error::invalid("across partitions, full-text search takes text and lists of text");
     let (top, inner) = path.split_first().ok_or_else(no_text)?;

@@ -8,6 +8,7 @@
 //! such rows adds their counts to the scorer a second time and does no fuzzy matching.
 
 mod corpus;
+mod postings;
 mod terms;
 
 use std::collections::HashMap;
@@ -18,13 +19,16 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::RowAddrMask;
-use lance_index::scalar::inverted::query::{FtsQuery, FtsQueryNode, fill_fts_query_column};
+use lance_index::scalar::inverted::query::{
+    FtsQuery, FtsQueryNode, Operator, fill_fts_query_column,
+};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
 
 use self::corpus::{Corpus, index_segments, weigh_terms};
+use self::postings::WordSearch;
 use self::terms::Terms;
 use super::datasets::{DatasetSet, Hit, map_inputs};
-use crate::dataset::{MaskedDataset, NewIndex, list_indexes, require_column};
+use crate::dataset::{CachedRows, MaskedDataset, NewIndex, list_indexes, require_column};
 use crate::error::{Error, Result};
 use crate::runtime::MAX_CONCURRENCY;
 
@@ -226,6 +230,30 @@ impl TextSearch {
         }
         Ok(scores)
     }
+}
+
+/// Every match among the `passing` rows, which are some of the `visible` ones. `None` unless the
+/// query is for any of some exact words in a top-level column.
+pub async fn match_cached_rows(
+    datasets: &DatasetSet,
+    visible: &[CachedRows],
+    passing: &[CachedRows],
+    request: &FullTextSearchQuery,
+) -> Result<Option<Vec<Hit>>> {
+    let FtsQuery::Match(words) = &request.query else {
+        return Ok(None);
+    };
+    let is_stored = |name: &&str| {
+        datasets.schema.index_of(name).is_ok()
+            && datasets.members.iter().all(|input| input.constants.get(name).is_none())
+    };
+    let is_plain = words.fuzziness == Some(0) && words.operator == Operator::Or;
+    let Some(column) = words.column.as_deref().filter(|name| is_plain && is_stored(name)) else {
+        return Ok(None);
+    };
+    let tokenizer = tokenizer_for(datasets, column).await?;
+    let terms = Terms::for_match(words, &tokenizer)?;
+    WordSearch { column, tokenizer, terms }.run(&datasets.members, visible, passing).await
 }
 
 /// The columns with a full-text index, which a query searches if it names none.
