@@ -12,6 +12,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::error::{Error, Result};
 
@@ -65,7 +66,9 @@ pub async fn run_build<T: Send + 'static>(
 pub fn spawn_query<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<AbortOnDropHandle<T>> {
-    Ok(AbortOnDropHandle::new(QUERY_POOL.as_ref().map_err(Clone::clone)?.spawn(Box::pin(work))))
+    Ok(AbortOnDropHandle::new(
+        QUERY_POOL.as_ref().map_err(Clone::clone)?.spawn(Box::pin(work.in_current_span())),
+    ))
 }
 
 /// How many datasets one request works on at a time.

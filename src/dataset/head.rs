@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::lance_compat::found;
 use crate::error::{Error, Result};
 use crate::runtime::catch_panic;
-use crate::storage::{LanceAccess, Location};
+use crate::storage::{LanceAccess, Location, metered};
 
 /// A directory with up to this many versions is listed for every request.
 const ALWAYS_LIST_UP_TO: usize = 512;
@@ -73,7 +73,8 @@ impl HeadFinder {
             return Ok(Some(head));
         }
         let began = Instant::now();
-        let (count, newest) = tokio::task::spawn_blocking(move || list_directory(dir)).await??;
+        let listing = tokio::task::spawn_blocking(move || list_directory(dir));
+        let (count, newest) = metered("list", listing).await??;
         let Some((number, naming)) = newest else {
             return Ok(None);
         };

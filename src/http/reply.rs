@@ -6,6 +6,7 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use lance_namespace::models::ErrorResponse;
+use tracing::Instrument;
 
 use crate::error::{Error, Result};
 
@@ -36,7 +37,7 @@ impl IntoResponse for Error {
 pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await?
+    tokio::spawn(work.in_current_span()).await?
 }
 
 /// Converts a count or version to the spec's integer type, saturating.

@@ -16,6 +16,7 @@ use object_store::{
     PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions, Result,
 };
 
+use super::meter::{metered, metered_stream};
 use crate::error::Error;
 
 #[derive(Debug, Clone)]
@@ -81,7 +82,7 @@ impl fmt::Display for ConfinedStore {
 impl ObjectStore for ConfinedStore {
     async fn put_opts(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
         let path = self.check_write(path)?;
-        self.inner.put_opts(path, data, opts).await
+        metered("put", self.inner.put_opts(path, data, opts)).await
     }
 
     async fn put_multipart_opts(
@@ -90,15 +91,16 @@ impl ObjectStore for ConfinedStore {
         opts: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
         let path = self.check_write(path)?;
-        self.inner.put_multipart_opts(path, opts).await
+        metered("put", self.inner.put_multipart_opts(path, opts)).await
     }
 
     async fn get_opts(&self, path: &Path, opts: GetOptions) -> Result<GetResult> {
-        self.inner.get_opts(self.check_path(Some(path))?, opts).await
+        let method = if opts.head { "head" } else { "get" };
+        metered(method, self.inner.get_opts(self.check_path(Some(path))?, opts)).await
     }
 
     async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        self.inner.get_ranges(self.check_path(Some(path))?, ranges).await
+        metered("get", self.inner.get_ranges(self.check_path(Some(path))?, ranges)).await
     }
 
     fn delete_stream(
@@ -107,12 +109,12 @@ impl ObjectStore for ConfinedStore {
     ) -> BoxStream<'static, Result<Path>> {
         let this = self.clone();
         let admitted = paths.map(move |path| this.check_path(Some(&path?)).cloned());
-        self.inner.delete_stream(admitted.boxed())
+        metered_stream("delete", self.inner.delete_stream(admitted.boxed()))
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         match self.check_path(prefix) {
-            Ok(prefix) => self.inner.list(Some(prefix)),
+            Ok(prefix) => metered_stream("list", self.inner.list(Some(prefix))),
             Err(refusal) => stream::iter([Err(refusal)]).boxed(),
         }
     }
@@ -123,26 +125,26 @@ impl ObjectStore for ConfinedStore {
         offset: &Path,
     ) -> BoxStream<'static, Result<ObjectMeta>> {
         match self.check_path(prefix) {
-            Ok(prefix) => self.inner.list_with_offset(Some(prefix), offset),
+            Ok(prefix) => metered_stream("list", self.inner.list_with_offset(Some(prefix), offset)),
             Err(refusal) => stream::iter([Err(refusal)]).boxed(),
         }
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
         let prefix = self.check_path(prefix)?;
-        self.inner.list_with_delimiter(Some(prefix)).await
+        metered("list", self.inner.list_with_delimiter(Some(prefix))).await
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, opts: CopyOptions) -> Result<()> {
         let from = self.check_path(Some(from))?;
         let to = self.check_write(to)?;
-        self.inner.copy_opts(from, to, opts).await
+        metered("copy", self.inner.copy_opts(from, to, opts)).await
     }
 
     async fn rename_opts(&self, from: &Path, to: &Path, opts: RenameOptions) -> Result<()> {
         let from = self.check_path(Some(from))?;
         let to = self.check_write(to)?;
-        self.inner.rename_opts(from, to, opts).await
+        metered("copy", self.inner.rename_opts(from, to, opts)).await
     }
 }
 

@@ -12,6 +12,7 @@ use chrono::{DateTime, Utc};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 
 use super::location::Location;
+use super::meter::metered;
 use crate::error::{Error, Result};
 
 /// Which files to list. Names are relative to the location.
@@ -85,7 +86,8 @@ impl Location {
         };
         // A store may send an empty page, or only the folder that ended the page before.
         loop {
-            let reply = store.list_paginated(Some(&prefix), options.clone()).await?;
+            let reply =
+                metered("list", store.list_paginated(Some(&prefix), options.clone())).await?;
             let folders = reply.result.common_prefixes.iter().map(|it| (format!("{it}/"), None));
             let files = reply.result.objects.into_iter().map(|file| {
                 let details = FileDetails {
@@ -120,7 +122,7 @@ impl Location {
             let mut entries = Vec::new();
             walk(&dir, &folder, &request, &mut entries).map(|()| entries)
         };
-        let entries = tokio::task::spawn_blocking(list).await?;
+        let entries = metered("list", tokio::task::spawn_blocking(list)).await?;
         let entries =
             entries.map_err(|cause| Error::Unavailable(format!("listing {self}: {cause}")))?;
         Ok(Page { entries, more: false })

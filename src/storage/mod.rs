@@ -11,6 +11,7 @@ pub mod faulty;
 mod lance_access;
 mod listing;
 mod location;
+mod meter;
 mod multipart;
 mod options;
 mod unfinished;
@@ -25,6 +26,7 @@ pub use confined::WrittenFiles;
 pub use lance_access::LanceAccess;
 pub use listing::{Page, PageRequest, is_unfinished};
 pub use location::{Location, escape_path};
+pub use meter::{metered, wait_span};
 pub use options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};
 
 /// All the storage that this server may touch: its root and the `--allow-location` prefixes.

@@ -9,6 +9,7 @@ use object_store::{MultipartId, PutPayload, PutResult, Result};
 
 use super::confined::ConfinedStore;
 use super::location::Location;
+use super::meter::metered;
 
 impl Location {
     /// Uploads by id, which another process can continue. A directory has none.
@@ -29,7 +30,7 @@ struct ConfinedUploads {
 impl MultipartStore for ConfinedUploads {
     async fn create_multipart(&self, path: &Path) -> Result<MultipartId> {
         let path = self.confinement.check_path(Some(path))?;
-        self.inner.create_multipart(path).await
+        metered("put", self.inner.create_multipart(path)).await
     }
 
     async fn put_part(
@@ -40,7 +41,7 @@ impl MultipartStore for ConfinedUploads {
         data: PutPayload,
     ) -> Result<PartId> {
         let path = self.confinement.check_path(Some(path))?;
-        self.inner.put_part(path, id, index, data).await
+        metered("put", self.inner.put_part(path, id, index, data)).await
     }
 
     async fn complete_multipart(
@@ -50,11 +51,11 @@ impl MultipartStore for ConfinedUploads {
         parts: Vec<PartId>,
     ) -> Result<PutResult> {
         let path = self.confinement.check_path(Some(path))?;
-        self.inner.complete_multipart(path, id, parts).await
+        metered("put", self.inner.complete_multipart(path, id, parts)).await
     }
 
     async fn abort_multipart(&self, path: &Path, id: &MultipartId) -> Result<()> {
         let path = self.confinement.check_path(Some(path))?;
-        self.inner.abort_multipart(path, id).await
+        metered("delete", self.inner.abort_multipart(path, id)).await
     }
 }

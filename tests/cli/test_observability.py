@@ -7,6 +7,7 @@ import pytest
 from support import codes
 from support.api import Api, grant, refused
 from support.data import partitioned, rows
+from support.metrics import metric
 from support.stub import Stub
 
 
@@ -22,6 +23,17 @@ def test_metrics_count_work_and_name_no_tenant(serve, directory):
     assert name not in text
 
 
+def test_metrics_count_the_calls_to_storage(serve, directory):
+    admin = serve(directory).admin
+    admin.create("t", rows([1]))
+    puts, gets = [metric(admin, "storage_requests_total", method=it) for it in ["put", "get"]]
+    admin.query("t")
+    assert metric(admin, "storage_requests_total", method="put") == puts
+    assert metric(admin, "storage_requests_total", method="get") > gets
+    admin.insert("t", rows([2]))
+    assert metric(admin, "storage_requests_total", method="put") >= puts + 2
+
+
 def test_traces_reach_a_collector_and_name_no_tenant(serve, directory):
     # A stub of a collector: it takes the protobuf, and does not decode it.
     with Stub(lambda _: (200, b"")) as collector:
@@ -29,7 +41,7 @@ def test_traces_reach_a_collector_and_name_no_tenant(serve, directory):
         server.admin.create("zq-table", rows([1]))
         server.stop()
     sent = b"".join(call.body for call in collector.calls if call.path == "/v1/traces")
-    assert b"CreateTable" in sent
+    assert [word for word in [b"CreateTable", b"storage", b"probe"] if word not in sent] == []
     assert b"zq-table" not in sent
 
 
