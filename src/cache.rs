@@ -250,7 +250,7 @@ mod tests {
             cache.get_or_load(key(**value), load).await.unwrap();
         }
         let kept: Vec<_> = (0..30).filter(|name| cache.contains(key(*name))).collect();
-        assert_eq!(kept, Vec::from_iter(21..30));
+        assert_eq!(kept, (21..30).collect::<Vec<_>>());
         assert!(cache.evict().await <= 10 << 20);
     }
 
