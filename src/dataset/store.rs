@@ -9,6 +9,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use lance::Dataset;
+use lance::session::Session;
 use lance_table::format::{Fragment, Manifest};
 use lance_table::io::commit::ManifestLocation;
 use object_store::path::Path;
@@ -40,6 +41,8 @@ const PREPARED_POLLS: usize = 20;
 const PREPARED_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The storage client retries by itself, so these come on top of its own.
 const PUT_ATTEMPTS: u32 = 3;
+/// The size of the index cache, and of the metadata cache, of a copy that Lance works on.
+const WORKING_CACHE_BYTES: usize = 32 << 20;
 
 /// How long the collector waits for slow writers.
 #[derive(Debug, Clone, Copy)]
@@ -222,7 +225,13 @@ impl DatasetStore {
         if version.size > Some(MAX_MANIFEST_BYTES) {
             return Err(damaged());
         }
-        let builder = self.access.builder_at(&self.uri_of(branch));
+        let mut builder = self.access.builder_at(&self.uri_of(branch));
+        if sink.is_some() {
+            // Lance reads its commit back, which is then in no file. The shared cache may drop it.
+            let stores = self.access.session.store_registry();
+            let session = Session::new(WORKING_CACHE_BYTES, WORKING_CACHE_BYTES, stores);
+            builder = builder.with_session(Arc::new(session));
+        }
         let builder = builder.with_commit_handler(pinned_handler(Some(version), sink));
         let load = async { found(builder.load().await)?.ok_or(Error::MissingFile) };
         let failure = match catch_panic(load).await {

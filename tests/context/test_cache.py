@@ -10,7 +10,7 @@ from support.api import refused
 from support.contexts import Memory
 from support.metrics import metric
 from support.process import wait_until
-from support.roots import files_of
+from support.roots import files_holding, files_of
 
 DIMENSIONS = 64
 MIB = 1 << 20
@@ -92,6 +92,22 @@ def test_indexed_words_are_ranked_as_the_index_ranks_them(serve, directory):
     for api in [cached, planned]:
         assert Memory(api, id).found("retrieve", text="refund") == best_first
     assert metric(cached, "cache_lookups_total", cache="words") > 0
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_indexing_and_erasure_need_no_room_in_the_cache(serve, directory, size):
+    admin = serve(directory, f"--cache-memory={size}", "--upkeep-interval=0s").admin
+    memory = Memory(admin, f"{contexts.create(admin)}$tenant=acme")
+    (secret,) = memory.add({"text": "zqsecret"})
+    memory.add(*[{"text": f"note {n}"} for n in range(1000)])
+    admin.table(memory.id, "optimize")
+    (late,) = memory.add({"text": "late"})
+    admin.table(memory.id, "optimize")
+    memory.call("forget", ids=[secret], purge=True)
+    assert files_holding(directory, "zqsecret") == []
+    assert admin.table(memory.id, "index/id_idx/stats")["num_indexed_rows"] == 1001
+    assert memory.call("get", id=late)["record"]["text_payload"] == "late"
+    assert memory.found("retrieve", text="777") == ["note 777"]
 
 
 @pytest.mark.parametrize("harm", ["missing", "junk"])
