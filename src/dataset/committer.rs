@@ -19,7 +19,8 @@ use tokio::sync::OwnedMutexGuard;
 use super::conflicts::is_same_version;
 use super::fence::Fence;
 use super::lance_compat::{
-    BuiltVersion, VersionSink, encode_manifest, file_version_for, found, pinned_handler,
+    BuiltVersion, VersionSink, encode_manifest, file_version_for, forget_transaction_file, found,
+    pinned_handler, without_transaction_file,
 };
 use super::manifest_checks::CommitConditions;
 use super::new_files::{NewFiles, require_new_files};
@@ -150,7 +151,10 @@ async fn write_version(
     let pinned = head.dataset.as_ref().map(|it| it.manifest_location().clone());
     let uri = store.uri_of(head.branch.as_deref());
     let (destination, read_version) = match (&head.dataset, &operation) {
-        (Some(dataset), _) => (WriteDestination::from(dataset.clone()), dataset.version_id()),
+        (Some(dataset), _) => {
+            let copy = without_transaction_file(&store.access, dataset);
+            (WriteDestination::from(copy), dataset.version_id())
+        }
         (None, lance_transaction::Operation::Clone { ref_version, .. }) => {
             (uri.as_str().into(), *ref_version)
         }
@@ -169,13 +173,13 @@ async fn write_version(
     {
         builder = builder.with_storage_format(version);
     }
-    let mut dataset = builder.execute(Transaction::new(read_version, operation, None)).await?;
-    if head.dataset.is_none() {
-        // A new dataset keeps the handler that created it, and the sink with it.
-        let location = dataset.manifest_location().clone();
-        dataset = store.load(head.branch.as_deref(), location, None).await.map_err(unknown)?;
+    let made = builder.execute(Transaction::new(read_version, operation, None)).await?;
+    if head.dataset.is_some() {
+        return store.keep(made.with_object_store(store.access.store.clone(), None));
     }
-    store.keep(dataset)
+    // A new dataset keeps the handler that created it, and the sink with it.
+    let loaded = store.load(head.branch.as_deref(), made.manifest_location().clone(), None).await;
+    store.keep(loaded.map_err(unknown)?)
 }
 
 /// Whether files that were staged on `base` may have been swept, or deleted with a dropped table.
@@ -235,6 +239,9 @@ struct StoringSink {
 #[async_trait]
 impl VersionSink for StoringSink {
     async fn accept(&self, mut built: BuiltVersion<'_>) -> Result<ManifestLocation> {
+        if self.head.dataset.is_some() {
+            forget_transaction_file(&mut built);
+        }
         self.conditions.apply(built.manifest, &mut built.indices)?;
         if let Some((head, kind)) = self.head.dataset.as_ref().zip(self.new_files) {
             require_new_files(&self.store, head, built.manifest, &built.indices, kind).await?;

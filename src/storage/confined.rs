@@ -12,8 +12,8 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt};
 use object_store::path::Path;
 use object_store::{
-    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
-    PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions, Result,
+    CopyOptions, Extensions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta,
+    ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions, Result,
 };
 
 use super::meter::{metered, metered_stream};
@@ -24,7 +24,11 @@ pub(super) struct ConfinedStore {
     inner: Arc<dyn ObjectStore>,
     prefix: Path,
     written: Option<WrittenFiles>,
+    omits: Option<FileTest>,
 }
+
+/// A test of a file's path and size.
+pub type FileTest = fn(&Path, usize) -> bool;
 
 /// The paths that a store has been asked to write, for deleting them if the work is given up.
 #[derive(Debug, Clone, Default)]
@@ -47,11 +51,15 @@ pub(super) fn points_outside() -> Error {
 
 impl ConfinedStore {
     pub(super) fn new(inner: Arc<dyn ObjectStore>, prefix: Path) -> Self {
-        Self { inner, prefix, written: None }
+        Self { inner, prefix, written: None, omits: None }
     }
 
     pub(super) fn recording(self, written: &WrittenFiles) -> Self {
         Self { written: Some(written.clone()), ..self }
+    }
+
+    pub(super) fn omitting(self, omits: FileTest) -> Self {
+        Self { omits: Some(omits), ..self }
     }
 
     fn check_write<'a>(&self, path: &'a Path) -> Result<&'a Path> {
@@ -82,6 +90,9 @@ impl fmt::Display for ConfinedStore {
 impl ObjectStore for ConfinedStore {
     async fn put_opts(&self, path: &Path, data: PutPayload, opts: PutOptions) -> Result<PutResult> {
         let path = self.check_write(path)?;
+        if self.omits.is_some_and(|omits| omits(path, data.content_length())) {
+            return Ok(PutResult { e_tag: None, version: None, extensions: Extensions::default() });
+        }
         metered("put", self.inner.put_opts(path, data, opts)).await
     }
 

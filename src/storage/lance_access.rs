@@ -22,7 +22,7 @@ use object_store::path::Path;
 use url::Url;
 
 use super::area::{Backend, origin_of, split_uri};
-use super::confined::{WrittenFiles, points_outside};
+use super::confined::{ConfinedStore, FileTest, WrittenFiles, points_outside};
 use super::location::Location;
 use crate::cache::MemoryCache;
 use crate::error::{Error, Result};
@@ -93,8 +93,17 @@ impl LanceAccess {
 
     /// The same store, which also notes each file that is written through it.
     pub fn recording_store(&self, written: &WrittenFiles) -> Arc<ObjectStore> {
+        self.store_on(self.location.confined().recording(written))
+    }
+
+    /// The same store, which only pretends to put the files that pass a test.
+    pub fn omitting_store(&self, omits: FileTest) -> Arc<ObjectStore> {
+        self.store_on(self.location.confined().omitting(omits))
+    }
+
+    fn store_on(&self, objects: ConfinedStore) -> Arc<ObjectStore> {
         let mut store = self.store.as_ref().clone();
-        store.inner = Arc::new(self.location.confined().recording(written));
+        store.inner = Arc::new(objects);
         Arc::new(store)
     }
 

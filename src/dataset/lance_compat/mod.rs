@@ -20,6 +20,7 @@ mod lower_layer_canaries;
 mod named_wal;
 mod ref_names;
 mod stored_types;
+mod transaction_files;
 mod zero_limit;
 
 pub use dictionaries::{
@@ -38,4 +39,5 @@ pub use legacy_blobs::{file_version_for, require_one_file_version};
 pub use named_wal::named_wal_folder;
 pub use ref_names::{can_list_tag, collides_with_branch_files, has_dot_segment, is_lance_folder};
 pub use stored_types::read_stored;
+pub use transaction_files::{forget_transaction_file, without_transaction_file};
 pub use zero_limit::{empty_if_zero_limit, nonzero_limit};
