@@ -48,7 +48,7 @@ pub use namespaces::{DropBehavior, create_namespace, describe_namespace, drop_na
 pub use partitions::{create_partitions, propose_partition};
 pub use properties::{Properties, check_properties};
 pub use resolve::{Resolved, authorize_selector, check_grant, resolve_id};
-pub use restart::read_with_restarts;
+pub use restart::{on_latest_version, read_with_restarts};
 pub use skipped::Skipped;
 pub use tables::{
     RemovedTable, add_table, declare_table, deregister_table, describe_removed, register_table,

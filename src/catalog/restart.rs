@@ -58,6 +58,27 @@ where
     }
 }
 
+/// Runs work that is safe to repeat on a dataset's latest version. The handle of an atomic partition
+/// names one version, so it is made anew, and again if that version is collected meanwhile.
+pub async fn on_latest_version<T, F>(
+    handle: &TableHandle,
+    work: impl Fn(TableHandle) -> F,
+) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let mut retry = Retry::attempts(MAX_ATTEMPTS);
+    loop {
+        let current = if handle.is_atomic() { handle.refreshed().await? } else { handle.clone() };
+        match Box::pin(work(current)).await {
+            Err(gone @ Error::VersionNotFound(_)) if handle.is_atomic() => {
+                retry.pause(gone).await?;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 fn may_be_collected(target: &Target, failure: &Error) -> bool {
     match failure {
         // An atomic partition is read at the version that was published when it was resolved.

@@ -10,7 +10,7 @@ use futures::FutureExt;
 use lance::Dataset;
 
 use super::atomic::commit_together;
-use crate::catalog::{TableHandle, dropped, only_declared};
+use crate::catalog::{TableHandle, dropped, on_latest_version, only_declared};
 use crate::dataset::{
     self, Operation, PendingCommit, Proposal, Reserve, Revision, StagedChange, WriteMode,
 };
@@ -94,8 +94,7 @@ pub async fn reopen_for_change(handle: &TableHandle, branch: &Revision) -> Resul
 }
 
 async fn latest_to_change(handle: &TableHandle, branch: &Revision) -> Result<Option<Arc<Dataset>>> {
-    let handle = if handle.is_atomic() { &handle.refreshed().await? } else { handle };
-    head_to_change(handle, branch).await
+    on_latest_version(handle, |it| async move { head_to_change(&it, branch).await }).await
 }
 
 /// Begins a write of rows on top of the latest version of a branch.

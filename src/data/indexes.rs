@@ -53,12 +53,18 @@ pub async fn create_index(
 }
 
 async fn build_in_partition(handle: &TableHandle, index: &NewIndex) -> Result<()> {
-    let Some(dataset) = handle.open(&Revision::default()).await? else { return Ok(()) };
+    let Some(dataset) = open_latest(handle).await? else { return Ok(()) };
     if index.suits(dataset.count_rows(None).await?) {
         build_index(handle, Revision::default(), index.clone(), true).await.map(drop)
     } else {
         drop_index_if_any(handle, &index.name).await
     }
+}
+
+/// A partition's turn may come long after the request began.
+async fn open_latest(handle: &TableHandle) -> Result<Option<Arc<Dataset>>> {
+    catalog::on_latest_version(handle, |it| async move { it.open(&Revision::default()).await })
+        .await
 }
 
 pub async fn drop_index(
@@ -163,7 +169,7 @@ async fn drop_index_of(handle: &TableHandle, branch: &Revision, name: &str) -> R
 
 pub async fn drop_index_if_any(handle: &TableHandle, name: &str) -> Result<()> {
     let main = Revision::default();
-    if let Some(dataset) = handle.open(&main).await?
+    if let Some(dataset) = open_latest(handle).await?
         && dataset::index_names(&dataset).await?.contains(name)
     {
         drop_index_of(handle, &main, name).await?;

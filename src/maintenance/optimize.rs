@@ -5,7 +5,7 @@ use std::time::Duration;
 use lance::Dataset;
 
 use super::prune::prune_versions;
-use crate::catalog::{TableHandle, Target};
+use crate::catalog::{TableHandle, Target, on_latest_version};
 use crate::data;
 use crate::dataset::{self, Effort, OptimizePlan, Optimized, Revision};
 use crate::error::Result;
@@ -17,7 +17,8 @@ pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized>
     let mut done = Vec::new();
     for handle in target.whole_handles()? {
         handle.require_unpinned()?;
-        let outcome = handle.guard(optimize_dataset(&handle, retention)).await;
+        let work = on_latest_version(&handle, |it| optimize_dataset(it, retention));
+        let outcome = handle.guard(work).await;
         if target.is_virtual() {
             // The fault may lie in the history, where a diagnosis does not look.
             let outcome = outcome.map_err(|fault| handle.named(fault));
@@ -29,13 +30,13 @@ pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized>
     Ok(done.into_iter().sum())
 }
 
-async fn optimize_dataset(handle: &TableHandle, retention: Duration) -> Result<Optimized> {
-    let compacted = compact_and_index(handle, Effort::Everything).await?;
+async fn optimize_dataset(handle: TableHandle, retention: Duration) -> Result<Optimized> {
+    let compacted = compact_and_index(&handle, Effort::Everything).await?;
     if handle.partition_of.is_some() {
         let handle = handle.clone();
         run_build(async move { data::repack(&handle).await }).await?;
     }
-    Ok([compacted, prune_versions(handle, retention).await?].into_iter().sum())
+    Ok([compacted, prune_versions(&handle, retention).await?].into_iter().sum())
 }
 
 pub async fn compact_and_index(handle: &TableHandle, effort: Effort) -> Result<Optimized> {

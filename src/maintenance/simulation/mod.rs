@@ -13,6 +13,7 @@ mod direct;
 mod findings;
 mod model;
 mod operations;
+mod overtaken;
 mod plan;
 mod rounds;
 mod rows;

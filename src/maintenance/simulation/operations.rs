@@ -75,6 +75,16 @@ fn filter(text: &str) -> Filter {
     Filter::require("filter", text, &LIMITS).unwrap()
 }
 
+pub fn btree_on(column: &str) -> NewIndex {
+    NewIndex {
+        name: String::new(),
+        column: column.into(),
+        kind: "BTREE".into(),
+        settings: serde_json::Map::new(),
+        least_rows: 0,
+    }
+}
+
 fn is_partial_commit(error: &Error) -> bool {
     matches!(error, Error::PartlyCommitted(_))
 }
@@ -273,15 +283,8 @@ impl Request<'_> {
     }
 
     async fn index(&self, column: &str) -> Result<()> {
-        let index = NewIndex {
-            name: String::new(),
-            column: column.into(),
-            kind: "BTREE".into(),
-            settings: serde_json::Map::new(),
-            least_rows: 0,
-        };
         let target = self.replica.target(None).await?;
-        data::create_index(&target, &Revision::default(), index, true).await.map(drop)
+        data::create_index(&target, &Revision::default(), btree_on(column), true).await.map(drop)
     }
 
     async fn tag(&self) -> Result<()> {
