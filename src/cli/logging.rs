@@ -6,7 +6,7 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
-use tracing_subscriber::filter::{LevelFilter, Targets, filter_fn};
+use tracing_subscriber::filter::{DynFilterFn, FilterExt, LevelFilter, Targets, filter_fn};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
@@ -57,6 +57,10 @@ impl Logging {
             .with_targets(self.log.clone())
             // s3s logs whole requests, signatures included.
             .with_target("s3s", LevelFilter::OFF);
+        // Lance asks whether a level is enabled, and then logs nothing. A layer's filter would keep
+        // its "no" for the thread's next event, unless it is asked about each event anew.
+        let anew = DynFilterFn::new(|_, _| true).with_max_level_hint(LevelFilter::TRACE);
+        let filter = FilterExt::and(filter, anew);
         let output = fmt::layer().with_writer(std::io::stderr);
         let output = match self.log_format {
             Format::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
