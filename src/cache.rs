@@ -13,10 +13,11 @@ use lance_core::error::CloneableError;
 use moka::future::Cache;
 use moka::policy::EvictionPolicy;
 
+use crate::disk_cache::{DiskCache, DiskCacheOptions};
 use crate::error::{Error, Result};
 use crate::metrics::METRICS;
 
-/// This is also how long an erased value can stay in memory.
+/// This is also how long an erased value can stay in memory, or in the disk cache.
 const MAX_IDLE: Duration = Duration::from_mins(55);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 /// What an entry takes beside its value and the text of its key.
@@ -34,6 +35,7 @@ pub struct MemoryCache(Option<Arc<Entries>>);
 struct Entries {
     cache: Cache<Key, (CacheEntry, usize)>,
     capacity: usize,
+    disk: Option<DiskCache>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -69,10 +71,22 @@ impl Key {
 
 impl MemoryCache {
     pub fn new(capacity: usize) -> Self {
-        Self::expiring(capacity, MAX_IDLE)
+        Self::expiring(capacity, MAX_IDLE, None)
     }
 
-    fn expiring(capacity: usize, max_idle: Duration) -> Self {
+    /// With a disk cache behind it, if the options name a directory.
+    pub async fn open(capacity: usize, options: &DiskCacheOptions) -> Result<Self> {
+        let Some(directory) = &options.cache_dir else {
+            return Ok(Self::new(capacity));
+        };
+        if capacity == 0 {
+            return Err(Error::invalid("--cache-dir needs a --cache-memory above 0"));
+        }
+        let disk = DiskCache::open(directory, options.cache_disk, MAX_IDLE).await?;
+        Ok(Self::expiring(capacity, MAX_IDLE, Some(disk)))
+    }
+
+    fn expiring(capacity: usize, max_idle: Duration, disk: Option<DiskCache>) -> Self {
         let weight = |key: &Key, (_, bytes): &(CacheEntry, usize)| {
             u32::try_from(bytes.saturating_add(ENTRY_BYTES + key.text_bytes())).unwrap_or(u32::MAX)
         };
@@ -82,7 +96,11 @@ impl MemoryCache {
             // The default policy would turn away the file that a write has just made.
             .eviction_policy(EvictionPolicy::lru())
             .time_to_idle(max_idle);
-        Self((capacity > 0).then(|| Arc::new(Entries { cache: cache.build(), capacity })))
+        Self((capacity > 0).then(|| Arc::new(Entries { cache: cache.build(), capacity, disk })))
+    }
+
+    pub fn disk(&self) -> Option<&DiskCache> {
+        self.0.as_ref()?.disk.as_ref()
     }
 
     /// The most that one read should load. A larger one is better streamed.
@@ -123,6 +141,9 @@ impl MemoryCache {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
             self.evict().await;
+            if let Some(disk) = self.disk() {
+                disk.evict().await;
+            }
         }
     }
 
@@ -256,7 +277,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_idle_entry_is_freed() {
-        let cache = MemoryCache::expiring(1 << 20, Duration::from_millis(1));
+        let cache = MemoryCache::expiring(1 << 20, Duration::from_millis(1), None);
         let value = Arc::new("erased");
         cache.put(key(0), value.clone(), 6).await;
         for _ in 0..1000 {

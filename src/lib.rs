@@ -12,6 +12,7 @@ mod cli;
 mod context;
 mod data;
 mod dataset;
+mod disk_cache;
 mod error;
 mod format;
 #[cfg(test)]

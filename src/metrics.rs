@@ -21,6 +21,7 @@ pub struct Metrics {
     pub commit_conflicts: Counter,
     cache_lookups: Family<Labels<2>, Counter>,
     pub cache_bytes: Gauge,
+    pub disk_cache_bytes: Gauge,
     pub storage_requests: Family<Labels<1>, Counter>,
     pub vends: Family<Labels<1>, Counter>,
     pub maintenance_lag: Gauge<f64, AtomicU64>,
@@ -36,6 +37,7 @@ impl Metrics {
             commit_conflicts: Counter::default(),
             cache_lookups: Family::default(),
             cache_bytes: Gauge::default(),
+            disk_cache_bytes: Gauge::default(),
             storage_requests: Family::default(),
             vends: Family::default(),
             maintenance_lag: Gauge::default(),
@@ -63,6 +65,7 @@ impl Metrics {
         );
         registry.register("cache_lookups", "Look-ups in the caches", self.cache_lookups.clone());
         registry.register("cache_bytes", "Use of --cache-memory", self.cache_bytes.clone());
+        registry.register("disk_cache_bytes", "Use of --cache-disk", self.disk_cache_bytes.clone());
         registry.register("storage_requests", "Calls to storage", self.storage_requests.clone());
         registry.register("vends", "Credentials handed out", self.vends.clone());
         registry.register(

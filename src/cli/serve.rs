@@ -17,6 +17,7 @@ use crate::cache::MemoryCache;
 use crate::catalog::{Catalog, CredentialLifetime};
 use crate::context::{self, ContextService, EmbeddingOptions};
 use crate::dataset::{CollectorOptions, DatasetCache};
+use crate::disk_cache::DiskCacheOptions;
 use crate::error::{Error, Result};
 use crate::http::{self, Admission, App, AuditLog, TlsOptions};
 use crate::limits::Limits;
@@ -75,6 +76,8 @@ pub struct Serve {
     logging: Logging,
     #[command(flatten)]
     limits: Limits,
+    #[command(flatten)]
+    disk_cache: DiskCacheOptions,
     #[command(flatten)]
     jobs: JobOptions,
     #[command(flatten)]
@@ -190,7 +193,7 @@ impl Serve {
             &self.oidc,
         )?;
         let root = storage.root().to_string();
-        let memory = MemoryCache::new(self.limits.cache_memory);
+        let memory = MemoryCache::open(self.limits.cache_memory, &self.disk_cache).await?;
         tokio::spawn(memory.clone().expire_forever());
         let collector = CollectorOptions::new(self.maintenance.orphan_grace);
         let tables = DatasetCache::new(vendor.uris(), collector, memory);

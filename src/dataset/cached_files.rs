@@ -4,6 +4,7 @@
 //! files and schema. A read fetches each file whole, and a small write leaves its own rows here.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -25,6 +26,7 @@ use super::masked::BATCH_BYTES;
 use super::rows::{Rows, stored_columns};
 use super::size::fixed_row_size;
 use crate::cache::{CacheKey, MemoryCache};
+use crate::disk_cache::DiskCache;
 use crate::error::{Error, Result};
 
 /// A larger write is read back when its rows are wanted.
@@ -106,8 +108,9 @@ impl CachedFiles {
     }
 
     pub async fn rows(&self, fragment: &Fragment) -> Result<Arc<FragmentRows>> {
+        let key = self.key(fragment);
         let load = async || {
-            let rows = match self.decode(fragment).await {
+            let rows = match self.load(fragment, &key).await {
                 // Lance's scanner has ways to read these, or to tell what is wrong with them.
                 Err(error) if may_pass_decoded(&error) => None,
                 rows => rows?,
@@ -115,7 +118,33 @@ impl CachedFiles {
             let bytes = rows.as_deref().map_or(0, |rows| memory_size(rows) + self.schema_bytes);
             Ok((rows, bytes))
         };
-        self.cache.get_or_load(self.key(fragment), load).await
+        if let Some((disk, path)) = self.on_disk(&key) {
+            disk.touch(path).await;
+        }
+        self.cache.get_or_load(key.clone(), load).await
+    }
+
+    fn on_disk(&self, key: &CacheKey) -> Option<(&DiskCache, PathBuf)> {
+        self.cache.disk().map(|disk| (disk, disk.path_of(&[&key.dataset, &key.name])))
+    }
+
+    async fn load(&self, fragment: &Fragment, key: &CacheKey) -> Result<FragmentRows> {
+        if let Some((disk, path)) = self.on_disk(key)
+            && let Some(rows) = disk.get(path).await
+        {
+            return rows.iter().map(|batch| self.own_copy(batch).map(Some)).collect();
+        }
+        let rows = self.decode(fragment).await?;
+        if let Some(rows) = &rows {
+            self.save(key, rows).await;
+        }
+        Ok(rows)
+    }
+
+    async fn save(&self, key: &CacheKey, rows: &[RecordBatch]) {
+        if let Some((disk, path)) = self.on_disk(key) {
+            disk.put(path, self.schema.clone(), rows.to_vec()).await;
+        }
     }
 
     async fn decode(&self, fragment: &Fragment) -> Result<FragmentRows> {
@@ -197,7 +226,9 @@ impl WrittenRows {
         {
             let rows = rows.iter().map(|it| self.files.own_copy(it)).collect::<Result<Vec<_>>>()?;
             let bytes = memory_size(&rows) + self.files.schema_bytes;
-            self.files.cache.put::<FragmentRows>(self.files.key(fragment), Some(rows), bytes).await;
+            let key = self.files.key(fragment);
+            self.files.save(&key, &rows).await;
+            self.files.cache.put::<FragmentRows>(key, Some(rows), bytes).await;
         }
         Ok(())
     }
