@@ -33,6 +33,7 @@ mod runtime;
 mod secret;
 mod sql;
 mod storage;
+mod tally;
 mod vending;
 
 pub use cli::run;

@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Result};
+use crate::tally::StorageTally;
 
 /// Lance plans queries by deep recursion, which outgrows a thread's default stack of 2 MiB.
 pub const THREAD_STACK_BYTES: usize = 16 << 20;
@@ -62,12 +63,17 @@ pub async fn run_build<T: Send + 'static>(
     BUILD_POOL.as_ref().map_err(Clone::clone)?.spawn(queued).await?
 }
 
+/// Keeps work that is to be spawned in the trace and the tally of the request that it is for.
+pub fn in_current_request<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    StorageTally::current().scope(work).in_current_span()
+}
+
 /// Runs `work` on the query pool. Dropping the handle cancels it.
 pub fn spawn_query<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<AbortOnDropHandle<T>> {
     Ok(AbortOnDropHandle::new(
-        QUERY_POOL.as_ref().map_err(Clone::clone)?.spawn(Box::pin(work.in_current_span())),
+        QUERY_POOL.as_ref().map_err(Clone::clone)?.spawn(Box::pin(in_current_request(work))),
     ))
 }
 

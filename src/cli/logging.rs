@@ -1,6 +1,7 @@
 //! Sets up the server's log, on standard error, and its OpenTelemetry traces.
 
 use std::io::IsTerminal;
+use std::time::Duration;
 
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
@@ -23,6 +24,9 @@ pub struct Logging {
     /// Format of the log
     #[arg(long, value_enum, default_value_t = Format::Text)]
     log_format: Format,
+    /// A request that takes this long is logged, with its calls to storage; 0s logs none
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = humantime::parse_duration)]
+    pub slow_request: Duration,
     /// OTLP/HTTP endpoint for traces, such as http://127.0.0.1:4318/v1/traces
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<Url>,

@@ -216,6 +216,7 @@ impl Serve {
             limits: self.limits,
             maintenance: self.maintenance,
             read_only: self.read_only,
+            slow_request: Some(self.logging.slow_request).filter(|limit| !limit.is_zero()),
             public_url: self.public_url.as_ref().map(Url::to_string),
             local_url,
             audit_log: AuditLog::open(&self.audit_log)?,

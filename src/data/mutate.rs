@@ -25,7 +25,7 @@ use crate::dataset::{
 use crate::error::{Error, Result};
 use crate::memory::COPIES_OF_ROWS;
 use crate::partition::{self, Layout, Selection};
-use crate::runtime::compute;
+use crate::runtime::{compute, in_current_request};
 use crate::sql::Filter;
 
 /// Whether the change goes through the [`FanoutWriter`], and not to one dataset by itself.
@@ -80,7 +80,7 @@ async fn apply_to_dataset(
 async fn write_to_partitions(target: &Target, change: Change) -> Result<Vec<Written>> {
     let target = target.clone();
     let write = async move { FanoutWriter::new(&target, &change)?.write(None).await };
-    tokio::spawn(Box::pin(write)).await?
+    tokio::spawn(in_current_request(Box::pin(write))).await?
 }
 
 async fn apply_to_partitions(target: &Target, change: Change) -> Result<(CommitInfo, RowCounts)> {

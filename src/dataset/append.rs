@@ -20,6 +20,7 @@ use super::receipts::{Receipt, receipts_entry};
 use super::schema::difference;
 use super::store::{DatasetStore, WaitingAppend};
 use crate::error::{Error, Result};
+use crate::tally::StorageTally;
 
 /// Appends fragments that were written on `base` to the main branch, and returns their version.
 /// The commit goes on if the caller stops waiting.
@@ -31,7 +32,8 @@ pub async fn append(
     receipt: Option<Receipt>,
 ) -> Result<Arc<Dataset>> {
     let (reply, answer) = oneshot::channel();
-    store.appends.lock().push(WaitingAppend { base, fragments, conditions, receipt, reply });
+    let tally = StorageTally::current();
+    store.appends.lock().push(WaitingAppend { base, fragments, conditions, receipt, tally, reply });
     tokio::spawn(commit_next_group(store.clone()));
     answer.await.map_err(|_| Error::internal("a group commit ended without an answer"))?
 }
@@ -43,7 +45,8 @@ async fn commit_next_group(store: Arc<DatasetStore>) {
     if group.0.is_empty() {
         return;
     }
-    let outcome = committer.commit(None, &mut group).await;
+    let tally: StorageTally = group.0.iter().map(|append| &append.tally).collect();
+    let outcome = tally.scope(committer.commit(None, &mut group)).await;
     let outcome = outcome.and_then(|version| version.ok_or_else(replaced));
     for append in group.0 {
         let _ = append.reply.send(outcome.clone());

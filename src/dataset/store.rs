@@ -33,6 +33,7 @@ use crate::metrics::METRICS;
 use crate::retry::Retry;
 use crate::runtime::catch_panic;
 use crate::storage::{LanceAccess, Location};
+use crate::tally::StorageTally;
 
 pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 
@@ -85,6 +86,7 @@ pub(super) struct WaitingAppend {
     pub fragments: Vec<Fragment>,
     pub conditions: CommitConditions,
     pub receipt: Option<Receipt>,
+    pub tally: StorageTally,
     pub reply: oneshot::Sender<Result<Arc<Dataset>>>,
 }
 

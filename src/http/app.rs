@@ -1,6 +1,7 @@
 //! The state that all handlers share. It is built once, at start-up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use utoipa_axum::router::OpenApiRouter;
@@ -33,6 +34,8 @@ pub struct App {
     pub limits: Limits,
     pub maintenance: MaintenanceOptions,
     pub read_only: bool,
+    /// A request that takes this long is logged.
+    pub slow_request: Option<Duration>,
     /// The value of `--public-url`.
     pub public_url: Option<String>,
     /// The URL of the listening socket, used when a request has no `Host` header.

@@ -21,6 +21,7 @@ use super::skipped::report_skipped;
 use crate::catalog::Skipped;
 use crate::error::Error;
 use crate::metrics::METRICS;
+use crate::tally::StorageTally;
 use crate::vending::Gateway;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -60,7 +61,10 @@ impl Dispatcher {
         let mut guard = AuditGuard { log: &self.0.app.audit_log, audit, status: None };
 
         let span = tracing::debug_span!("request", request_id, operation = Empty, status = Empty);
-        let mut response = self.dispatch(request, &guard.audit).instrument(span.clone()).await;
+        let tally = StorageTally::for_one_request();
+        let work = self.dispatch(request, &guard.audit).instrument(span.clone());
+        let mut response = tally.clone().scope(work).await;
+        let elapsed = started.elapsed();
 
         let status = response.status().as_u16();
         let operation = guard.audit.update(|info| info.operation);
@@ -75,7 +79,7 @@ impl Dispatcher {
         };
         let latency =
             METRICS.requests.get_or_create(&[("operation", operation), ("outcome", class)]);
-        latency.observe(started.elapsed().as_secs_f64());
+        latency.observe(elapsed.as_secs_f64());
         drop(latency);
         // The path is logged as it was sent, still percent-encoded, and the query not at all.
         let path = uri.path();
@@ -84,8 +88,19 @@ impl Dispatcher {
                 tracing::error!(request_id, %method, path, status, cause = error.to_string(), "request failed");
             }
             None => {
-                tracing::debug!(request_id, %method, path, status, elapsed = ?started.elapsed(), "request");
+                tracing::debug!(request_id, %method, path, status, ?elapsed, "request");
             }
+        }
+        if self.0.app.slow_request.is_some_and(|limit| elapsed >= limit) {
+            tracing::info!(
+                request_id,
+                operation,
+                path,
+                status,
+                ?elapsed,
+                storage = tally.to_string(),
+                "slow request"
+            );
         }
         response.headers_mut().insert(REQUEST_ID, id);
         if response.status().is_success() {

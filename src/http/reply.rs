@@ -6,9 +6,9 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use lance_namespace::models::ErrorResponse;
-use tracing::Instrument;
 
 use crate::error::{Error, Result};
+use crate::runtime::in_current_request;
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
@@ -37,7 +37,7 @@ impl IntoResponse for Error {
 pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work.in_current_span()).await?
+    tokio::spawn(in_current_request(work)).await?
 }
 
 /// Converts a count or version to the spec's integer type, saturating.

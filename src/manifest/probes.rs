@@ -13,7 +13,7 @@ use tracing::Instrument;
 use super::snapshot::Snapshot;
 use super::tracker::Tracker;
 use crate::error::{Error, Result};
-use crate::storage::wait_span;
+use crate::storage::begin_wait;
 
 /// How long a probe waits for the one before it. On a disk that one ends sooner. On a bucket they
 /// overlap, so that a read waits for one round trip and not for two.
@@ -43,7 +43,7 @@ impl Probes {
 
     pub async fn latest(self: &Arc<Self>) -> Result<Arc<Snapshot>> {
         let mut answer = self.join(&mut self.queue.lock());
-        let answer = answer.wait_for(Option::is_some).instrument(wait_span("probe")).await.ok();
+        let answer = answer.wait_for(Option::is_some).instrument(begin_wait("probe")).await.ok();
         let answer = answer.and_then(|answer| answer.clone());
         answer.unwrap_or_else(|| Err(Error::internal("the check for a new version stopped")))
     }

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::dataset::{MaskedDataset, NewIndex};
 use crate::error::Result;
+use crate::runtime::in_current_request;
 
 /// A search result: the position of its dataset among the inputs, its row id, and its distance or
 /// score.
@@ -49,7 +50,9 @@ where
     let inputs: Vec<_> = inputs.iter().cloned().enumerate().collect();
     let tasks = stream::iter(inputs).map(move |(position, input)| {
         let work = work(position, input.clone());
-        AbortOnDropHandle::new(tokio::spawn(async move { input.guard(work).await }))
+        AbortOnDropHandle::new(tokio::spawn(in_current_request(
+            async move { input.guard(work).await },
+        )))
     });
     tasks.buffered(concurrency).map(|outcome| outcome?)
 }

@@ -5,6 +5,7 @@ use futures::stream::BoxStream;
 use tracing::{Instrument, Span};
 
 use crate::metrics::METRICS;
+use crate::tally::StorageTally;
 
 pub async fn metered<T>(method: &'static str, call: impl Future<Output = T>) -> T {
     call.instrument(begin(method)).await
@@ -21,11 +22,12 @@ pub fn metered_stream<T: 'static>(
 
 fn begin(method: &'static str) -> Span {
     METRICS.storage_requests.get_or_create(&[("method", method)]).inc();
-    wait_span(method)
+    begin_wait(method)
 }
 
-/// The span of a wait for storage, which may be for a call that another request shares.
-pub fn wait_span(method: &'static str) -> Span {
+/// Counts a wait for storage and gives its span. It may be for a call that another request shares.
+pub fn begin_wait(method: &'static str) -> Span {
+    StorageTally::count(method);
     // Outside a request, each call would be a trace of its own.
     if Span::current().is_none() { Span::none() } else { tracing::debug_span!("storage", method) }
 }

@@ -26,7 +26,7 @@ pub use confined::WrittenFiles;
 pub use lance_access::LanceAccess;
 pub use listing::{Page, PageRequest, is_unfinished};
 pub use location::{Location, escape_path};
-pub use meter::{metered, wait_span};
+pub use meter::{begin_wait, metered};
 pub use options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};
 
 /// All the storage that this server may touch: its root and the `--allow-location` prefixes.

@@ -11,7 +11,6 @@ use futures::FutureExt;
 use object_store::GetOptions;
 use s3s::dto::{self, ETagCondition};
 use s3s::{S3, S3Error, S3Request, S3Response, S3Result, s3_error};
-use tracing::Instrument;
 
 use super::auth::TableAccess;
 use super::body::Content;
@@ -22,6 +21,7 @@ use super::read::{Conditions, etag, open};
 use super::uploads::Uploads;
 use super::write::{Writer, delete, put_mode};
 use crate::error::Error;
+use crate::runtime::in_current_request;
 
 type Reply<T> = S3Result<S3Response<T>>;
 
@@ -39,7 +39,7 @@ pub(super) struct Operations {
 fn spawn_detached<T: Send + 'static>(
     write: impl Future<Output = S3Result<T>> + Send + 'static,
 ) -> impl Future<Output = S3Result<T>> + Unpin {
-    tokio::spawn(write.in_current_span()).map(|joined| joined.map_err(Error::from)?)
+    tokio::spawn(in_current_request(write)).map(|joined| joined.map_err(Error::from)?)
 }
 
 fn conditional_delete() -> S3Error {
