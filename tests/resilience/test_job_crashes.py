@@ -34,7 +34,7 @@ class Round:
 
     def __init__(self, load, victims, chance, refusals):
         self.load, self.victims, self.chance, self.refusals = load, victims, chance, refusals
-        self.stop = threading.Event()
+        self.stop, self.aimed = threading.Event(), threading.Event()
         self.doomed, self.succeeded = set(), set()
 
     def run(self, jobs):
@@ -55,6 +55,7 @@ class Round:
                 wait_for(lambda: all(it.process.poll() for it in self.victims), "victims are dead")
             finally:
                 self.stop.set()
+                self.aimed.set()
         for worker in workers:
             worker.result()
 
@@ -67,13 +68,19 @@ class Round:
     def repeat_job(self, job, server):
         """The first success shows how long the job takes, and the kill is aimed at the next run."""
         while not self.stop.wait((seconds := self.attempt(job, server)) / 2):
-            if server in self.victims and (job, server) in self.succeeded:
-                self.doomed.add(server)
-                kill = threading.Timer(self.chance.uniform(0, seconds), server.process.kill)
-                kill.start()
-                while kill.is_alive():
-                    self.attempt(job, server)
-                return
+            if (job, server) not in self.succeeded:
+                continue
+            if server not in self.victims:
+                # One repartition after another would turn the victim's job away for ever.
+                self.aimed.wait()
+                continue
+            self.doomed.add(server)
+            kill = threading.Timer(self.chance.uniform(0, seconds), server.process.kill)
+            kill.start()
+            self.aimed.set()
+            while kill.is_alive():
+                self.attempt(job, server)
+            return
 
     def attempt(self, step, server):
         """Gives the seconds that it took."""
