@@ -12,6 +12,7 @@ mod entries;
 mod evolve;
 mod folder_names;
 mod handle;
+mod head_probe;
 mod listing;
 mod locations;
 mod missed;
@@ -40,6 +41,7 @@ pub use handle::{
     TableHandle, dropped, last_alter, only_declared, pinned_at, read_version, require_unchanged,
     unpublished,
 };
+pub use head_probe::resolve_with_head;
 pub use listing::{list_all_tables, list_namespaces, list_tables};
 pub use locations::{Claim, claim_location, is_live};
 pub use missed::{MissedChange, edit_missed_changes, has_missed_changes, missed_changes};
@@ -66,6 +68,7 @@ pub use tombstones::{CredentialLifetime, GC_GRACE, Tombstone};
 pub use v1_tables::{hide_folder, list_v1_tables, show_folder};
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Notify;
 
@@ -106,6 +109,7 @@ pub struct Catalog {
     pub datasets: DatasetCache,
     pub limits: Limits,
     pub read_only: bool,
+    max_staleness: Duration,
     pub written: WrittenPartitions,
     /// Caches whether a filter matches no row of a partition. The key is the partition's location,
     /// the timestamp of its version, and the filter.
@@ -131,6 +135,7 @@ impl Catalog {
             storage,
             limits,
             read_only: options.read_only,
+            max_staleness: options.max_staleness,
             written: WrittenPartitions::default(),
             empty_checks: moka::future::Cache::new(MAX_CACHED_EMPTY_CHECKS),
         })

@@ -71,6 +71,17 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
     Ok(Resolved::Partitioned(Mounted { view: view?, depth }))
 }
 
+/// The partitioned namespace of `id` as this process last saw it, however long ago.
+pub fn resolve_in_memory(catalog: &Catalog, id: &Id) -> Option<Mounted> {
+    let root = catalog.manifest().cached()?;
+    if Layout::is_recorded_in(root.metadata()) {
+        return Some(Mounted { view: catalog.root.view(root).ok()?, depth: 0 });
+    }
+    let (depth, folder) = find_mount(&root, id.segments())?;
+    let mount = catalog.mounts.at(&folder).ok()?;
+    Some(Mounted { view: mount.view(mount.manifest.cached()?).ok()?, depth })
+}
+
 /// The rows that `id` selects within the caller's grants of at least `role`. `missing` makes the
 /// error for an id in the manifest's own form that has no entry.
 pub fn authorize_selector(

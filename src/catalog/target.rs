@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::Expr;
 use datafusion::scalar::ScalarValue;
+use lance::Dataset;
 
 use super::Catalog;
 use super::entries::require_table;
@@ -71,7 +72,18 @@ pub async fn resolve_target(
     id: Id,
     role: Role,
 ) -> Result<Target> {
-    match resolve_id(catalog, scope, &id, role).await? {
+    let resolved = resolve_id(catalog, scope, &id, role).await?;
+    target_of(catalog, scope, id, resolved, role).await
+}
+
+pub async fn target_of(
+    catalog: &Arc<Catalog>,
+    scope: &Scope,
+    id: Id,
+    resolved: Resolved,
+    role: Role,
+) -> Result<Target> {
+    match resolved {
         Resolved::Plain(root) => {
             let granted = scope.require(role, id.parent(), &id)?;
             let entry = require_table(catalog, &root, &id).await?;
@@ -198,6 +210,7 @@ pub fn plain_handle(catalog: &Catalog, entry: Entry, role: Role) -> Result<Table
         filter: None,
         partition_of: None,
         datasets: catalog.datasets.clone(),
+        probed_head: None,
     })
 }
 
@@ -218,6 +231,7 @@ pub fn partition_handle(
             values: partition.values.clone(),
         }),
         datasets: catalog.datasets.clone(),
+        probed_head: None,
     })
 }
 
@@ -318,6 +332,19 @@ impl Target {
     #[must_use]
     pub fn with_idempotency_key(self, idempotency_key: Option<IdempotencyKey>) -> Self {
         Self { idempotency_key, ..self }
+    }
+
+    /// Spares the first open of the target's one dataset a probe.
+    pub(super) fn with_head(mut self, head: Option<Arc<Dataset>>) -> Self {
+        if let Extent::Whole(Some(handle)) = &mut self.extent {
+            handle.probed_head = head.map(|head| Arc::new(Some(head).into()));
+        }
+        self
+    }
+
+    /// Whether its one partition's head was found along with the catalog.
+    pub fn has_probed_head(&self) -> bool {
+        matches!(&self.extent, Extent::Whole(Some(handle)) if handle.probed_head.is_some())
     }
 
     /// Whether a read is to leave out damaged partitions. One that needs a single dataset never is.
@@ -440,6 +467,13 @@ impl Target {
     pub fn handle_for(&self, values: Vec<ScalarValue>, entry: &Entry) -> Result<TableHandle> {
         let Partitioned { view, selection, .. } = self.for_writing()?;
         let spec = &view.layout.newest;
-        partition_handle(&self.catalog, view, selection, &Partition { spec, values, entry })
+        let partition = Partition { spec, values, entry };
+        let mut handle = partition_handle(&self.catalog, view, selection, &partition)?;
+        if let Extent::Whole(Some(own)) = &self.extent
+            && own.location == handle.location
+        {
+            handle.probed_head.clone_from(&own.probed_head);
+        }
+        Ok(handle)
     }
 }

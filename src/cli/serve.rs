@@ -52,7 +52,7 @@ pub struct Serve {
     /// Key that signs tokens and gateway credentials; by default derived from the administrator's
     #[arg(long, value_name = "KEY")]
     signing_key: Option<Secret>,
-    /// How stale this replica's cached catalog may be when it answers a read
+    /// How stale this replica's cached catalog and records may be when it answers a read
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
     max_staleness: Duration,
     /// How long a replaced version of the catalog is kept; the same on every replica

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::table::RecordTable;
 use super::writes::WriteKind;
@@ -16,6 +17,7 @@ use crate::dataset::size_of_batch;
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
 use crate::partition::FilterText;
+use crate::tally::StorageTally;
 
 const MAX_COMMIT_BYTES: usize = 32 << 20;
 
@@ -26,6 +28,7 @@ type QueueKey = (usize, FilterText, WriteKind);
 struct QueuedWrite {
     table: RecordTable,
     rows: RecordBatch,
+    tally: StorageTally,
     reply: oneshot::Sender<Result<Vec<String>>>,
 }
 
@@ -43,9 +46,9 @@ impl GroupCommit {
         rows: RecordBatch,
     ) -> Result<Vec<String>> {
         let (reply, answer) = oneshot::channel();
-        let queued = QueuedWrite { table, rows, reply };
+        let queued = QueuedWrite { table, rows, tally: StorageTally::current(), reply };
         if queued.table.target.idempotency_key.is_some() {
-            tokio::spawn(Box::pin(commit(vec![queued], write)));
+            spawn_commit(vec![queued], write, false);
         } else {
             self.enqueue(queued, write)?;
         }
@@ -72,9 +75,10 @@ impl GroupCommit {
     }
 
     async fn drain_queue(&self, key: QueueKey) {
+        let mut has_waited = false;
         while let Some(group) = self.next_group(&key) {
-            // Spawned, so that a panic fails one group and the queue keeps draining.
-            drop(tokio::spawn(Box::pin(commit(group, key.2))).await);
+            drop(spawn_commit(group, key.2, has_waited).await);
+            has_waited = true;
         }
     }
 
@@ -96,10 +100,21 @@ impl GroupCommit {
     }
 }
 
-async fn commit(group: Vec<QueuedWrite>, write: WriteKind) {
+/// In a task of its own, so that a panic fails one group and its queue keeps draining.
+fn spawn_commit(group: Vec<QueuedWrite>, write: WriteKind, has_waited: bool) -> JoinHandle<()> {
+    let tally: StorageTally = group.iter().map(|write| &write.tally).collect();
+    tokio::spawn(tally.scope(Box::pin(commit(group, write, has_waited))))
+}
+
+async fn commit(group: Vec<QueuedWrite>, write: WriteKind, has_waited: bool) {
     let Some(first) = group.first() else { return };
+    // What one request has found out may be older than another, or than the group before.
+    let is_fresh = !has_waited && group.len() == 1 && first.table.target.has_probed_head();
     let attempt = async |table: &RecordTable, write, batches: &[RecordBatch]| {
-        let mut table = RecordTable { target: table.target.refreshed().await?, ..table.clone() };
+        let mut table = table.clone();
+        if !is_fresh {
+            table.target = table.target.refreshed().await?;
+        }
         // Each write of the group has reserved for its own rows.
         table.target.request.memory = Reservation::default();
         Box::pin(table.commit(write, batches)).await
@@ -120,7 +135,7 @@ async fn commit(group: Vec<QueuedWrite>, write: WriteKind) {
         // reached some partitions, so appends now skip ids that are stored.
         Err(_) => {
             let write = if write == WriteKind::Append { WriteKind::InsertIfAbsent } else { write };
-            for QueuedWrite { table, rows, reply } in group {
+            for QueuedWrite { table, rows, reply, .. } in group {
                 drop(reply.send(attempt(&table, write, &[rows]).await.map(|ids| ids.concat())));
             }
         }

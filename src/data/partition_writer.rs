@@ -296,7 +296,12 @@ impl<'a> PartitionWriter<'a> {
         if self.earlier.is_some() {
             return Ok(None);
         }
-        if !catalog::is_live(&self.target.catalog, self.handle.location()).await? {
+        // A small write has only just been resolved, so it counts as coming before a drop since. If
+        // that has deleted the folder, the committer finds no head.
+        let was_just_resolved = self.handle.probed_head.is_some() && self.base().is_some();
+        if !was_just_resolved
+            && !catalog::is_live(&self.target.catalog, self.handle.location()).await?
+        {
             return Err(dropped());
         }
         if matches!(self.change, Change::Append) {

@@ -277,11 +277,12 @@ pub async fn put_version(
     slot: &Slot,
     bytes: Bytes,
 ) -> Result<Option<String>> {
-    let put = store.put_if_absent(&slot.path, bytes).await?;
+    let put = store.put_if_absent(&slot.path, bytes).await;
+    store.note_commit();
     // Half of the lease is left for the difference between clocks.
     let is_trusted = slot.seen_at.elapsed() < store.options.slot_lease / 2
         || !store.keeps(Safeguard::ConfirmHead);
-    match put {
+    match put? {
         Put::Stored(e_tag) if is_trusted => Ok(e_tag),
         Put::Stored(e_tag) if is_ancestor_of_head(store, slot).await.map_err(unknown)? => Ok(e_tag),
         // A slot is freed only after the lease, so this manifest was there before the put began.

@@ -4,7 +4,7 @@
 //! What is kept here saves reading and decoding that version again.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
@@ -73,12 +73,21 @@ pub struct DatasetStore {
     pub options: CollectorOptions,
     heads: HeadFinder,
     latest: ArcSwapOption<Dataset>,
+    freshness: parking_lot::Mutex<Freshness>,
     pub(super) commit_lock: Arc<Mutex<Pacing>>,
     /// Appends that wait for the commit lock. `--max-requests` bounds them.
     pub(super) appends: parking_lot::Mutex<Vec<WaitingAppend>>,
     /// Held by a compaction or an erasure, two of which would rewrite the same fragments.
     pub optimize_lock: Arc<Mutex<()>>,
     rewrites: parking_lot::Mutex<(CancellationToken, TaskTracker)>,
+}
+
+#[derive(Default, Clone, Copy)]
+struct Freshness {
+    /// When a probe began that found the kept version to be the head.
+    confirmed_at: Option<Instant>,
+    /// When this process last put a version.
+    committed_at: Option<Instant>,
 }
 
 pub(super) struct WaitingAppend {
@@ -105,6 +114,7 @@ impl DatasetStore {
             options,
             heads: HeadFinder::new(options.slot_lease),
             latest: ArcSwapOption::empty(),
+            freshness: parking_lot::Mutex::default(),
             commit_lock: Arc::default(),
             appends: parking_lot::Mutex::default(),
             optimize_lock: Arc::default(),
@@ -193,16 +203,31 @@ impl DatasetStore {
         self.load_head(branch).await
     }
 
+    /// The version in memory, if it is the head of the main branch. Storage is not asked if it said
+    /// so within `max_age`, and since this process's last commit. This loads nothing.
+    pub async fn confirm_latest(&self, max_age: Duration) -> Option<Arc<Dataset>> {
+        let Freshness { confirmed_at, committed_at } = *self.freshness.lock();
+        let kept = self.latest.load_full().filter(|kept| !is_prepared(kept.manifest()))?;
+        if confirmed_at <= committed_at || confirmed_at?.elapsed() >= max_age {
+            let began = Instant::now();
+            self.find_head(None).await.ok()?.filter(|head| is_version(&kept, head))?;
+            self.freshness.lock().confirmed_at = Some(began);
+        }
+        METRICS.record_cache_lookup("datasets", true);
+        Some(kept)
+    }
+
+    pub(super) fn note_commit(&self) {
+        self.freshness.lock().committed_at = Some(Instant::now());
+    }
+
     async fn load_head(&self, branch: Option<&str>) -> Result<Option<Arc<Dataset>>> {
         let cached = self.latest.load_full().filter(|_| branch.is_none());
         METRICS.record_cache_lookup("datasets", cached.is_some());
         let mut missing = None;
         while let Some(head) = self.find_head(branch).await? {
-            if let Some(cached) = &cached {
-                let known = cached.manifest_location();
-                if known.version == head.version && known.e_tag == head.e_tag {
-                    return Ok(Some(cached.clone()));
-                }
+            if cached.as_ref().is_some_and(|cached| is_version(cached, &head)) {
+                return Ok(cached);
             }
             let version = head.version;
             match self.load(branch, head, None).await {
@@ -281,7 +306,7 @@ impl DatasetStore {
         let mut retry = Retry::attempts(PUT_ATTEMPTS);
         let mut at_once = true;
         loop {
-            let began = std::time::Instant::now();
+            let began = Instant::now();
             let put = objects.put_opts(path, bytes.clone().into(), PutMode::Create.into());
             let failure = match put.await {
                 Ok(stored) => return Ok(Put::Stored(stored.e_tag)),
@@ -316,6 +341,11 @@ impl DatasetStore {
         }
         Ok(Some((file.meta.clone(), file.bytes().await?)))
     }
+}
+
+fn is_version(dataset: &Dataset, stored: &ManifestLocation) -> bool {
+    let known = dataset.manifest_location();
+    known.version == stored.version && known.e_tag == stored.e_tag
 }
 
 pub fn is_prepared(manifest: &Manifest) -> bool {

@@ -75,11 +75,21 @@ pub struct MapCall<T>(pub Call<T>, pub Properties);
 impl<T> Call<T> {
     /// Resolves the id to the rows that the caller may access with `role`.
     pub async fn target(&self, role: Role) -> Result<Target> {
-        let Caller { app, scope, idempotency_key, request, .. } = &self.caller;
-        let mut target =
-            catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await?;
-        target.request = request.clone();
-        Ok(target.with_idempotency_key(idempotency_key.clone()))
+        let Caller { app, scope, .. } = &self.caller;
+        let target = catalog::resolve_target(&app.catalog, scope, self.id.clone(), role).await?;
+        Ok(self.for_request(target))
+    }
+
+    /// The same for a read of records or a small write, which is spared a round trip.
+    pub async fn target_with_head(&self, role: Role) -> Result<Target> {
+        let Caller { app, scope, .. } = &self.caller;
+        let resolving = catalog::resolve_with_head(&app.catalog, scope, self.id.clone(), role);
+        Ok(self.for_request(Box::pin(resolving).await?))
+    }
+
+    fn for_request(&self, mut target: Target) -> Target {
+        target.request = self.caller.request.clone();
+        target.with_idempotency_key(self.caller.idempotency_key.clone())
     }
 }
 

@@ -4,7 +4,7 @@
 
 use axum::body::Body;
 use axum::http::request::Parts;
-use futures::TryStreamExt;
+use http_body_util::BodyExt;
 use serde_json::json;
 
 use super::caller::Caller;
@@ -49,8 +49,12 @@ pub fn upload_key(
         return Ok((None, body));
     };
     let shared = key.clone();
-    let chunks = body.into_data_stream().inspect_ok(move |chunk| shared.digest(chunk));
-    Ok((Some(key), Body::from_stream(chunks)))
+    let body = body.inspect_frame(move |frame| {
+        if let Some(chunk) = frame.data_ref() {
+            shared.digest(chunk);
+        }
+    });
+    Ok((Some(key), Body::new(body)))
 }
 
 fn header_key(parts: &Parts, caller: &Caller) -> Result<Option<IdempotencyKey>> {

@@ -25,6 +25,7 @@ const CONTINUATION: [u8; 4] = [0xff; 4];
 const MAX_HEADER_BYTES: usize = 16 << 20;
 /// Decoded, a schema takes up to about this many times the bytes of its message.
 const SCHEMA_GROWTH: usize = 16;
+const MAX_SMALL_BYTES: u64 = 1 << 20;
 
 pub struct Upload {
     body: Option<BodyDataStream>,
@@ -89,6 +90,12 @@ impl Upload {
             memory,
             received: 0,
         }
+    }
+
+    /// Whether the request has said how long its body is, and that is little.
+    pub fn is_small(&self) -> bool {
+        let length = self.body.as_ref().and_then(|body| http_body::Body::size_hint(body).upper());
+        length.is_some_and(|bytes| bytes <= MAX_SMALL_BYTES)
     }
 
     /// Reads the schema, and leaves the batches to be read as they are wanted.

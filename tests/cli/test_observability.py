@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from support import codes
+from support import codes, contexts
 from support.api import Api, grant, refused
+from support.contexts import Memory
 from support.data import partitioned, rows
 from support.metrics import metric
 from support.stub import Stub
@@ -32,6 +33,33 @@ def test_metrics_count_the_calls_to_storage(serve, directory):
     assert metric(admin, "storage_requests_total", method="get") > gets
     admin.insert("t", rows([2]))
     assert metric(admin, "storage_requests_total", method="put") >= puts + 2
+
+
+def slow_requests(server):
+    events = [json.loads(line) for line in server.log.splitlines()]
+    return [event for event in events if event.get("message") == "slow request"]
+
+
+def test_a_slow_request_is_logged_with_its_calls_to_storage(serve, directory):
+    server = serve(directory, "--log-format=json", "--slow-request=1ns")
+    memory = Memory(server.admin, f"{contexts.create(server.admin)}$tenant=acme")
+    for text in ["first", "second"]:
+        memory.add({"text": text})
+    for _ in range(2):
+        memory.call("list")
+    calls = [(it["operation"], it["storage"]) for it in slow_requests(server)[-3:]]
+    assert calls == [
+        ("AddRecords", "head=2 list=2 probe=2 put=2"),
+        ("ListRecords", "get=2 head=1 list=1 probe=2"),
+        ("ListRecords", "head=1 list=1 probe=2"),
+    ]
+
+
+@pytest.mark.parametrize("limit", ["0s", "1h"])
+def test_other_requests_are_not_logged(serve, directory, limit):
+    server = serve(directory, "--log-format=json", f"--slow-request={limit}")
+    server.admin.create("t", rows([1]))
+    assert slow_requests(server) == []
 
 
 def test_traces_reach_a_collector_and_name_no_tenant(serve, directory):

@@ -8,6 +8,8 @@ import pytest
 
 from support import clients, codes
 from support.api import ApiError, arrow_stream, grant, refused
+from support.contexts import Memory
+from support.contexts import create as create_contexts
 from support.data import ids, partition_values, partitioned, rows
 from support.process import wait_until
 from support.proxy import Proxy
@@ -210,3 +212,45 @@ def test_max_staleness_delays_only_the_commits_of_others(serve, directory):
     assert stale.namespaces() == ["own"]
     other.namespace("other", "create")
     wait_until(lambda: stale.namespaces() == ["other", "own"], "the replica catches up")
+
+
+def test_max_staleness_delays_only_the_records_of_others(serve, directory):
+    stale, other = serve(directory, "--max-staleness", "1h").admin, serve(directory).admin
+    namespace = create_contexts(stale)
+    memory = Memory(stale, f"{namespace}$tenant=acme")
+    memory.add({"text": "own"})
+    assert memory.texts() == ["own"]
+    Memory(other, memory.id).add({"text": "other"})
+    assert memory.texts() == ["own"]
+    assert stale.count(memory.id) == 2
+
+    (id,) = memory.add({"text": "own again"})
+    assert memory.texts() == ["own", "other", "own again"]
+    memory.call("forget", ids=[id])
+    assert memory.texts() == ["own", "other"]
+    table = clients.connect(stale).open_table("tenant=acme", namespace_path=[namespace])
+    table.delete("text_payload = 'own'")
+    assert memory.texts() == ["other"]
+
+
+@pytest.mark.parametrize("staleness", ["0s", "1s"])
+def test_records_follow_what_another_replica_does_to_their_partition(serve, directory, staleness):
+    reader, writer = serve(directory, "--max-staleness", staleness).admin, serve(directory).admin
+    namespace = create_contexts(reader)
+    read, written = (Memory(api, f"{namespace}$tenant=acme") for api in (reader, writer))
+
+    def check(has_changed):
+        if staleness != "0s":
+            wait_until(has_changed, "the replica catches up")
+        assert has_changed()
+
+    for text in ["first", "second"]:
+        written.add({"text": text})
+        check(lambda it=text: it in read.texts())
+    column = {"name": "score", "expression": "7"}
+    writer.table(namespace, "add_columns", new_columns=[column])
+    check(lambda: [record.get("score") for record in read.records()] == [7, 7])
+    writer.table(written.id, "drop")
+    check(lambda: read.texts() == [])
+    written.add({"text": "anew", "score": 1})
+    check(lambda: read.texts() == ["anew"])

@@ -8,6 +8,7 @@ mod schema;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use arrow::datatypes::DataType;
 use datafusion::scalar::ScalarValue;
 use lance::Dataset;
@@ -36,6 +37,8 @@ pub struct TableHandle {
     pub filter: Option<RowFilter>,
     pub partition_of: Option<PartitionOf>,
     pub datasets: DatasetCache,
+    /// The head, if the request has found it already. The first open takes it, and later ones probe.
+    pub probed_head: Option<Arc<ArcSwapOption<Dataset>>>,
 }
 
 /// Where a partition lies in its namespace.
@@ -105,7 +108,7 @@ impl TableHandle {
         }
     }
 
-    fn takes_direct_writes(&self) -> bool {
+    pub(super) fn takes_direct_writes(&self) -> bool {
         self.pinned().is_latest() && !self.is_atomic() && !self.is_of_older_spec()
     }
 
@@ -130,6 +133,9 @@ impl TableHandle {
 
     /// The last published version, whatever its schema.
     pub async fn head(&self) -> Result<Option<Arc<Dataset>>> {
+        if let Some(head) = self.probed_head.as_ref().and_then(|probed| probed.swap(None)) {
+            return Ok(Some(head));
+        }
         match self.pinned() {
             pin if pin.is_latest() && self.is_atomic() => Ok(None),
             pin => dataset::open_revision(&*self.store()?, &pin).await.map_err(|it| self.named(it)),
@@ -218,7 +224,7 @@ impl TableHandle {
 
     /// The same dataset under the namespace's latest manifest, and without a row filter.
     pub async fn refreshed(&self) -> Result<Self> {
-        let mut handle = Self { filter: None, ..self.clone() };
+        let mut handle = Self { filter: None, probed_head: None, ..self.clone() };
         if let Some(partition_of) = &mut handle.partition_of {
             partition_of.view = partition_of.view.refreshed().await?;
             let row = require_unchanged(&partition_of.view.snapshot, &self.entry);

@@ -67,7 +67,7 @@ pub struct Forgotten {
 #[utoipa::path(post, path = "/v1/context/{id}/add", operation_id = "AddRecords", tag = "Context",
     request_body = Records, responses((status = OK, body = Ids)))]
 pub async fn add(call: Call<Records>) -> Result<Json<Ids>> {
-    let target = call.target(Role::Writer).await?;
+    let target = call.target_with_head(Role::Writer).await?;
     let dry_run = call.body.dry_run == Some(true);
     let ids = call.caller.app.contexts.add(target, call.body.records, dry_run).await?;
     Ok(Json(Ids { ids }))
@@ -77,7 +77,7 @@ pub async fn add(call: Call<Records>) -> Result<Json<Ids>> {
 #[utoipa::path(post, path = "/v1/context/{id}/upsert", operation_id = "UpsertRecords", tag = "Context",
     request_body = Records, responses((status = OK, body = Ids)))]
 pub async fn upsert(call: Call<Records>) -> Result<Json<Ids>> {
-    let target = call.target(Role::Writer).await?;
+    let target = call.target_with_head(Role::Writer).await?;
     let dry_run = call.body.dry_run == Some(true);
     let ids = call.caller.app.contexts.upsert(target, call.body.records, dry_run).await?;
     Ok(Json(Ids { ids }))
@@ -87,7 +87,7 @@ pub async fn upsert(call: Call<Records>) -> Result<Json<Ids>> {
 #[utoipa::path(post, path = "/v1/context/{id}/get", operation_id = "GetRecord", tag = "Context",
     request_body = Get, responses((status = OK, body = Found)))]
 async fn get(call: Call<Get>) -> Result<Json<Found>> {
-    let target = call.target(Role::Reader).await?;
+    let target = call.target_with_head(Role::Reader).await?;
     Ok(Json(Found { record: call.caller.run_query(call.body.run(target)).await? }))
 }
 
@@ -95,7 +95,7 @@ async fn get(call: Call<Get>) -> Result<Json<Found>> {
 #[utoipa::path(post, path = "/v1/context/{id}/list", operation_id = "ListRecords", tag = "Context",
     request_body = List, responses((status = OK, body = Listed)))]
 pub async fn list(call: Call<List>) -> Result<Json<Listed>> {
-    let target = call.target(Role::Reader).await?;
+    let target = call.target_with_head(Role::Reader).await?;
     call.caller.run_query(call.body.run(target)).await.map(Json)
 }
 
@@ -103,7 +103,7 @@ pub async fn list(call: Call<List>) -> Result<Json<Listed>> {
 #[utoipa::path(post, path = "/v1/context/{id}/search", operation_id = "SearchRecords", tag = "Context",
     request_body = Search, responses((status = OK, body = Hits)))]
 async fn search(call: Call<Search>) -> Result<Json<Hits>> {
-    let target = call.target(Role::Reader).await?;
+    let target = call.target_with_head(Role::Reader).await?;
     Ok(Json(Hits { results: call.caller.run_query(call.body.run(target)).await? }))
 }
 
@@ -111,7 +111,7 @@ async fn search(call: Call<Search>) -> Result<Json<Hits>> {
 #[utoipa::path(post, path = "/v1/context/{id}/retrieve", operation_id = "RetrieveRecords", tag = "Context",
     request_body = Retrieve, responses((status = OK, body = Ranking)))]
 pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
-    let target = call.target(Role::Reader).await?;
+    let target = call.target_with_head(Role::Reader).await?;
     call.caller.app.contexts.embed_query(&target, &mut call.body).await?;
     Ok(Json(Ranking { results: call.caller.run_query(call.body.run(target)).await? }))
 }

@@ -74,7 +74,11 @@ async fn insert(
         &[("Append", WriteMode::Append), ("Overwrite", WriteMode::Overwrite)],
     )?;
     let branch = Revision::on_branch(call.body.branch.as_deref())?;
-    let target = call.target(Role::Writer).await?;
+    let target = if upload.is_small() {
+        call.target_with_head(Role::Writer).await?
+    } else {
+        call.target(Role::Writer).await?
+    };
     let inserted = run_to_completion(async move {
         data::insert(&target, &branch, mode, upload.rows().await?).await
     })

@@ -75,6 +75,12 @@ impl Replica {
         catalog::resolve_target(&self.catalog, &scope, table_id(selector), Role::Admin).await
     }
 
+    /// As a small write resolves it.
+    pub async fn target_with_head(&self, selector: Option<Tenant>) -> Result<Target> {
+        let scope = Scope::administrator();
+        catalog::resolve_with_head(&self.catalog, &scope, table_id(selector), Role::Admin).await
+    }
+
     /// All the rows of the table, now or at a tag.
     pub async fn read(&self, tag: Option<&str>) -> Result<Vec<Row>> {
         let revision = &Revision::new(None, None, tag)?;
@@ -97,7 +103,7 @@ impl Replica {
     }
 
     pub async fn insert(&self, selector: Option<Tenant>, rows: dataset::Rows) -> Result<()> {
-        let target = self.target(selector).await?;
+        let target = self.target_with_head(selector).await?;
         let main = Revision::default();
         Box::pin(data::insert(&target, &main, WriteMode::Append, rows)).await.map(drop)
     }

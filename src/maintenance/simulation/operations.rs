@@ -215,7 +215,7 @@ impl Request<'_> {
 
     async fn upsert(&self, keys: &[Key]) -> Result<()> {
         let Step { number, selector, .. } = *self.step;
-        let target = self.replica.target(selector).await?;
+        let target = self.replica.target_with_head(selector).await?;
         let main = Revision::default();
         let merge = Merge::new(vec!["id".into()], When::Always, true);
         let call = data::merge(&target, &main, &merge, rows::upload(keys, number));
