@@ -49,9 +49,14 @@ test-ray: $(BUILD_IF_NEEDED) $(VENV)/dev.installed
 BENCH = PENNON_BIN="$(or $(PENNON_BIN),$(or $(CARGO_TARGET_DIR),target)/release/pennon)" \
 	PYTHONPATH=tests $(VENV)/bin/python -m benches
 
-bench: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
+bench: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed $(TOOLS)/chroma
 	-$(FETCH) minio $(TOOLS)/minio
+	-$(FETCH) postgres $(TOOLS)/postgres
 	$(BENCH) $(BENCH_ARGS)
+
+# Only Chroma's server is used, which needs none of the package's dependencies.
+$(TOOLS)/chroma: | $(VENV)/pyvenv.cfg
+	$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps --target $@ chromadb==1.5.9
 
 soak: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
 	$(BENCH) soak $(BENCH_ARGS)

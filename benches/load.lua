@@ -28,6 +28,7 @@ end
 local choose = {
   random = function() return math.random(#templates), first + math.random(count) - 1 end,
   rising = function() return 1, first + calls end,
+  spread = function() return math.random(#templates), first + calls end,
   -- The first request is a drop, because wrk asks for one that it never sends.
   churn = function()
     local turn = calls % 2

@@ -18,15 +18,18 @@ class Request:
     method: str
     path: str
     body: str = ""
+    # Sent in place of the key of the `Api`.
+    key: str | None = None
 
     def send(self, api: Api, number: int) -> None:
         path, body = (text.replace(MARK, digits(number)) for text in (self.path, self.body))
-        api.call(self.method, path, json.loads(body) if body else None)
+        caller = Api(api.url, self.key) if self.key else api
+        caller.call(self.method, path, json.loads(body) if body else None)
 
     def text(self, api: Api) -> str:
         lines = [f"{self.method} {self.path} HTTP/1.1", f"host: {api.url.removeprefix('http://')}"]
-        if api.key:
-            lines.append(f"x-api-key: {api.key}")
+        if key := self.key or api.key:
+            lines.append(f"x-api-key: {key}")
         if self.body:
             lines += ["content-type: application/json", f"content-length: {len(self.body)}"]
         return "\r\n".join([*lines, "", self.body])
@@ -37,12 +40,13 @@ class Workload:
     """Requests, and the order in which table numbers are put into them.
 
     `random` draws a request and one of `count` numbers from `first`. `rising` counts up from
-    `first`. `churn` alternates between two requests, with the second `count` numbers ahead.
+    `first`, and so does `spread`, which draws the request. `churn` alternates between two
+    requests, with the second `count` numbers ahead.
     """
 
     name: str
     requests: Sequence[Request]
-    order: Literal["random", "rising", "churn"] = "random"
+    order: Literal["random", "rising", "spread", "churn"] = "random"
     first: int = 0
     count: int = 1
 

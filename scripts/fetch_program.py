@@ -1,6 +1,6 @@
 """Installs a program from conda-forge into a folder, unless it is there or on PATH already.
 
-Usage: fetch_program.py minio|node PREFIX. The program ends up in PREFIX/bin.
+Usage: fetch_program.py minio|node|postgres PREFIX. The program ends up in PREFIX/bin.
 """
 
 import asyncio
@@ -21,8 +21,10 @@ class Package:
     version: str
     # Of the linux-64 build. Other platforms' builds are checked against the channel's index alone.
     sha256: str
-    # A Node.js on PATH may be older than LanceDB allows.
+    # A Node.js on PATH may be older than LanceDB allows, and a PostgreSQL may lack pgvector.
     any_on_path_serves: bool
+    # Packages that it needs and does not depend on.
+    beside: tuple[str, ...] = ()
 
     @property
     def spec(self) -> str:
@@ -42,20 +44,27 @@ PACKAGES = {
         "a29ceb68173908a975fe5661b187b916be549bf89aa1b503d833333201a73b7e",
         any_on_path_serves=False,
     ),
+    "postgres": Package(
+        "pgvector",
+        "0.8.1",
+        "011a4ef749559751530bf40fde42d6d1f23a0ac8f32a524c535032ad3f162dd2",
+        any_on_path_serves=False,
+        beside=("postgresql",),
+    ),
 }
 
 
-def install_with_conda(conda: str, spec: str, prefix: Path) -> None:
+def install_with_conda(conda: str, specs: list[str], prefix: Path) -> None:
     """Preferred where one exists, because it knows the user's mirrors and proxies."""
     options = ["--yes", "--quiet", "--override-channels", "--channel", CHANNEL]
-    subprocess.run([conda, "create", *options, "--prefix", str(prefix), spec], check=True)
+    subprocess.run([conda, "create", *options, "--prefix", str(prefix), *specs], check=True)
 
 
-async def install_with_rattler(spec: str, prefix: Path) -> None:
+async def install_with_rattler(specs: list[str], prefix: Path) -> None:
     import rattler
 
     records = await rattler.solve(
-        [CHANNEL], [spec], virtual_packages=rattler.VirtualPackage.detect()
+        [CHANNEL], specs, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
@@ -78,16 +87,18 @@ def fetch(program: str, prefix: Path) -> int:
         return 1
     print(f"Fetching {package.spec} from {CHANNEL}")
     conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    specs = [package.spec, *package.beside]
     try:
         if conda:
-            install_with_conda(conda, package.spec, prefix)
+            install_with_conda(conda, specs, prefix)
         else:
-            asyncio.run(install_with_rattler(package.spec, prefix))
+            asyncio.run(install_with_rattler(specs, prefix))
         verify(package, prefix)
     except Exception as error:
         shutil.rmtree(prefix, ignore_errors=True)
         print(f"Could not fetch {package.spec}: {error}", file=sys.stderr)
-        print(f"Put a `{program}` on PATH instead.", file=sys.stderr)
+        if package.any_on_path_serves:
+            print(f"Put a `{program}` on PATH instead.", file=sys.stderr)
         return 1
     return 0
 

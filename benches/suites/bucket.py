@@ -1,40 +1,91 @@
 """Both servers on MinIO, behind a proxy that makes it as slow as a cloud's object store."""
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
-from benches import seed, workloads
-from benches.bench import COLUMNS, COLUMNS_BY_PROXY, CONNECTIONS, Bench, Result, print_row
+from benches import load, seed, workloads
+from benches.bench import COLUMNS, COLUMNS_BY_PROXY, CONNECTIONS, Bench, Result, figure, print_row
 from benches.servers import Running, pennon, reference
 from benches.slow_proxy import DELAY_MS, SlowProxy
+from benches.stores.pennon import Pennon
+from benches.stores.store import Corpus
 from benches.workloads import Workload
+from support.api import Json
 from support.minio import Minio, find_minio
 from support.roots import Bucket
 
 SIZE = 100_000
 # Describes go to this many tables, each described once before so that its credentials are cached.
 WARM_TABLES = 500
+RECORDS = 1_000
 
 
 def run(bench: Bench) -> None:
     """both servers on MinIO with 20 ms added to each request"""
+    print_row(COLUMNS + COLUMNS_BY_PROXY)
+    with _slowed_minio(bench) as (minio, proxy):
+        _compare(bench, minio, proxy)
+
+
+def records(bench: Bench) -> None:
+    """one client's search, add and upsert on the same slowed MinIO"""
+    print_row(("server", "operation", "p50 ms", "p99 ms", "storage/op"))
+    corpus = Corpus.of(RECORDS)
+    with _slowed_minio(bench) as (minio, proxy):
+        direct = minio.new_root()
+        with pennon(direct, role="admin") as server:
+            Pennon(server, corpus).fill()
+        root = _behind(proxy, direct)
+
+        def p50(store: Pennon, operation: str, body_of: Callable[[int], Json]) -> float:
+            workload = store.workload(operation, body_of)
+            store.warm(workload)
+            proxy.wait_until_quiet()
+            before = proxy.counts["storage"]
+            done = load.apply(store.server.api, workload, 1, bench.seconds)
+            each = (proxy.counts["storage"] - before) / done.requests
+            print_row(
+                (store.server.name, operation, *map(figure, (done.p50_ms, done.p99_ms, each)))
+            )
+            return done.p50_ms
+
+        with pennon(root, "--max-staleness=1s", role="admin") as server:
+            store = Pennon(server, corpus)
+            stale = p50(store, "search", store.search_body)
+        with pennon(root, role="admin") as server:
+            store = Pennon(server, corpus)
+            fresh = p50(store, "search", store.search_body)
+            p50(store, "add", lambda n: {"records": [store.new_record(n)]})
+            p50(
+                store, "upsert", lambda n: {"records": [store.new_record(n) | {"external_id": "e"}]}
+            )
+    bench.at_most("ms of a warm search on slowed MinIO", fresh, DELAY_MS + 5)
+    bench.at_most("ms of it with --max-staleness", stale, 5)
+
+
+@contextmanager
+def _slowed_minio(bench: Bench) -> Iterator[tuple[Minio, SlowProxy]]:
     program = find_minio()
     if not program:
         raise SystemExit("this suite needs MinIO; `make tools` fetches it")
-    print_row(COLUMNS + COLUMNS_BY_PROXY)
     with ExitStack() as stack:
         minio = Minio(program, stack.enter_context(bench.scratch()))
         stack.callback(minio.stop)
         proxy = SlowProxy(minio.url)
         stack.callback(proxy.close)
-        _compare(bench, minio, proxy)
+        yield minio, proxy
+
+
+def _behind(proxy: SlowProxy, root: Bucket) -> Bucket:
+    return Bucket(root.uri, root.storage_options | {"aws_endpoint": proxy.url})
 
 
 def _compare(bench: Bench, minio: Minio, proxy: SlowProxy) -> None:
     def new_root() -> Bucket:
         root = minio.new_root()
         seed.write_catalog(root, SIZE)
-        return Bucket(root.uri, root.storage_options | {"aws_endpoint": proxy.url})
+        return _behind(proxy, root)
 
     def measure(server: Running, workload: Workload, connections: int = CONNECTIONS) -> Result:
         return bench.measure(server, workload, SIZE, connections, proxy)
