@@ -8,7 +8,7 @@ use crate::auth::{Role, Scope, denied};
 use crate::error::{Error, Result};
 use crate::format::MOUNT_KEY;
 use crate::id::{DELIMITER, Id};
-use crate::manifest::{Kind, Snapshot};
+use crate::manifest::{Kind, Manifest, Snapshot};
 use crate::partition::{Layout, Selection, Selector, tree};
 
 /// Which manifest an id belongs to.
@@ -40,11 +40,13 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
     // Reading the mount that the cached root names, along with the root, saves a round trip.
     let cached_mount = catalog.manifest().cached().and_then(|root| find_mount(&root, path));
     let (root, probed) = match cached_mount {
-        None => (catalog.manifest().snapshot().await?, None),
+        None => (snapshot_for(role, catalog.manifest()).await?, None),
         Some((_, folder)) => {
             let mount = catalog.mounts.at(&folder)?;
-            let (root, inner) =
-                tokio::join!(catalog.manifest().snapshot(), mount.manifest.snapshot());
+            let (root, inner) = tokio::join!(
+                snapshot_for(role, catalog.manifest()),
+                snapshot_for(role, &mount.manifest)
+            );
             (root?, Some((folder, mount, inner)))
         }
     };
@@ -59,7 +61,10 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
         Some((probed, mount, inner)) if probed == folder => {
             inner.and_then(|inner| mount.view(inner))
         }
-        _ => catalog.view_of(&folder).await,
+        _ => {
+            let mount = catalog.mounts.at(&folder)?;
+            snapshot_for(role, &mount.manifest).await.and_then(|inner| mount.view(inner))
+        }
     };
     // The manifest may be unreadable only because a drop is deleting its folder right now.
     if matches!(view, Err(Error::InvalidState(_) | Error::MissingFile))
@@ -69,6 +74,11 @@ pub async fn resolve_id(catalog: &Catalog, scope: &Scope, id: &Id, role: Role) -
         return Err(Error::NamespaceNotFound(namespace.join(DELIMITER)));
     }
     Ok(Resolved::Partitioned(Mounted { view: view?, depth }))
+}
+
+/// Only a read may be stale. A write would go to a dropped partition, or be routed by an old spec.
+async fn snapshot_for(role: Role, manifest: &Manifest) -> Result<Arc<Snapshot>> {
+    if role > Role::Reader { manifest.latest().await } else { manifest.snapshot().await }
 }
 
 /// The partitioned namespace of `id` as this process last saw it, however long ago.

@@ -11,6 +11,7 @@ from support.api import ApiError, arrow_stream, grant, refused
 from support.contexts import Memory
 from support.contexts import create as create_contexts
 from support.data import ids, partition_values, partitioned, rows
+from support.faults import FaultyStorage
 from support.process import wait_until
 from support.proxy import Proxy
 from support.roots import Bucket
@@ -254,3 +255,44 @@ def test_records_follow_what_another_replica_does_to_their_partition(serve, dire
     check(lambda: read.texts() == [])
     written.add({"text": "anew", "score": 1})
     check(lambda: read.texts() == ["anew"])
+
+
+def stale_and_other(serve, root):
+    """One tenant's records on two replicas, of which the first has just read them."""
+    other = serve(root).admin
+    namespace = create_contexts(other)
+    Memory(other, f"{namespace}$tenant=acme").add({"text": "old"})
+    stale = serve(root, "--max-staleness", "1h").admin
+    memories = [Memory(api, f"{namespace}$tenant=acme") for api in (stale, other)]
+    assert memories[0].texts() == ["old"]
+    return namespace, *memories
+
+
+def test_max_staleness_sends_no_write_to_a_dropped_partition(serve, bucket):
+    def refuse_deletes(exchange):
+        is_delete = exchange.command == "DELETE" or "?delete" in exchange.target
+        exchange.fail(403) if is_delete else exchange.forward()
+
+    with FaultyStorage(bucket) as storage:
+        _, stale, other = stale_and_other(serve, storage.root)
+        with storage.following(refuse_deletes):
+            other.api.table(other.id, "drop")
+            stale.add({"text": "new"})
+        assert other.texts() == ["new"]
+
+
+def test_max_staleness_sends_no_write_to_a_dropped_namespace(serve, directory):
+    namespace, stale, other = stale_and_other(serve, directory)
+    other.api.namespace(namespace, "drop", behavior="Cascade")
+    create_contexts(other.api, name=namespace)
+    stale.add({"text": "new"})
+    assert other.texts() == ["new"]
+
+
+@pytest.mark.parametrize("write", [Memory.add, Memory.upsert])
+def test_max_staleness_routes_no_write_by_an_older_spec(serve, directory, write):
+    namespace, stale, other = stale_and_other(serve, directory)
+    other.api.partition(namespace, "evolve", partition_by="tenant, bucket(session_id, 4)")
+    for memory in (other, stale):
+        write(memory, {"id": "r", "external_id": "e", "session_id": "s", "text": "once"})
+    assert other.texts() == ["old", "once"]
