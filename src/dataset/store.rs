@@ -84,8 +84,8 @@ pub struct DatasetStore {
 
 #[derive(Default, Clone, Copy)]
 struct Freshness {
-    /// When a probe began that found the kept version to be the head.
-    confirmed_at: Option<Instant>,
+    /// The version that a probe last found to be the head, and when that probe began.
+    confirmed: Option<(u64, Instant)>,
     /// When this process last put a version.
     committed_at: Option<Instant>,
 }
@@ -206,12 +206,15 @@ impl DatasetStore {
     /// The version in memory, if it is the head of the main branch. Storage is not asked if it said
     /// so within `max_age`, and since this process's last commit. This loads nothing.
     pub async fn confirm_latest(&self, max_age: Duration) -> Option<Arc<Dataset>> {
-        let Freshness { confirmed_at, committed_at } = *self.freshness.lock();
+        let Freshness { confirmed, committed_at } = *self.freshness.lock();
         let kept = self.latest.load_full().filter(|kept| !is_prepared(kept.manifest()))?;
-        if confirmed_at <= committed_at || confirmed_at?.elapsed() >= max_age {
+        let is_recent = |(version, at): (u64, Instant)| {
+            version == kept.version_id() && Some(at) > committed_at && at.elapsed() < max_age
+        };
+        if !confirmed.is_some_and(is_recent) {
             let began = Instant::now();
             self.find_head(None).await.ok()?.filter(|head| is_version(&kept, head))?;
-            self.freshness.lock().confirmed_at = Some(began);
+            self.freshness.lock().confirmed = Some((kept.version_id(), began));
         }
         METRICS.record_cache_lookup("datasets", true);
         Some(kept)
