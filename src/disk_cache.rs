@@ -5,8 +5,8 @@
 //! it expires on time across restarts.
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -167,7 +167,10 @@ impl DiskCache {
 
 /// Creates and locks the folder, and lists its files.
 fn claim(folder: &Path) -> io::Result<(File, Vec<(PathBuf, Stored)>)> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    if folder.to_string_lossy().contains("://") {
+        return Err(io::Error::other("it is a URI; give a directory of this machine"));
+    }
+    create_folder(folder)?;
     let lock = File::create(folder.with_extension("lock"))?;
     lock.try_lock().map_err(|cause| match cause {
         TryLockError::WouldBlock => io::Error::other("another replica uses it; give each its own"),
@@ -180,6 +183,22 @@ fn claim(folder: &Path) -> io::Result<(File, Vec<(PathBuf, Stored)>)> {
         Ok((entry.path(), Stored { bytes: file.len(), used_at }))
     };
     Ok((lock, std::fs::read_dir(folder)?.map(stored).collect::<io::Result<_>>()?))
+}
+
+fn create_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// The folder is made again if someone has deleted it.
+fn write_file(path: &Path, content: &[u8]) -> io::Result<()> {
+    path.parent().map(create_folder).transpose()?;
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)?
+        .write_all(content)
 }
 
 fn read_rows(path: &Path) -> Option<Vec<RecordBatch>> {
@@ -203,7 +222,7 @@ fn write_rows(
     checksum.copy_from_slice(&Sha256::digest(stream));
     let bytes = content.len() as u64;
     if bytes <= max_bytes
-        && let Err(cause) = std::fs::write(path, content)
+        && let Err(cause) = write_file(path, &content)
     {
         drop(std::fs::remove_file(path));
         return Err(Error::internal(cause));

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import time
 
 import pytest
@@ -40,7 +41,7 @@ def add_and_read(admin, namespace, tenant, text):
     return memory
 
 
-@pytest.mark.parametrize("harm", ["cut", "changed", "emptied", "deleted"])
+@pytest.mark.parametrize("harm", ["cut", "changed", "emptied", "deleted with its folder"])
 def test_a_harmed_file_is_replaced_from_storage(start, tmp_path, harm):
     first = start()
     id = add_and_read(first.admin, contexts.create(first.admin), "acme", "likes tea").id
@@ -51,8 +52,8 @@ def test_a_harmed_file_is_replaced_from_storage(start, tmp_path, harm):
     harmed = {"cut": whole[:-100], "changed": whole.replace(b"likes tea", b"likes rum")}
     file.write_bytes(harmed.get(harm, b""))
     assert file.read_bytes() != whole
-    if harm == "deleted":
-        file.unlink()
+    if harm == "deleted with its folder":
+        shutil.rmtree(file.parent)
 
     assert Memory(second.admin, id).texts() == ["likes tea"]
     assert b"likes tea" in file.read_bytes()
@@ -96,11 +97,13 @@ def test_erased_rows_are_not_served_and_leave_an_hour_after_their_last_use(start
     assert [b"stays" in file.read_bytes() for file in cached_files(tmp_path)] == [True]
 
 
-def test_the_directory_is_private_and_keeps_its_other_files(start, tmp_path):
+def test_the_files_are_private_and_others_in_the_directory_stay(start, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    start()
+    (tmp_path / "pennon-rows").mkdir(0o755)
+    admin = start().admin
+    add_and_read(admin, contexts.create(admin), "acme", "private")
     assert (tmp_path / "notes.txt").read_text() == "mine"
-    assert (tmp_path / "pennon-rows").stat().st_mode & 0o777 == 0o700
+    assert [file.stat().st_mode & 0o777 for file in cached_files(tmp_path)] == [0o600]
 
 
 def test_a_directory_that_cannot_serve_stops_the_start(start, directory, tmp_path):
@@ -109,9 +112,11 @@ def test_a_directory_that_cannot_serve_stops_the_start(start, directory, tmp_pat
     refusals = {
         "another replica uses it": ["--cache-dir", str(tmp_path)],
         "cannot use --cache-dir": ["--cache-dir", str(tmp_path / "file")],
+        "it is a URI": ["--cache-dir", "s3://bucket/cache"],
         "--cache-memory above 0": ["--cache-dir", str(tmp_path / "new"), "--cache-memory=0"],
     }
     for words, flags in refusals.items():
-        ended = pennon("serve", "--no-auth", "--listen=127.0.0.1:0", *directory.flags, *flags)
+        flags += ["--no-auth", "--listen=127.0.0.1:0", *directory.flags]
+        ended = pennon("serve", *flags, cwd=tmp_path)
         assert ended.returncode != 0
         assert words in ended.stderr
