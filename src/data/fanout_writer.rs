@@ -209,6 +209,10 @@ impl<'a> FanoutWriter<'a> {
     }
 
     async fn flush(&mut self, least_bytes: usize) -> Result<()> {
+        // A crash must not leave a copy of stored rows in a folder that no erasure knows of.
+        if matches!(self.change, Change::Take { .. }) {
+            self.create_partitions().await?;
+        }
         let due = self.writers.values_mut().filter(|writer| writer.buffered_bytes >= least_bytes);
         join_all_without_cancelling(due.map(|writer| Box::pin(writer.flush())).collect())
             .await

@@ -11,6 +11,7 @@ from support import s3
 from support.data import ids, partitioned, rows, rows_of
 from support.faults import FaultyStorage
 from support.process import wait_until
+from support.settled import assert_no_findings
 
 MARKER = "zq8marker4xv"
 
@@ -123,3 +124,22 @@ def test_a_restart_shows_all_or_nothing_or_finishes_the_job(serve, bucket, chang
             change.check(server.admin, bucket)
         assert last > 4
         change.check(server.admin, bucket)
+
+
+def test_a_killed_repartition_leaves_no_copy_outside_the_partitions(serve, bucket):
+    with FaultyStorage(bucket) as storage:
+        server, change = serve(storage.root), Repartition()
+        change.prepare(server.admin)
+
+        def kill_after_a_copy(exchange):
+            if exchange.command != "PUT" or "$dataset/data/" not in exchange.target:
+                return exchange.forward()
+            exchange.apply_silently()
+            server.process.kill()
+            exchange.close_connection = True
+            return None
+
+        with storage.following(kill_after_a_copy), pytest.raises(urllib3.exceptions.HTTPError):
+            change.run(server.admin)
+    change.check(serve(bucket, "--upkeep-interval=1s").admin, bucket)
+    assert_no_findings(bucket)

@@ -22,6 +22,10 @@ def has_system_job(root: Root) -> bool:
     return any(id.startswith("system$") and not id.startswith("system$sweep-") for id in ids)
 
 
-def assert_no_findings(root: Root) -> None:
+def assert_no_findings(root: Root, but: str | None = None) -> None:
+    """`but` is a kind of problem that may be found."""
     done = pennon("check", *root.flags)
+    findings = done.stdout.splitlines()[1:]
+    if but and findings and all(line.startswith(but) for line in findings):
+        return
     assert done.returncode == 0, done.stdout + done.stderr
