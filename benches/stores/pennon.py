@@ -38,6 +38,9 @@ class Pennon:
         for memory in self.tenants:
             for batch in corpus.batches():
                 memory.add(*records[batch])
+        self.optimize()
+
+    def optimize(self) -> None:
         self.server.api.table(NAMESPACE, "optimize")
 
     def workload(self, operation: str, body_of: Callable[[int], Json]) -> Workload:

@@ -8,7 +8,7 @@ from statistics import mean
 
 import numpy as np
 
-from benches import servers
+from benches import load, servers
 from benches.bench import CONNECTIONS, Bench, figure, print_row
 from benches.load import Load
 from benches.servers import PENNON
@@ -55,6 +55,7 @@ def reads(bench: Bench) -> None:
             quiet = _report(PENNON, "search", store.search(READERS, bench.seconds))
             _other_reads(bench, store, quiet)
             _search_beside_adds(bench, store, quiet)
+            store.optimize()
         vector_bytes = TENANTS * FEW * DIMENSIONS * 4
         for share in (2, 10):
             flag = f"--cache-memory={vector_bytes // share}"
@@ -107,8 +108,9 @@ def _other_reads(bench: Bench, store: Pennon, search_rate: float) -> None:
 
 
 def _search_beside_adds(bench: Bench, store: Pennon, quiet_rate: float) -> None:
+    searches, adds = store.workload("search", store.search_body), []
     with ThreadPoolExecutor(TENANTS) as pool:
-        searching, adds = pool.submit(store.search, READERS, bench.seconds), []
+        searching = pool.submit(load.apply, store.server.api, searches, READERS, bench.seconds)
         for tenant in itertools.cycle(range(TENANTS)):
             if searching.done():
                 break
