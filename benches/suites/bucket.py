@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from benches import load, seed, workloads
-from benches.bench import COLUMNS, COLUMNS_BY_PROXY, CONNECTIONS, Bench, Result, figure, print_row
+from benches import seed, workloads
+from benches.bench import COLUMNS, COLUMNS_BY_PROXY, CONNECTIONS, Bench, Result, print_row
 from benches.servers import Running, pennon, reference
 from benches.slow_proxy import DELAY_MS, SlowProxy
 from benches.stores.pennon import Pennon
-from benches.stores.store import Corpus
+from benches.stores.store import TENANTS, Corpus
 from benches.workloads import Workload
 from support.api import Json
 from support.minio import Minio, find_minio
@@ -30,7 +30,7 @@ def run(bench: Bench) -> None:
 
 def records(bench: Bench) -> None:
     """one client's search, add and upsert on the same slowed MinIO"""
-    print_row(("server", "operation", "p50 ms", "p99 ms", "storage/op"))
+    print_row(COLUMNS + COLUMNS_BY_PROXY)
     corpus = Corpus.of(RECORDS)
     with _slowed_minio(bench) as (minio, proxy):
         direct = minio.new_root()
@@ -41,14 +41,7 @@ def records(bench: Bench) -> None:
         def p50(store: Pennon, operation: str, body_of: Callable[[int], Json]) -> float:
             workload = store.workload(operation, body_of)
             store.warm(workload)
-            proxy.wait_until_quiet()
-            before = proxy.counts["storage"]
-            done = load.apply(store.server.api, workload, 1, bench.seconds)
-            each = (proxy.counts["storage"] - before) / done.requests
-            print_row(
-                (store.server.name, operation, *map(figure, (done.p50_ms, done.p99_ms, each)))
-            )
-            return done.p50_ms
+            return bench.measure(store.server, workload, TENANTS, 1, proxy).p50_ms
 
         with pennon(root, "--max-staleness=1s", role="admin") as server:
             store = Pennon(server, corpus)
