@@ -8,6 +8,7 @@ mod fetch;
 mod nearest;
 mod plan;
 mod provider;
+mod quantized;
 mod scan;
 mod sql;
 mod text;

@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array};
-use arrow::compute::concat;
+use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, UInt64Array};
+use arrow::compute::{concat, take};
 use arrow::datatypes::{DataType, Float32Type};
 use datafusion::logical_expr::Expr;
 use futures::TryStreamExt;
@@ -22,15 +22,19 @@ use lance_linalg::distance::DistanceType;
 
 use super::datasets::{DatasetSet, Hit, lowest_first};
 use super::fetch::DISTANCE;
+use super::quantized::QuantizedVectors;
 use super::scan::{Nearest, Projection, Query};
-use crate::cache::CacheKey;
+use crate::cache::{CacheKey, MemoryCache};
 use crate::dataset::{
-    CachedRows, MaskedDataset, column, distance_type, list_indexes, metric_of, require_column,
+    CachedRows, Chunk, MaskedDataset, column, distance_type, list_indexes, metric_of, require_column,
     u64_column,
 };
 use crate::error::{Error, Result};
 use crate::runtime::compute;
 use crate::sql::Filter;
+
+/// Among fewer rows for each that is wanted, ruling some out costs more than it saves.
+const MIN_ROWS_FOR_EACH_HIT: usize = 24;
 
 pub struct VectorSearch {
     /// The query for an input that Lance searches.
@@ -197,7 +201,7 @@ pub async fn search_cached_rows(
             return Ok(None);
         }
         for chunk in &rows.chunks {
-            best.add(position, as_vectors(column(&chunk.stored, name)?)?, chunk.selected_rows())?;
+            best.add_chunk(position, chunk, name, &input.cache).await?;
         }
     }
     Ok(Some(best.hits))
@@ -216,6 +220,37 @@ struct BruteForce {
 impl BruteForce {
     fn new(nearest: &Nearest, vector: &[f32], metric: DistanceType, k: usize) -> Self {
         Self { query: vector.to_vec().into(), metric, bounds: nearest.bounds, k, hits: Vec::new() }
+    }
+
+    /// Considers the selected rows of a chunk, whose vectors are in the column `name`.
+    async fn add_chunk(
+        &mut self,
+        position: usize,
+        chunk: &Chunk,
+        name: &str,
+        cache: &MemoryCache,
+    ) -> Result<()> {
+        let vectors = as_vectors(column(&chunk.stored, name)?)?;
+        if self.bounds != (None, None) || vectors.len() / MIN_ROWS_FOR_EACH_HIT < self.k {
+            return self.add(position, vectors, chunk.selected_rows());
+        }
+        let quantize = async || {
+            let bytes = vectors.values().len() * size_of::<f32>();
+            let quantized = compute(bytes, || QuantizedVectors::new(vectors));
+            let bytes = quantized.as_ref().map_or(0, QuantizedVectors::bytes);
+            Ok((quantized, bytes))
+        };
+        let quantized = cache.get_or_load(chunk.key_of("codes", name), quantize).await?;
+        let Some(quantized) = quantized.as_ref() else {
+            return self.add(position, vectors, chunk.selected_rows());
+        };
+        let rows = chunk.selected_rows().filter(|(index, _)| vectors.is_valid(*index));
+        let rows = compute(quantized.bytes(), || {
+            quantized.candidates(self.query.values(), self.metric, self.k, rows)
+        });
+        let indices = UInt64Array::from_iter_values(rows.iter().map(|(index, _)| *index as u64));
+        let ids = rows.into_iter().map(|(_, id)| id);
+        self.add(position, as_vectors(&take(vectors, &indices, None)?)?, ids.enumerate())
     }
 
     /// Considers some `rows` of the input at `position`, each an index of `vectors` and a row id.
