@@ -12,10 +12,12 @@ use arrow::datatypes::{DataType, Field, Fields, Float32Type, Float64Type};
 use arrow::util::display::array_value_to_string;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
+use serde_json::value::to_raw_value;
 
-use super::record::{METADATA, Record};
-use crate::dataset::STRICT_CAST;
+use super::record::{METADATA, RecordText};
+use crate::dataset::{self, STRICT_CAST};
 use crate::error::{Error, Result};
 
 /// Why a value cannot be converted. The caller adds which record the value is in.
@@ -142,49 +144,72 @@ fn structs(
     ))
 }
 
-pub(super) fn records(batch: &RecordBatch) -> Result<Vec<Record>> {
-    (0..batch.num_rows()).map(|row| record(batch, row)).collect()
+/// One row as a JSON object, without the `hidden` columns.
+pub(super) fn record(batch: &RecordBatch, row: usize, hidden: &[&str]) -> Result<RecordText> {
+    to_raw_value(&Object { batch, row, hidden }).map_err(Error::internal)
 }
 
-pub(super) fn record(batch: &RecordBatch, row: usize) -> Result<Record> {
-    let cells = batch.schema_ref().fields().iter().zip(batch.columns());
-    cells.map(|(field, column)| Ok((field.name().clone(), cell(field, column, row)?))).collect()
+struct Object<'a> {
+    batch: &'a RecordBatch,
+    row: usize,
+    hidden: &'a [&'a str],
 }
 
-fn cell(field: &Field, column: &ArrayRef, row: usize) -> Result<Value> {
-    if column.is_null(row) {
-        return Ok(Value::Null);
+impl Serialize for Object<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let Self { batch, row, hidden } = *self;
+        let columns = batch.schema_ref().fields().iter().zip(batch.columns());
+        let shown = columns.filter(|(field, _)| !hidden.contains(&field.name().as_str()));
+        to.collect_map(shown.map(|(field, column)| (field.name(), Cell { field, column, row })))
     }
-    let list =
-        |item: &Field, items: ArrayRef| (0..items.len()).map(|at| cell(item, &items, at)).collect();
-    let text = || array_value_to_string(column, row).map_err(Error::from);
-    Ok(match column.data_type() {
-        DataType::Struct(fields) => {
-            let children = fields.iter().zip(column.as_struct().columns());
-            children
-                .map(|(field, child)| Ok((field.name().clone(), cell(field, child, row)?)))
-                .collect::<Result<Record>>()?
-                .into()
-        }
-        DataType::List(item) => return list(item, column.as_list::<i32>().value(row)),
-        DataType::FixedSizeList(item, _) => {
-            return list(item, column.as_fixed_size_list().value(row));
-        }
-        DataType::Binary => STANDARD.encode(column.as_binary::<i32>().value(row)).into(),
-        DataType::LargeBinary => STANDARD.encode(column.as_binary::<i64>().value(row)).into(),
-        DataType::Float32 => number(column.as_primitive::<Float32Type>().value(row)),
-        DataType::Float64 => column.as_primitive::<Float64Type>().value(row).into(),
-        DataType::Timestamp(_, None) => format!("{}Z", text()?).into(),
-        // A direct writer may have stored text that is no JSON.
-        other if other.is_integer() || *other == DataType::Boolean || field.name() == METADATA => {
-            let text = text()?;
-            serde_json::from_str(&text).unwrap_or(text.into())
-        }
-        _ => text()?.into(),
-    })
 }
 
-/// Converts by way of the shortest decimal form, so that 0.1 does not become 0.10000000149011612.
-fn number(value: f32) -> Value {
-    value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
+/// Some columns of one row as a JSON array.
+pub(super) fn values(batch: &RecordBatch, row: usize, names: &[String]) -> Result<String> {
+    let cell = |name: &String| {
+        let field = batch.schema_ref().field_with_name(name)?;
+        Ok(Cell { field, column: dataset::column(batch, name)?, row })
+    };
+    let cells = names.iter().map(cell).collect::<Result<Vec<_>>>()?;
+    serde_json::to_string(&cells).map_err(Error::internal)
+}
+
+struct Cell<'a> {
+    field: &'a Field,
+    column: &'a ArrayRef,
+    row: usize,
+}
+
+impl Serialize for Cell<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let Self { field, column, row } = *self;
+        if column.is_null(row) {
+            return to.serialize_none();
+        }
+        let list = |to: S, field: &Field, column: &ArrayRef| {
+            to.collect_seq((0..column.len()).map(|row| Cell { field, column, row }))
+        };
+        let text = || array_value_to_string(column, row).map_err(serde::ser::Error::custom);
+        match column.data_type() {
+            DataType::Struct(fields) => {
+                let children = fields.iter().zip(column.as_struct().columns());
+                to.collect_map(children.map(|(field, column)| (field.name(), Cell { field, column, row })))
+            }
+            DataType::List(item) => list(to, item, &column.as_list::<i32>().value(row)),
+            DataType::FixedSizeList(item, _) => list(to, item, &column.as_fixed_size_list().value(row)),
+            DataType::Binary => STANDARD.encode(column.as_binary::<i32>().value(row)).serialize(to),
+            DataType::LargeBinary => STANDARD.encode(column.as_binary::<i64>().value(row)).serialize(to),
+            DataType::Float32 => column.as_primitive::<Float32Type>().value(row).serialize(to),
+            DataType::Float64 => column.as_primitive::<Float64Type>().value(row).serialize(to),
+            DataType::Timestamp(_, None) => (text()? + "Z").serialize(to),
+            // A direct writer may have stored text that is no JSON.
+            other if other.is_integer() || *other == DataType::Boolean || field.name() == METADATA => {
+                let text = text()?;
+                serde_json::from_str(&text).unwrap_or(Value::String(text)).serialize(to)
+            }
+            DataType::Utf8 => column.as_string::<i32>().value(row).serialize(to),
+            DataType::LargeUtf8 => column.as_string::<i64>().value(row).serialize(to),
+            _ => text()?.serialize(to),
+        }
+    }
 }

@@ -17,5 +17,5 @@ mod writes;
 pub use delete::{Forget, remove_expired};
 pub use embed::EmbeddingOptions;
 pub use reads::{Get, Hit, List, Listed, Ranked, Retrieve, Search};
-pub use record::{Record, parse_invalid_record};
+pub use record::{Record, RecordText, parse_invalid_record};
 pub use service::ContextService;

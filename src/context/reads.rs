@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 
-use arrow::array::RecordBatch;
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Float32Type;
 use datafusion::logical_expr::{Expr, ident, lit};
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::scanner::ColumnOrdering;
@@ -16,7 +17,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::lifecycle::Include;
-use super::record::{CREATED_AT, EMBEDDING, EXTERNAL_ID, ID, Record, TEXT};
+use super::record::{CREATED_AT, EMBEDDING, EXTERNAL_ID, ID, Record, RecordText, TEXT};
 use super::table::RecordTable;
 use super::{filters, json};
 use crate::catalog::{Target, read_with_restarts};
@@ -74,7 +75,7 @@ macro_rules! read_request {
     };
 }
 
-read_request!(Get -> Option<Record> { pub id: Option<String>, pub external_id: Option<String>, });
+read_request!(Get -> Option<RecordText> { pub id: Option<String>, pub external_id: Option<String>, });
 read_request!(List -> Listed {
     /// The maximum number of records to return.
     #[schema(minimum = 1, maximum = 1000, default = 100)]
@@ -101,21 +102,21 @@ read_request!(Retrieve -> Vec<Ranked> {
 #[derive(Serialize, ToSchema)]
 pub struct Listed {
     #[schema(value_type = Vec<Object>)]
-    pub records: Vec<Record>,
+    pub records: Vec<RecordText>,
     pub page_token: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct Hit {
     #[schema(value_type = Object)]
-    pub record: Record,
+    pub record: RecordText,
     pub distance: f64,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct Ranked {
     #[schema(value_type = Object)]
-    pub record: Record,
+    pub record: RecordText,
     pub score: f64,
     /// `text`, `vector` or both.
     pub matched_channels: Vec<&'static str>,
@@ -222,7 +223,7 @@ impl Partitions {
         let mut rows = Vec::new();
         let mut bytes = 0;
         while let Some(batch) = batches.try_next().await? {
-            // As JSON values, rows take several times their size in Arrow.
+            // As JSON, rows take several times their size in Arrow.
             bytes += size_of_rows(&batch) * 8;
             let limit = self.datasets.memory_bytes;
             within("bytes in the records asked for", bytes, limit, "--max-query-memory")?;
@@ -230,19 +231,16 @@ impl Partitions {
         }
         Ok(rows)
     }
+}
 
-    async fn records(&self, query: &Query) -> Result<Vec<Record>> {
-        let mut records = Vec::new();
-        for batch in self.rows(query).await? {
-            records.extend(json::records(&batch)?);
-        }
-        Ok(records)
-    }
+/// Each row of some batches, as its batch and its position there.
+fn each_row(batches: &[RecordBatch]) -> impl Iterator<Item = (&RecordBatch, usize)> {
+    batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row)))
 }
 
 impl Get {
     /// The newest record with this id.
-    async fn read(&self, target: Target) -> Result<Option<Record>> {
+    async fn read(&self, target: Target) -> Result<Option<RecordText>> {
         let predicate = match (&self.id, &self.external_id) {
             (Some(id), None) => ident(ID).eq(lit(id)),
             (None, Some(id)) => ident(EXTERNAL_ID).eq(lit(id)),
@@ -251,7 +249,8 @@ impl Get {
         let (partitions, query) =
             RecordTable::new(target)?.prepare_read(self.options(), Some(predicate)).await?;
         let order = vec![ColumnOrdering::desc_nulls_last(CREATED_AT.into())];
-        Ok(partitions.records(&Query { order, limit: Some(1), ..query }).await?.pop())
+        let found = partitions.rows(&Query { order, limit: Some(1), ..query }).await?;
+        each_row(&found).next().map(|(batch, row)| json::record(batch, row, &[])).transpose()
     }
 }
 
@@ -270,17 +269,16 @@ impl List {
         let (partitions, query) = table.prepare_read(self.options(), after).await?;
         let order =
             names.iter().map(|name| ColumnOrdering::asc_nulls_first(name.clone())).collect();
-        let mut records =
-            partitions.records(&Query { order, limit: Some(limit + 1), ..query }).await?;
-        let has_more = records.len() as u64 > limit && records.pop().is_some();
-        let sort_key = |last: &Record| {
-            names.iter().map(|name| last.get(name).cloned().unwrap_or_default()).collect::<Value>()
-        };
-        let page_token = records
-            .last()
-            .filter(|_| has_more)
-            .map(|last| encode_token(&sort_key(last).to_string()));
-        Ok(Listed { records, page_token })
+        let found = partitions.rows(&Query { order, limit: Some(limit + 1), ..query }).await?;
+        let mut rows: Vec<_> = each_row(&found).collect();
+        let has_more = rows.len() as u64 > limit && rows.pop().is_some();
+        let last = rows.last().filter(|_| has_more);
+        let sort_key = last.map(|(batch, row)| json::values(batch, *row, &names)).transpose()?;
+        let records = rows.into_iter().map(|(batch, row)| json::record(batch, row, &[]));
+        Ok(Listed {
+            records: records.collect::<Result<_>>()?,
+            page_token: sort_key.as_deref().map(encode_token),
+        })
     }
 }
 
@@ -306,17 +304,20 @@ impl Search {
         let limit = Some(check_limit(self.limit, 10)?);
         let is_squared = nearest.distance_type == Some(DistanceType::L2);
         let (partitions, query) = table.prepare_read(self.options(), None).await?;
-        let hit = |mut record: Record| {
-            let distance = record.remove(DISTANCE).and_then(|it| it.as_f64()).unwrap_or(f64::MAX);
-            Hit { record, distance: if is_squared { distance.max(0.0).sqrt() } else { distance } }
+        let hit = |(batch, row)| {
+            let distance = distance_at(batch, row).unwrap_or(f64::MAX);
+            let distance = if is_squared { distance.max(0.0).sqrt() } else { distance };
+            Ok(Hit { record: json::record(batch, row, &[DISTANCE])?, distance })
         };
-        Ok(partitions
-            .records(&Query { nearest: Some(nearest), limit, ..query })
-            .await?
-            .into_iter()
-            .map(hit)
-            .collect())
+        let found = partitions.rows(&Query { nearest: Some(nearest), limit, ..query }).await?;
+        each_row(&found).map(hit).collect()
     }
+}
+
+/// Widens by way of the shortest decimal form, so that 0.1 does not become 0.10000000149011612.
+fn distance_at(batch: &RecordBatch, row: usize) -> Option<f64> {
+    let distances = batch.column_by_name(DISTANCE)?.as_primitive_opt::<Float32Type>()?;
+    distances.values().get(row).filter(|it| it.is_finite())?.to_string().parse().ok()
 }
 
 impl Retrieve {
@@ -372,8 +373,7 @@ fn fuse(rankings: [(&'static str, &[RecordBatch]); 2], limit: u64) -> Result<Vec
     fused.sort_by(|a, b| f64::total_cmp(&b.0, &a.0));
     fused.truncate(limit.try_into().unwrap_or(usize::MAX));
     let ranked = |(score, matched_channels, (batch, row))| {
-        let mut record = json::record(batch, row)?;
-        record.retain(|column, _| ![SCORE, DISTANCE, ROW_ID].contains(&column.as_str()));
+        let record = json::record(batch, row, &[SCORE, DISTANCE, ROW_ID])?;
         Ok(Ranked { record, score, matched_channels })
     };
     fused.into_iter().map(ranked).collect()

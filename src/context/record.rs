@@ -5,6 +5,9 @@ use crate::error::Error;
 /// An object whose keys are the schema's column names.
 pub type Record = serde_json::Map<String, serde_json::Value>;
 
+/// A record of a reply, as JSON text.
+pub type RecordText = Box<serde_json::value::RawValue>;
+
 pub(super) const ID: &str = "id";
 pub(super) const EXTERNAL_ID: &str = "external_id";
 pub(super) const CREATED_AT: &str = "created_at";

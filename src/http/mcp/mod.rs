@@ -21,7 +21,7 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::caller::Caller;
 use super::extract::Call;
@@ -104,8 +104,8 @@ impl McpServer {
 
     /// Runs a tool. Returns `None` if there is no tool of that name.
     async fn run(&self, tool: &str, mut arguments: Fields) -> Result<Option<Value>> {
-        fn reply(Json(body): Json<impl Serialize>) -> Value {
-            json!(body)
+        fn reply(Json(body): Json<impl Serialize>) -> Result<Value> {
+            serde_json::to_value(body).map_err(Error::internal)
         }
         if ["recall", "list_records"].contains(&tool) {
             arguments.entry("include_embedding").or_insert(false.into());
@@ -122,7 +122,7 @@ impl McpServer {
             "list_records" => reply(context::list(self.call("ListRecords", arguments)?).await?),
             "forget" => reply(context::forget(self.call("ForgetRecords", arguments)?).await?),
             _ => return Ok(None),
-        };
+        }?;
         drop_nulls(&mut reply);
         Ok(Some(reply))
     }

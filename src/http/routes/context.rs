@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::auth::Role;
-use crate::context::{Forget, Get, Hit, List, Listed, Ranked, Record, Retrieve, Search};
+use crate::context::{Forget, Get, Hit, List, Listed, Ranked, Record, RecordText, Retrieve, Search};
 use crate::error::Result;
 use crate::http::app::Routes;
 use crate::http::extract::Call;
@@ -41,7 +41,7 @@ pub struct Ids {
 struct Found {
     /// Null if there is none.
     #[schema(value_type = Option<Object>)]
-    record: Option<Record>,
+    record: Option<RecordText>,
 }
 
 #[derive(Serialize, ToSchema)]
