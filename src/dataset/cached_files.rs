@@ -110,7 +110,7 @@ impl CachedFiles {
     pub async fn rows(&self, fragment: &Fragment) -> Result<Arc<FragmentRows>> {
         let key = self.key(fragment);
         let load = async || {
-            let rows = match self.load(fragment, &key).await {
+            let rows = match self.load(fragment, &self.key(fragment)).await {
                 // Lance's scanner has ways to read these, or to tell what is wrong with them.
                 Err(error) if may_pass_decoded(&error) => None,
                 rows => rows?,
@@ -121,7 +121,7 @@ impl CachedFiles {
         if let Some((disk, path)) = self.on_disk(&key) {
             disk.touch(path).await;
         }
-        self.cache.get_or_load(key.clone(), load).await
+        self.cache.get_or_load(key, load).await
     }
 
     fn on_disk(&self, key: &CacheKey) -> Option<(&DiskCache, PathBuf)> {

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, BooleanBufferBuilder, RecordBatch, UInt64Array};
+use arrow::array::{ArrayRef, BooleanArray, BooleanBufferBuilder, RecordBatch, UInt64Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{filter_record_batch, take_record_batch};
+use arrow::compute::{filter_record_batch, take};
 use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
 use lance::io::deletion::read_dataset_deletion_file;
@@ -172,7 +172,15 @@ impl CachedRows {
             chunk.selected.value(index).then_some(offset)
         };
         let offsets = ids.iter().map(offset).collect::<Option<Vec<_>>>().ok_or_else(unselected)?;
-        let rows = take_record_batch(&chunk.stored.project(columns)?, &UInt64Array::from(offsets))?;
+        let offsets = UInt64Array::from(offsets);
+        let values = |column: ArrayRef| {
+            // Most columns of a record hold nothing, and any of their rows are as good as others.
+            let is_blank = column.null_count() == column.len() && offsets.len() <= column.len();
+            if is_blank { Ok(column.slice(0, offsets.len())) } else { take(&column, &offsets, None) }
+        };
+        let (schema, columns, _) = chunk.stored.project(columns)?.into_parts();
+        let columns = columns.into_iter().map(values).collect::<Result<_, _>>()?;
+        let rows = RecordBatch::try_new(schema, columns)?;
         self.constants.overwrite(repack(&rows)?)
     }
 }

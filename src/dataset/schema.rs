@@ -19,15 +19,18 @@ pub fn difference(found: &Schema, expected: &Schema) -> Option<String> {
         let nulls = if field.nullable { "" } else { " not null" };
         format!("{:?} {}{nulls} with field id {}", field.name, field.logical_type, field.id)
     };
+    let is_same = |a: &Field, b: &Field| {
+        (a.id, a.nullable, &a.name, &a.logical_type) == (b.id, b.nullable, &b.name, &b.logical_type)
+    };
     let mut found = found.fields_pre_order();
     let mut expected = expected.fields_pre_order();
     loop {
-        match (found.next().map(show), expected.next().map(show)) {
+        match (found.next(), expected.next()) {
             (None, None) => return None,
-            (Some(found), None) => return Some(format!("it has the extra column {found}")),
-            (None, Some(expected)) => return Some(format!("it lacks {expected}")),
-            (Some(found), Some(expected)) if found != expected => {
-                return Some(format!("it has {found} in place of {expected}"));
+            (Some(found), None) => return Some(format!("it has the extra column {}", show(found))),
+            (None, Some(expected)) => return Some(format!("it lacks {}", show(expected))),
+            (Some(found), Some(expected)) if !is_same(found, expected) => {
+                return Some(format!("it has {} in place of {}", show(found), show(expected)));
             }
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_array};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, make_array};
 use arrow::compute::kernels::length::length;
 use arrow::compute::{cast_with_options, max};
 use arrow::datatypes::{DataType, Field, SchemaRef, UInt32Type};
@@ -11,10 +11,19 @@ use super::rows::STRICT_CAST;
 
 /// The bytes of a batch's own rows, not of the buffers that it may share with other batches.
 pub fn size_of_rows(batch: &RecordBatch) -> usize {
-    let size = |column: &ArrayRef| {
-        column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
-    };
-    batch.columns().iter().map(size).sum()
+    batch.columns().iter().map(size_of_values).sum()
+}
+
+fn size_of_values(column: &ArrayRef) -> usize {
+    let nulls = column.nulls().map_or(0, |nulls| nulls.len().div_ceil(8));
+    // The usual types are spared a copy of the array's description.
+    if let Some(width) = column.data_type().primitive_width() {
+        return nulls + width * column.len();
+    }
+    if let Some([first, .., last]) = column.as_string_opt::<i32>().map(StringArray::value_offsets) {
+        return nulls + size_of::<i32>() * column.len() + first.abs_diff(*last) as usize;
+    }
+    column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
 }
 
 /// The same with a fixed overhead for each column, so that many tiny batches also fill a budget.
@@ -55,21 +64,20 @@ fn fixed_width(data_type: &DataType) -> usize {
 /// the bytes that dictionaries and views expand to.
 fn decoded_size(values: &dyn Array, wanted: &DataType) -> usize {
     let fixed = fixed_width(wanted).saturating_mul(values.len());
-    let data = values.to_data();
-    let children = data.child_data().iter().cloned().map(make_array);
+    let children = || values.to_data().child_data().to_vec().into_iter().map(make_array);
     let inner = match (values.data_type(), wanted) {
         (DataType::Dictionary(..), _) => {
-            let longest = children.map(|values| longest_value(&values)).max().unwrap_or(0);
+            let longest = children().map(|values| longest_value(&values)).max().unwrap_or(0);
             longest.saturating_mul(values.len())
         }
         (DataType::Utf8View, _) => values.as_string_view().total_buffer_bytes_used(),
         (DataType::BinaryView, _) => values.as_binary_view().total_buffer_bytes_used(),
         (_, DataType::List(item) | DataType::LargeList(item)) => {
-            children.map(|items| decoded_size(&items, item.data_type())).sum()
+            children().map(|items| decoded_size(&items, item.data_type())).sum()
         }
         (_, DataType::Struct(fields)) => {
             let sizes =
-                children.zip(fields).map(|(child, field)| decoded_size(&child, field.data_type()));
+                children().zip(fields).map(|(child, field)| decoded_size(&child, field.data_type()));
             return sizes.fold(0, usize::saturating_add).max(fixed);
         }
         _ => 0,

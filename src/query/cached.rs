@@ -62,11 +62,14 @@ pub async fn run_cached(
     };
 
     let chunk_of = |hit: &Hit| (hit.0, passing.get(hit.0).map(|rows| rows.chunk_of(hit.1)));
+    let columns = passing.iter().map(|rows| rows.positions(names.iter().copied()));
+    let columns = columns.collect::<Result<Vec<_>>>()?;
     let fetch = |run: &[Hit]| {
-        let input = run.first().and_then(|hit| datasets.members.get(hit.0).zip(passing.get(hit.0)));
-        let (input, rows) = input.ok_or_else(|| Error::internal("a hit in no dataset"))?;
+        let input = |&(at, ..): &Hit| Some((datasets.members.get(at)?, passing.get(at)?, columns.get(at)?));
+        let input = run.first().and_then(input);
+        let (input, rows, columns) = input.ok_or_else(|| Error::internal("a hit in no dataset"))?;
         let ids: Vec<_> = run.iter().map(|hit| hit.1).collect();
-        let mut batch = rows.take(&ids, &rows.positions(names.iter().copied())?)?;
+        let mut batch = rows.take(&ids, columns)?;
         if let Some(name) = rank {
             let ranks = Float32Array::from_iter_values(run.iter().map(|hit| hit.2));
             batch = with_column(batch, name, Arc::new(ranks))?;

@@ -70,7 +70,8 @@ impl Filter {
 
     /// The expression that is one top-level column.
     pub fn column(name: &str) -> Self {
-        Self::trusted(format!("`{}`", name.replace('`', "``")))
+        let doubled = name.contains('`').then(|| name.replace('`', "``"));
+        Self::trusted(["`", doubled.as_deref().unwrap_or(name), "`"].concat())
     }
 
     /// SQL that the server put together from quoted names and literals.
