@@ -1,10 +1,11 @@
 //! Finding the head of a branch: the highest version in its `_versions/` folder.
 //!
 //! Storage decides. Lance's `latest_version_hint.json` is never read, because probing upward from
-//! it stops at the first pruned version.
+//! it stops at the first pruned version. A listing is one request, as a probe for the next version
+//! would be, and it also shows that the folder has not been emptied or replaced.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use lance_table::format::is_detached_version;
@@ -15,7 +16,7 @@ use parking_lot::Mutex;
 use super::lance_compat::found;
 use crate::error::{Error, Result};
 use crate::runtime::catch_panic;
-use crate::storage::{LanceAccess, Location, metered};
+use crate::storage::{FileDetails, LanceAccess, Location, local_details, metered};
 
 /// A directory with up to this many versions is listed for every request.
 const ALWAYS_LIST_UP_TO: usize = 512;
@@ -73,12 +74,16 @@ impl HeadFinder {
             return Ok(Some(head));
         }
         let began = Instant::now();
-        let listing = tokio::task::spawn_blocking(move || list_directory(dir));
+        let listing = tokio::task::spawn_blocking(move || list_directory(&dir));
         let (count, newest) = metered("list", listing).await??;
-        let Some((number, naming)) = newest else {
-            return Ok(None);
-        };
-        let head = locate(folder, naming, number).await?;
+        let head = newest.map(|(version, naming_scheme, file)| ManifestLocation {
+            version,
+            path: naming_scheme.manifest_path(folder.path(), version),
+            size: Some(file.size),
+            naming_scheme,
+            e_tag: file.e_tag,
+            identity: None,
+        });
         let probe_until = began + (began.elapsed() * PROBE_FACTOR).min(self.max_probing);
         let reusable = head.clone().filter(|_| count > ALWAYS_LIST_UP_TO);
         *self.listed.lock() =
@@ -124,9 +129,11 @@ async fn locate(
     }))
 }
 
-/// The number of versions and the newest. It reads names alone, where the object store's listing
-/// would also ask for each file's details.
-fn list_directory(dir: PathBuf) -> Result<(usize, Option<(u64, ManifestNamingScheme)>)> {
+type Newest = (u64, ManifestNamingScheme, FileDetails);
+
+/// The number of versions and the newest. The object store's listing would ask for the details of
+/// every file.
+fn list_directory(dir: &Path) -> Result<(usize, Option<Newest>)> {
     let unavailable = |cause| Error::Unavailable(format!("listing versions: {cause}"));
     let entries = match std::fs::read_dir(dir) {
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
@@ -140,10 +147,14 @@ fn list_directory(dir: PathBuf) -> Result<(usize, Option<(u64, ManifestNamingSch
         let entry = entry.map_err(unavailable)?;
         let version = entry.file_name().to_str().and_then(parse_manifest_name);
         let is_file = entry.file_type().is_ok_and(|kind| !kind.is_dir());
-        if let Some(version) = version.filter(|_| is_file) {
+        if let Some((number, naming)) = version.filter(|_| is_file) {
             count += 1;
-            newest = newest.into_iter().chain([version]).max_by_key(|(number, _)| *number);
+            newest = newest.into_iter().chain([(number, naming, entry)]).max_by_key(|it| it.0);
         }
     }
-    Ok((count, newest))
+    let Some((number, naming, entry)) = newest else { return Ok((0, None)) };
+    match std::fs::metadata(entry.path()).and_then(|it| local_details(&it)) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok((count, None)),
+        file => Ok((count, Some((number, naming, file.map_err(unavailable)?)))),
+    }
 }

@@ -165,7 +165,7 @@ fn walk(
         let path = dir.join(name.strip_prefix(folder).unwrap_or(&name));
         if !name.ends_with('/') {
             if let Some(metadata) = ignore_missing(fs::metadata(path))?.filter(Metadata::is_file) {
-                let file = Some(details(&metadata)?);
+                let file = Some(local_details(&metadata)?);
                 found.push(Entry { name, file });
             }
         } else if !request.use_delimiter {
@@ -205,7 +205,7 @@ fn ignore_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// The same details, ETag included, that the local store gives for the file.
-fn details(metadata: &Metadata) -> io::Result<FileDetails> {
+pub fn local_details(metadata: &Metadata) -> io::Result<FileDetails> {
     let size = metadata.len();
     let modified = metadata.modified()?;
     let micros = modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();

@@ -24,7 +24,7 @@ use crate::format::STATE_DIR;
 pub use area::{Area, Backend};
 pub use confined::WrittenFiles;
 pub use lance_access::LanceAccess;
-pub use listing::{Page, PageRequest, is_unfinished};
+pub use listing::{FileDetails, Page, PageRequest, is_unfinished, local_details};
 pub use location::{Location, escape_path};
 pub use meter::{begin_wait, metered};
 pub use options::{AzureSettings, GcsSettings, S3Settings, StorageOptions};
