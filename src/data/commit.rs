@@ -64,6 +64,10 @@ impl Operation for KeepingSchema<'_> {
         }
         Ok(proposal)
     }
+
+    fn expected_head(&self) -> Option<&Arc<Dataset>> {
+        self.operation.expected_head()
+    }
 }
 
 /// The latest version of a branch, if it takes changes.

@@ -296,10 +296,8 @@ impl<'a> PartitionWriter<'a> {
         if self.earlier.is_some() {
             return Ok(None);
         }
-        // A small write has only just been resolved, so it counts as coming before a drop since. If
-        // that has deleted the folder, the committer finds no head.
-        let was_just_resolved = self.handle.probed_head.is_some() && self.base().is_some();
-        if !was_just_resolved
+        // A small write has only just been resolved, so it counts as coming before a drop since.
+        if self.expected_head().is_none()
             && !catalog::is_live(&self.target.catalog, self.handle.location()).await?
         {
             return Err(dropped());
@@ -377,5 +375,9 @@ impl Operation for PartitionWriter<'_> {
         }
         deadline.begin_commit()?;
         pending.prepare(head).await
+    }
+
+    fn expected_head(&self) -> Option<&Arc<Dataset>> {
+        self.base().filter(|_| self.handle.probed_head.is_some())
     }
 }

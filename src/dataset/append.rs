@@ -109,6 +109,10 @@ impl Operation for AppendGroup {
             staged_on: Some(first.base.clone()),
         }))
     }
+
+    fn expected_head(&self) -> Option<&Arc<Dataset>> {
+        self.0.first().map(|first| &first.base)
+    }
 }
 
 fn require_applicable(append: &WaitingAppend, head: &Dataset) -> Result<()> {

@@ -5,7 +5,7 @@
 //! follows the one that its conditions were checked on, whoever else writes.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -30,6 +30,10 @@ use super::safeguard::Safeguard;
 use super::store::{DatasetStore, Put};
 use crate::error::{Conflict, Error, Result};
 use crate::retry::Retry;
+
+/// For this long after storage named a head, a commit is tried on it without asking again. That is
+/// no more than a pause between the two steps, which the slot lease and a drop's second sweep allow.
+const MAX_HEAD_AGE: Duration = Duration::from_secs(1);
 
 /// The right to commit to one dataset, which one task of a process has at a time. That saves
 /// losing races to oneself; safety rests on put-if-absent alone.
@@ -87,13 +91,24 @@ impl Committer {
         operation: &mut dyn Operation,
     ) -> Result<Option<Arc<Dataset>>> {
         let mut retry = Retry::contended();
+        let mut known = self.known_head(operation).filter(|_| branch.is_none());
         loop {
-            let head = self.head(branch).await?;
+            let head = match known.take() {
+                Some(head) => head,
+                None => self.head(branch).await?,
+            };
             match self.try_commit(&head, operation).await {
                 Err(lost @ Error::Conflict(Conflict::SlotTaken)) => retry.pause(lost).await?,
                 outcome => return outcome,
             }
         }
+    }
+
+    fn known_head(&self, operation: &dyn Operation) -> Option<Head> {
+        let max_age = MAX_HEAD_AGE.min(self.store.options.slot_lease / 4);
+        let (dataset, seen_at) = self.store.confirmed_within(max_age)?;
+        let is_expected = is_same_version(&dataset, operation.expected_head()?);
+        is_expected.then_some(Head { dataset: Some(dataset), branch: None, seen_at })
     }
 
     /// One attempt. It fails with [`Conflict::SlotTaken`] if `head` is no longer the head.

@@ -16,6 +16,11 @@ pub trait Operation: Send {
     /// Proposes the version after `head`, or nothing if there is nothing to commit. It is called
     /// under the commit lock, and again with the new head whenever another writer came first.
     async fn prepare(&mut self, head: Option<&Arc<Dataset>>) -> Result<Option<Proposal>>;
+
+    /// The head that the operation's own request has found, if it can be tried on that first.
+    fn expected_head(&self) -> Option<&Arc<Dataset>> {
+        None
+    }
 }
 
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 //! Clients commit to storage behind the server's back, so every open asks storage for the head.
 //! What is kept here saves reading and decoding that version again.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
@@ -82,10 +82,10 @@ pub struct DatasetStore {
     rewrites: parking_lot::Mutex<(CancellationToken, TaskTracker)>,
 }
 
-#[derive(Default, Clone, Copy)]
+#[derive(Default)]
 struct Freshness {
     /// The version that a probe last found to be the head, and when that probe began.
-    confirmed: Option<(u64, Instant)>,
+    confirmed: Option<(Weak<Dataset>, Instant)>,
     /// When this process last put a version.
     committed_at: Option<Instant>,
 }
@@ -203,21 +203,24 @@ impl DatasetStore {
         self.load_head(branch).await
     }
 
-    /// The version in memory, if it is the head of the main branch. Storage is not asked if it said
-    /// so within `max_age`, and since this process's last commit. This loads nothing.
+    /// The head of the main branch, unless there is any trouble in finding it. Storage is not asked
+    /// if it has said so within `max_age`.
     pub async fn confirm_latest(&self, max_age: Duration) -> Option<Arc<Dataset>> {
-        let Freshness { confirmed, committed_at } = *self.freshness.lock();
-        let kept = self.latest.load_full().filter(|kept| !is_prepared(kept.manifest()))?;
-        let is_recent = |(version, at): (u64, Instant)| {
-            version == kept.version_id() && Some(at) > committed_at && at.elapsed() < max_age
-        };
-        if !confirmed.is_some_and(is_recent) {
-            let began = Instant::now();
-            self.find_head(None).await.ok()?.filter(|head| is_version(&kept, head))?;
-            self.freshness.lock().confirmed = Some((kept.version_id(), began));
+        if let Some((head, _)) = self.confirmed_within(max_age) {
+            METRICS.record_cache_lookup("datasets", true);
+            return Some(head);
         }
-        METRICS.record_cache_lookup("datasets", true);
-        Some(kept)
+        self.load_head(None).await.ok()?.filter(|head| !is_prepared(head.manifest()))
+    }
+
+    /// The head of the main branch and when storage was asked for it, if that was within `max_age`
+    /// and this process has neither made nor seen a version since.
+    pub(super) fn confirmed_within(&self, max_age: Duration) -> Option<(Arc<Dataset>, Instant)> {
+        let kept = self.latest.load_full().filter(|kept| !is_prepared(kept.manifest()))?;
+        let freshness = self.freshness.lock();
+        let (head, at) = freshness.confirmed.as_ref()?;
+        let is_recent = Some(*at) > freshness.committed_at && at.elapsed() < max_age;
+        (is_recent && head.as_ptr() == Arc::as_ptr(&kept)).then_some((kept, *at))
     }
 
     pub(super) fn note_commit(&self) {
@@ -225,6 +228,15 @@ impl DatasetStore {
     }
 
     async fn load_head(&self, branch: Option<&str>) -> Result<Option<Arc<Dataset>>> {
+        let began = Instant::now();
+        let head = self.find_and_load(branch).await?;
+        if branch.is_none() {
+            self.freshness.lock().confirmed = head.as_ref().map(|it| (Arc::downgrade(it), began));
+        }
+        Ok(head)
+    }
+
+    async fn find_and_load(&self, branch: Option<&str>) -> Result<Option<Arc<Dataset>>> {
         let cached = self.latest.load_full().filter(|_| branch.is_none());
         METRICS.record_cache_lookup("datasets", cached.is_some());
         let mut missing = None;
@@ -233,7 +245,7 @@ impl DatasetStore {
                 return Ok(cached);
             }
             let version = head.version;
-            match self.load(branch, head, None).await {
+            match Box::pin(self.load(branch, head, None)).await {
                 // It was replaced and deleted since the listing, or its table was dropped.
                 Err(Error::MissingFile) if missing != Some(version) => missing = Some(version),
                 loaded => return self.keep(loaded?).map(Some),

@@ -25,8 +25,8 @@ READS = [
 ]
 # For a newer version of the root's manifest, of the namespace's, and of the partition.
 PROBES = ["GET", "GET", "LIST"]
-# Then the data file, the committer's look at the head, and the manifest.
-SMALL_WRITE = [PROBES, ["PUT"], ["LIST"], ["PUT"]]
+# Then the data file, and the manifest.
+SMALL_WRITE = [PROBES, ["PUT"], ["PUT"]]
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_with_max_staleness_a_repeated_read_asks_storage_nothing(serve, storage)
 
 
 @pytest.mark.parametrize("has_key", [False, True])
-def test_an_add_and_a_small_insert_take_six_requests(serve, storage, has_key):
+def test_an_add_and_a_small_insert_take_five_requests(serve, storage, has_key):
     admin = serve(storage.root, "--upkeep-interval=0s").admin
     memory, table = fill(admin, 50), f"{partitioned(admin)}$tenant=acme"
     admin.insert(table, rows([1]))
