@@ -342,6 +342,13 @@ impl Target {
         self
     }
 
+    /// A copy to read through before a write, which leaves the probed head for that write.
+    #[must_use]
+    pub fn for_preview(&self) -> Self {
+        let probed = self.single_handle().ok().and_then(|handle| handle.probed_head.as_ref());
+        self.clone().with_head(probed.and_then(|head| head.load_full()))
+    }
+
     /// Whether its one partition's head was found along with the catalog.
     pub fn has_probed_head(&self) -> bool {
         matches!(&self.extent, Extent::Whole(Some(handle)) if handle.probed_head.is_some())

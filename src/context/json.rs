@@ -193,17 +193,27 @@ impl Serialize for Cell<'_> {
         match column.data_type() {
             DataType::Struct(fields) => {
                 let children = fields.iter().zip(column.as_struct().columns());
-                to.collect_map(children.map(|(field, column)| (field.name(), Cell { field, column, row })))
+                to.collect_map(
+                    children.map(|(field, column)| (field.name(), Cell { field, column, row })),
+                )
             }
             DataType::List(item) => list(to, item, &column.as_list::<i32>().value(row)),
-            DataType::FixedSizeList(item, _) => list(to, item, &column.as_fixed_size_list().value(row)),
+            DataType::FixedSizeList(item, _) => {
+                list(to, item, &column.as_fixed_size_list().value(row))
+            }
             DataType::Binary => STANDARD.encode(column.as_binary::<i32>().value(row)).serialize(to),
-            DataType::LargeBinary => STANDARD.encode(column.as_binary::<i64>().value(row)).serialize(to),
+            DataType::LargeBinary => {
+                STANDARD.encode(column.as_binary::<i64>().value(row)).serialize(to)
+            }
             DataType::Float32 => column.as_primitive::<Float32Type>().value(row).serialize(to),
             DataType::Float64 => column.as_primitive::<Float64Type>().value(row).serialize(to),
             DataType::Timestamp(_, None) => (text()? + "Z").serialize(to),
             // A direct writer may have stored text that is no JSON.
-            other if other.is_integer() || *other == DataType::Boolean || field.name() == METADATA => {
+            other
+                if other.is_integer()
+                    || *other == DataType::Boolean
+                    || field.name() == METADATA =>
+            {
                 let text = text()?;
                 serde_json::from_str(&text).unwrap_or(Value::String(text)).serialize(to)
             }

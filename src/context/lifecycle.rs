@@ -107,7 +107,9 @@ impl RecordTable {
 
     /// The predicate for the records that an upsert may replace: neither superseded nor tombstones.
     pub(super) async fn is_current(&self, partitions: &[MaskedDataset]) -> Result<Expr> {
-        let superseded = self.is_superseded(&self.summaries(partitions, &[]).await?)?;
+        // The merge that follows finds its matches in these rows too.
+        let cached = CachedRows::load(partitions).await?.unwrap_or_default();
+        let superseded = self.is_superseded(&self.summaries(partitions, &cached).await?)?;
         Ok(!superseded.into_iter().fold(is_replaced(), Expr::or))
     }
 
@@ -169,7 +171,7 @@ impl RecordTable {
         };
         let scan = partition.dataset.scan();
         let mut batches = match cached {
-            Some(rows) => stream::iter(rows.filter(&has_lifecycle)?.batches(wanted)).boxed(),
+            Some(rows) => rows.scan(Some(&has_lifecycle), wanted)?,
             None => partition.scan_rows(scan, Some(&has_lifecycle), wanted).await?,
         };
         let mut summary = LifecycleSummary::default();

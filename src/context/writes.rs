@@ -14,8 +14,8 @@ use super::json;
 use super::lifecycle::{RowKey, keys_in};
 use super::record::{CREATED_AT, EXTERNAL_ID, ID, Record, invalid_record};
 use super::table::RecordTable;
-use crate::data;
-use crate::dataset::{Merge, Revision, Rows, When, WriteMode};
+use crate::data::{self, Written};
+use crate::dataset::{CachedRows, MaskedDataset, Merge, Revision, Rows, When, WriteMode};
 use crate::error::{Error, Result};
 use crate::runtime::compute;
 use crate::sql::Filter;
@@ -93,7 +93,8 @@ impl RecordTable {
             ),
             WriteKind::Upsert { has_ids } => {
                 let owners = self.of_owners_in(batches)?.map(Filter::of);
-                let opened = data::open_for_reading(&self.target, None, owners.as_ref()).await?;
+                let preview = self.target.for_preview();
+                let opened = data::open_for_reading(&preview, None, owners.as_ref()).await?;
                 let is_current = self.is_current(&opened.rows.members).await?;
                 merge.update_matched = When::Always;
                 merge.keeps = vec![ID.into(), CREATED_AT.into()];
@@ -101,13 +102,10 @@ impl RecordTable {
                 if has_ids {
                     merge.unique = self.with_owner(ID);
                 }
-                data::merge_staged(
-                    &self.target,
-                    &merge,
-                    Rows::of(schema, deduplicate(batches, &on, true)?),
-                )
-                .await?;
-                return self.stored_ids(batches, &on, merge.among.as_ref()).await;
+                let rows = Rows::of(schema, deduplicate(batches, &on, true)?);
+                let written = data::merge_staged(&self.target, &merge, rows).await?;
+                let partitions = self.as_written(&written, owners.as_ref()).await?;
+                return self.stored_ids(&partitions, batches, &on, merge.among.as_ref()).await;
             }
         }
         batches.iter().map(ids_in).collect()
@@ -136,9 +134,24 @@ impl RecordTable {
         Ok(tests.into_iter().reduce(Expr::and))
     }
 
+    /// The versions that a write has made or, if it was a repeat, the latest ones of its owners.
+    async fn as_written(
+        &self,
+        written: &[Written],
+        owners: Option<&Filter>,
+    ) -> Result<Arc<[MaskedDataset]>> {
+        let made = written.iter().map(|it| Some(it.handle.masked(it.made.clone()?)));
+        if let Some(made) = made.collect::<Option<Arc<[_]>>>().filter(|made| !made.is_empty()) {
+            return Ok(made);
+        }
+        let target = self.target.refreshed().await?;
+        Ok(data::open_for_reading(&target, None, owners).await?.rows.members)
+    }
+
     /// Reads back the id of each upserted record, which is the old record's id if it replaced one.
     async fn stored_ids(
         &self,
+        partitions: &[MaskedDataset],
         batches: &[RecordBatch],
         on: &[String],
         current: Option<&Filter>,
@@ -152,17 +165,14 @@ impl RecordTable {
             .into_iter()
             .fold(test, Expr::and);
         let mut stored: HashMap<RowKey, String> = HashMap::new();
-        let owners = self.of_owners_in(batches)?.map(Filter::of);
-        let target = self.target.refreshed().await?;
-        for partition in
-            data::open_for_reading(&target, None, owners.as_ref()).await?.rows.members.iter()
-        {
+        let test = Filter::of(test).bind(&self.layout.arrow_schema)?;
+        let is_read = |name: &str| name == ID || on.iter().any(|it| it == name);
+        for partition in partitions {
             let partition = partition.without_misplaced_rows();
-            let mut found = partition
-                .scan_rows(partition.dataset.scan(), Some(&test), |name| {
-                    name == ID || on.iter().any(|it| it == name)
-                })
-                .await?;
+            let mut found = match CachedRows::resident(&partition).await? {
+                Some(rows) => rows.scan(Some(&test), is_read)?,
+                None => partition.scan_rows(partition.dataset.scan(), Some(&test), is_read).await?,
+            };
             while let Some(batch) = found.try_next().await? {
                 stored.extend(keys_in(&batch, on)?.into_iter().zip(ids_in(&batch)?));
             }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::scalar::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
+use lance::Dataset;
 
 use super::atomic::commit_together;
 use super::open::open_partitions;
@@ -35,6 +36,8 @@ pub struct Written {
     pub handle: TableHandle,
     pub counts: RowCounts,
     pub version: u64,
+    /// That version, if this write made it.
+    pub made: Option<Arc<Dataset>>,
 }
 
 pub struct FanoutWriter<'a> {
@@ -339,10 +342,11 @@ impl<'a> FanoutWriter<'a> {
             let name = if may_name { handle.name()? } else { "a shared partition".into() };
             named.push((
                 name,
-                outcome.map(|version| Written {
+                outcome.map(|made: Option<Arc<Dataset>>| Written {
                     handle,
                     counts,
-                    version: version.map_or(version_if_unchanged, |it| it.version_id()),
+                    version: made.as_ref().map_or(version_if_unchanged, |it| it.version_id()),
+                    made,
                 }),
             ));
         }

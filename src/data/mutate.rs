@@ -83,10 +83,6 @@ async fn write_to_partitions(target: &Target, change: Change) -> Result<Vec<Writ
     tokio::spawn(in_current_request(Box::pin(write))).await?
 }
 
-async fn apply_to_partitions(target: &Target, change: Change) -> Result<(CommitInfo, RowCounts)> {
-    Ok(summarize(target, &write_to_partitions(target, change).await?))
-}
-
 fn summarize(target: &Target, written: &[Written]) -> (CommitInfo, RowCounts) {
     let version = match (written.first(), target.single_handle()) {
         (Some(only), _) if !target.is_virtual() => only.version,
@@ -126,7 +122,7 @@ pub async fn update(
             Err(Error::Unsupported(why)) => return Err(Error::invalid(why)),
             plan => plan?,
         };
-        apply_to_partitions(target, Change::Update(plan)).await?
+        summarize(target, &write_to_partitions(target, Change::Update(plan)).await?)
     } else {
         let plan = |schema: &Schema| {
             UpdatePlan::new(update, schema, &with_system_columns(schema)).map(Change::Update)
@@ -174,7 +170,7 @@ pub async fn merge(
     rows: Rows,
 ) -> Result<(CommitInfo, RowCounts)> {
     if fans_out(target, branch) {
-        return merge_staged(target, merge, rows).await;
+        return Ok(summarize(target, &merge_staged(target, merge, rows).await?));
     }
     let deadline = &merge.deadline;
     let is_unwritten = match target.single_handle() {
@@ -210,18 +206,14 @@ pub async fn merge(
 }
 
 /// Merges into every partition that the target selects. The rows must fit in memory.
-pub async fn merge_staged(
-    target: &Target,
-    merge: &Merge,
-    rows: Rows,
-) -> Result<(CommitInfo, RowCounts)> {
+pub async fn merge_staged(target: &Target, merge: &Merge, rows: Rows) -> Result<Vec<Written>> {
     let layout = &target.partitioned()?.view.layout;
     let rows = reserving(target, rows, usize::MAX);
     let rows = dataset::gather(own_rows(target, rows)?, target.catalog.limits.max_batch_bytes);
     let rows = merge.deadline.run(Box::pin(rows)).await?;
     let bytes = merged_size(&rows, size_of_batch(&rows));
     let plan = compute(bytes, || MergePlan::new(merge, &layout.schema, rows))?;
-    apply_to_partitions(target, Change::Merge(Box::new(plan))).await
+    write_to_partitions(target, Change::Merge(Box::new(plan))).await
 }
 
 /// The memory that a merge takes for a batch of this size, with its index of keys.

@@ -83,6 +83,10 @@ impl CachedFiles {
         estimates.try_fold(0, |total: usize, bytes| total.checked_add(bytes?))
     }
 
+    pub fn are_resident(&self) -> bool {
+        self.dataset.iter_fragments().all(|fragment| self.cache.contains(self.key(fragment)))
+    }
+
     fn estimate_of(&self, fragment: &Fragment) -> Option<usize> {
         let size = |file: &DataFile| {
             let size = file.file_size_bytes.get().filter(|_| file.base_id.is_none())?;

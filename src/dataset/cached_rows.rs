@@ -10,14 +10,18 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, take};
 use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
-use lance::io::deletion::read_dataset_deletion_file;
+use futures::stream::{self, BoxStream, StreamExt};
+use lance_core::{ROW_ADDR, ROW_ID};
 use lance_datafusion::planner::Planner;
 use lance_table::format::Fragment;
+use roaring::RoaringTreemap;
 
 use super::cached_files::CachedFiles;
 use super::constants::Constants;
+use super::deletions::deleted_rows;
 use super::masked::{MaskedDataset, verdicts};
 use super::repack::repack;
+use super::rows::with_column;
 use crate::cache::CacheKey;
 use crate::error::{Error, Result};
 use crate::runtime::{compute, try_map_concurrently};
@@ -74,6 +78,15 @@ impl CachedRows {
         let loads: Vec<_> = inputs.iter().zip(fitting).collect();
         let loaded = try_map_concurrently(loads, Self::load_guarded).await?;
         Ok(loaded.into_iter().collect())
+    }
+
+    /// The rows of `input`, if no data file has to be read for them.
+    pub async fn resident(input: &MaskedDataset) -> Result<Option<Self>> {
+        let files = CachedFiles::of(&input.cache, &input.dataset).filter(CachedFiles::are_resident);
+        match files.and_then(|files| Some((files.estimate()?, files))) {
+            Some((bytes, files)) => Self::load_one(input, &files, bytes).await,
+            None => Ok(None),
+        }
     }
 
     async fn load_guarded(
@@ -137,12 +150,35 @@ impl CachedRows {
         Ok(Self { chunks, schema: self.schema.clone(), constants: self.constants.clone(), ..*self })
     }
 
-    /// The `wanted` columns of the selected rows, in batches that are not empty.
-    pub fn batches(&self, wanted: impl Fn(&str) -> bool) -> Vec<Result<RecordBatch>> {
+    /// The rows among these that have one of the ids.
+    #[must_use]
+    pub fn among(mut self, ids: &RoaringTreemap) -> Self {
+        for chunk in &mut self.chunks {
+            let is_named = |offset: usize| ids.contains(chunk.first_id + offset as u64);
+            chunk.selected =
+                &chunk.selected & &BooleanBuffer::collect_bool(chunk.selected.len(), is_named);
+        }
+        self
+    }
+
+    /// What [`MaskedDataset::scan_rows`] gives for the selected rows.
+    pub fn scan(
+        &self,
+        filter: Option<&Expr>,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
         let fields = self.schema.fields().iter().enumerate();
         let columns: Vec<_> =
             fields.filter_map(|(position, it)| wanted(it.name()).then_some(position)).collect();
-        self.occupied().map(|chunk| self.selected_columns(chunk, &columns)).collect()
+        let rows = filter.map_or_else(|| Ok(self.clone()), |filter| self.filter(filter))?;
+        let chunks: Vec<_> = rows.occupied().cloned().collect();
+        let read = move |chunk: Chunk| {
+            let ids = UInt64Array::from_iter_values(chunk.selected_rows().map(|(_, id)| id));
+            let ids: ArrayRef = Arc::new(ids);
+            let batch = with_column(rows.selected_columns(&chunk, &columns)?, ROW_ID, ids.clone())?;
+            with_column(batch, ROW_ADDR, ids)
+        };
+        Ok(stream::iter(chunks).map(read).boxed())
     }
 
     fn occupied(&self) -> impl Iterator<Item = &Chunk> {
@@ -176,7 +212,11 @@ impl CachedRows {
         let values = |column: ArrayRef| {
             // Most columns of a record hold nothing, and any of their rows are as good as others.
             let is_blank = column.null_count() == column.len() && offsets.len() <= column.len();
-            if is_blank { Ok(column.slice(0, offsets.len())) } else { take(&column, &offsets, None) }
+            if is_blank {
+                Ok(column.slice(0, offsets.len()))
+            } else {
+                take(&column, &offsets, None)
+            }
         };
         let (schema, columns, _) = chunk.stored.project(columns)?.into_parts();
         let columns = columns.into_iter().map(values).collect::<Result<_, _>>()?;
@@ -190,10 +230,7 @@ async fn chunks_of(
     files: &CachedFiles,
     fragment: &Fragment,
 ) -> Result<Option<Vec<Chunk>>> {
-    let deleted = async {
-        let Some(file) = &fragment.deletion_file else { return Ok(None) };
-        Ok(Some(Box::pin(read_dataset_deletion_file(&input.dataset, fragment.id, file)).await?))
-    };
+    let deleted = deleted_rows(&input.cache, &input.dataset, fragment);
     let (rows, deleted) = futures::future::try_join(files.rows(fragment), deleted).await?;
     let fragment_key = Arc::new(files.key(fragment));
     let mut start = 0;

@@ -15,6 +15,7 @@ mod commit_info;
 mod committer;
 mod conflicts;
 mod constants;
+mod deletions;
 mod direct;
 mod fence;
 mod field_metadata;
@@ -95,7 +96,9 @@ pub use refs::{create_tag, delete_tag, list_refs, move_tag, read_tag, referenced
 pub use restore::Restore;
 pub use revision::{RefKind, Revision};
 pub use rewrite::{files_with_deleted_rows, rebuild_index, ref_holding, rewrite_fragments};
-pub use rows::{Rows, STRICT_CAST, cast_columns, conform, empty_dataset, stored_columns};
+pub use rows::{
+    Rows, STRICT_CAST, cast_columns, conform, empty_dataset, stored_columns, with_column,
+};
 pub use safeguard::Safeguard;
 pub use schema::{
     difference, extra_columns, field_at, from_ipc, from_json, require_column, to_ipc,

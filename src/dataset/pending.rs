@@ -21,6 +21,7 @@ use super::cached_files::WrittenRows;
 use super::collector::discard_files;
 use super::committer::{commit, replaced};
 use super::conflicts::{are_unchanged, takes_files_of};
+use super::deletions::delete_rows;
 use super::lance_compat::{can_overflow, file_version_for, group_into_files, pinned_handler};
 use super::manifest_checks::{CommitConditions, id_map, renumber_files, renumber_schema};
 use super::manifest_file::{DATA_DIR, fragment_files};
@@ -150,10 +151,9 @@ impl PendingCommit {
     /// Deletes the rows of the base at these addresses. It may be called once for each base.
     pub async fn remove(&mut self, addresses: RoaringTreemap) -> Result<()> {
         for (id, offsets) in addresses.bitmaps() {
-            let fragment = self.base.as_ref().and_then(|base| base.get_fragment(id as usize));
-            let fragment = fragment.ok_or_else(|| Error::internal("a row in no fragment"))?;
-            match fragment.extend_deletions(offsets).await? {
-                Some(rest) => self.updated.push(rest.metadata().clone()),
+            let base = self.base.as_ref().ok_or_else(|| Error::internal("a row in no version"))?;
+            match delete_rows(&self.store.access.cache, base, id, offsets).await? {
+                Some(rest) => self.updated.push(rest),
                 None => self.removed.push(id.into()),
             }
         }

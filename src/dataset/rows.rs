@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchIterator, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::util::display::FormatOptions;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::stream::{self, BoxStream, StreamExt};
@@ -165,4 +165,13 @@ pub async fn empty_dataset(schema: &SchemaRef) -> Result<Dataset> {
 pub fn stored_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let columns = schema.fields().iter().map(|field| column(batch, field.name()).cloned());
     Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
+}
+
+/// The batch with one more column, which takes nulls.
+pub fn with_column(batch: RecordBatch, name: &str, values: ArrayRef) -> Result<RecordBatch> {
+    let (schema, mut columns, _) = batch.into_parts();
+    let field = Arc::new(Field::new(name, values.data_type().clone(), true));
+    let fields: Vec<_> = schema.fields().iter().cloned().chain([field]).collect();
+    columns.push(values);
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
 }

@@ -76,8 +76,9 @@ fn decoded_size(values: &dyn Array, wanted: &DataType) -> usize {
             children().map(|items| decoded_size(&items, item.data_type())).sum()
         }
         (_, DataType::Struct(fields)) => {
-            let sizes =
-                children().zip(fields).map(|(child, field)| decoded_size(&child, field.data_type()));
+            let sizes = children()
+                .zip(fields)
+                .map(|(child, field)| decoded_size(&child, field.data_type()));
             return sizes.fold(0, usize::saturating_add).max(fixed);
         }
         _ => 0,

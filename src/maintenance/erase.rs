@@ -83,7 +83,7 @@ pub async fn purge(
     let lease = Lease::begin(catalog, task).await?;
     let erase = async {
         let mut deleted = 0;
-        for Written { handle, counts, version } in delete.await? {
+        for Written { handle, counts, version, .. } in delete.await? {
             deleted += counts.deleted;
             // A match has arrived there since the search.
             if (handle.role.is_some() || selection.is_admin())

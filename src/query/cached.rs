@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float32Array, RecordBatch, UInt64Array};
+use arrow::array::{Float32Array, RecordBatch, UInt64Array};
 use arrow::compute::SortOptions;
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::Schema;
 use arrow::row::{RowConverter, SortField};
 use lance::dataset::scanner::ColumnOrdering;
 use lance_core::ROW_ID;
@@ -18,7 +18,7 @@ use super::nearest::search_cached_rows;
 use super::plan::saturating_usize;
 use super::scan::{DEFAULT_NEIGHBOURS, Projection, Query};
 use super::text::match_cached_rows;
-use crate::dataset::CachedRows;
+use crate::dataset::{CachedRows, with_column};
 use crate::error::{Error, Result};
 use crate::runtime::compute;
 use crate::sql::Filter;
@@ -65,7 +65,8 @@ pub async fn run_cached(
     let columns = passing.iter().map(|rows| rows.positions(names.iter().copied()));
     let columns = columns.collect::<Result<Vec<_>>>()?;
     let fetch = |run: &[Hit]| {
-        let input = |&(at, ..): &Hit| Some((datasets.members.get(at)?, passing.get(at)?, columns.get(at)?));
+        let input =
+            |&(at, ..): &Hit| Some((datasets.members.get(at)?, passing.get(at)?, columns.get(at)?));
         let input = run.first().and_then(input);
         let (input, rows, columns) = input.ok_or_else(|| Error::internal("a hit in no dataset"))?;
         let ids: Vec<_> = run.iter().map(|hit| hit.1).collect();
@@ -143,12 +144,4 @@ fn first_by<T>(
     }
     items.sort_unstable_by(order);
     items
-}
-
-fn with_column(batch: RecordBatch, name: &str, values: ArrayRef) -> Result<RecordBatch> {
-    let (schema, mut columns, _) = batch.into_parts();
-    let field = Arc::new(Field::new(name, values.data_type().clone(), true));
-    let fields: Vec<_> = schema.fields().iter().cloned().chain([field]).collect();
-    columns.push(values);
-    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
 }

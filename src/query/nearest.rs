@@ -26,8 +26,8 @@ use super::quantized::QuantizedVectors;
 use super::scan::{Nearest, Projection, Query};
 use crate::cache::{CacheKey, MemoryCache};
 use crate::dataset::{
-    CachedRows, Chunk, MaskedDataset, column, distance_type, list_indexes, metric_of, require_column,
-    u64_column,
+    CachedRows, Chunk, MaskedDataset, column, distance_type, list_indexes, metric_of,
+    require_column, u64_column,
 };
 use crate::error::{Error, Result};
 use crate::runtime::compute;

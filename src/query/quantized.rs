@@ -39,7 +39,8 @@ impl QuantizedVectors {
         let dimensions = dimensions.filter(|it| (1..=MAX_DIMENSIONS).contains(it))?;
         let mut codes = vec![0; values.len()];
         let pairs = values.chunks(dimensions).zip(codes.chunks_mut(dimensions)).enumerate();
-        let scale = |(row, (vector, code))| quantize(vector, code).filter(|_| vectors.is_valid(row));
+        let scale =
+            |(row, (vector, code))| quantize(vector, code).filter(|_| vectors.is_valid(row));
         let scales = pairs.map(scale).collect();
         Some(Self { dimensions, codes, scales })
     }
@@ -138,7 +139,12 @@ mod tests {
         FixedSizeListArray::from_iter_primitive::<Float32Type, _, _>(rows, width)
     }
 
-    fn candidates(vectors: &[Vec<f32>], query: &[f32], metric: DistanceType, k: usize) -> Vec<usize> {
+    fn candidates(
+        vectors: &[Vec<f32>],
+        query: &[f32],
+        metric: DistanceType,
+        k: usize,
+    ) -> Vec<usize> {
         let quantized = QuantizedVectors::new(&array(vectors)).unwrap();
         let rows = (0..vectors.len()).map(|index| (index, ()));
         quantized.candidates(query, metric, k, rows).into_iter().map(|it| it.0).collect()
@@ -154,7 +160,10 @@ mod tests {
             let centre: Vec<f32> = (0..dimensions).map(|_| rng.random_range(-1.0..1.0)).collect();
             let mut vector = || -> Vec<f32> {
                 if rng.random_bool(0.05) {
-                    return vec![*[0.0, size, f32::NAN, f32::MAX].choose(&mut rng).unwrap(); dimensions];
+                    return vec![
+                        *[0.0, size, f32::NAN, f32::MAX].choose(&mut rng).unwrap();
+                        dimensions
+                    ];
                 }
                 centre.iter().map(|it| (it + spread * rng.random_range(-1.0..1.0)) * size).collect()
             };

@@ -1,5 +1,6 @@
 """What a read or a small write asks of a bucket, counted by a proxy in front of MinIO."""
 
+import itertools
 import random
 import threading
 import time
@@ -122,6 +123,23 @@ def test_an_add_and_a_small_insert_take_five_requests(serve, storage, has_key):
     insert = partial(write, f"/v1/table/{path_id(table)}/insert", rows([2]))
     for call in (add, insert):
         check_round_trips(storage, call, SMALL_WRITE)
+
+
+def test_an_upsert_takes_six_requests(serve, storage):
+    memory = fill(serve(storage.root, "--upkeep-interval=0s").admin, 50)
+    numbers = itertools.count()
+
+    def upsert():
+        external_id = f"e{next(numbers)}"
+        (id,) = memory.call("upsert", records=[{"text": "new", "external_id": external_id}])["ids"]
+        replaced.append((external_id, id))
+
+    before = {it["external_id"]: it["id"] for it in memory.call("list")["records"]}
+    replaced = []
+    # The second finds the deletion file that the first has written.
+    upsert()
+    check_round_trips(storage, upsert, [*SMALL_WRITE, ["PUT"]])
+    assert set(replaced) <= set(before.items())
 
 
 def test_a_replica_does_not_read_back_what_it_has_added(serve, storage):

@@ -12,6 +12,7 @@ use arrow::util::display::array_value_to_string;
 use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::PhysicalExpr;
 use futures::TryStreamExt;
+use futures::stream::BoxStream;
 use lance::dataset::scanner::Scanner;
 use lance_core::ROW_ID;
 use lance_datafusion::planner::Planner;
@@ -22,6 +23,7 @@ use super::key_index::KeyIndex;
 use super::replaced::ReplacedRows;
 use super::request::Merge;
 use super::values::{complete, from_scan, from_source, scanned_fields, shared_fields};
+use crate::dataset::cached_rows::CachedRows;
 use crate::dataset::masked::{MaskedDataset, addresses, column, u64_column, verdicts};
 use crate::dataset::schema::require_column;
 use crate::error::{Error, Result};
@@ -171,16 +173,27 @@ impl Matcher {
         masked: &MaskedDataset,
         fragments: Option<&[Fragment]>,
     ) -> Result<Matches> {
-        let scan = self.scan(masked, fragments);
-        let mut matches =
-            probe(&chunk.keys, chunk.start, masked, scan, self.key_lookup(chunk)).await?;
+        let masked = &masked.without_misplaced_rows();
+        let cached = if fragments.is_none() { CachedRows::resident(masked).await? } else { None };
+        let probe = async |index: &KeyIndex, filter: Option<Expr>| {
+            if index.is_empty() {
+                return Ok(Matches::default());
+            }
+            let is_key = |name: &str| index.has_column(name);
+            let rows = match &cached {
+                Some(rows) => rows.scan(filter.as_ref(), is_key)?,
+                None => {
+                    masked.scan_rows(self.scan(masked, fragments), filter.as_ref(), is_key).await?
+                }
+            };
+            look_up(index, chunk.start, rows).await
+        };
+        let mut matches = probe(&chunk.keys, self.key_lookup(chunk)).await?;
         // Only a row that matches nothing can be inserted, and so take a unique key.
         if let Some(unique) = &chunk.unique
             && matches.positions.len() < chunk.rows.num_rows() as u64
         {
-            let scan = self.scan(masked, fragments);
-            let taken = probe(unique, chunk.start, masked, scan, unique.lookup.clone()).await?;
-            matches.taken = taken.positions;
+            matches.taken = probe(unique, unique.lookup.clone()).await?.positions;
         }
         Ok(matches)
     }
@@ -257,21 +270,13 @@ impl Matcher {
     }
 }
 
-/// Looks each row of `scan` that passes `filter` up in the index of the chunk at `start`.
-async fn probe(
+/// Looks each scanned row up in the index of the chunk at `start`.
+async fn look_up(
     index: &KeyIndex,
     start: u64,
-    masked: &MaskedDataset,
-    scan: Scanner,
-    filter: Option<Expr>,
+    mut batches: BoxStream<'static, Result<RecordBatch>>,
 ) -> Result<Matches> {
     let mut matches = Matches::default();
-    if index.is_empty() {
-        return Ok(matches);
-    }
-    let masked = masked.without_misplaced_rows();
-    let mut batches =
-        masked.scan_rows(scan, filter.as_ref(), |name| index.has_column(name)).await?;
     while let Some(batch) = batches.try_next().await? {
         let rows = u64_column(&batch, ROW_ID)?.iter().zip(addresses(&batch)?);
         for (offsets, (id, address)) in index.matches(&batch)?.into_iter().zip(rows) {

@@ -22,6 +22,7 @@ use super::replaced::ReplacedRows;
 use super::request::{Merge, RowCounts, When};
 use super::source::SpilledRows;
 use super::update::Check;
+use crate::dataset::cached_rows::CachedRows;
 use crate::dataset::masked::{BATCH_BYTES, MaskedDataset};
 use crate::dataset::pending::PendingCommit;
 use crate::dataset::rows::Rows;
@@ -200,8 +201,11 @@ impl MergePlan {
 
             let mut batches = self.inserted_rows(chunk.clone(), inserted);
             if let Some(masked) = masked.filter(|_| self.updates && !matches.row_ids.is_empty()) {
-                let old =
-                    masked.take_rows(&matches.row_ids, |name| self.matcher.reads(name)).await?;
+                let is_read = |name: &str| self.matcher.reads(name);
+                let old = match CachedRows::resident(masked).await? {
+                    Some(rows) => rows.among(&matches.row_ids).scan(None, is_read)?,
+                    None => masked.take_rows(&matches.row_ids, is_read).await?,
+                };
                 let updated = self.updated_rows(chunk, old, replaced.clone(), check.clone());
                 batches = updated.chain(batches).boxed();
             }

@@ -6,7 +6,9 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::auth::Role;
-use crate::context::{Forget, Get, Hit, List, Listed, Ranked, Record, RecordText, Retrieve, Search};
+use crate::context::{
+    Forget, Get, Hit, List, Listed, Ranked, Record, RecordText, Retrieve, Search,
+};
 use crate::error::Result;
 use crate::http::app::Routes;
 use crate::http::extract::Call;
