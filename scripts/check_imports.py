@@ -52,6 +52,7 @@ FORBIDDEN_IN_HANDLERS = (
     "DatasetStore",
     "DatasetCache",
     "system_target",
+    "whole_target",
     "plain_handle",
     "partition_handle",
     "all_handles",

@@ -31,6 +31,7 @@ mod query;
 mod retry;
 mod runtime;
 mod secret;
+mod spelling;
 mod sql;
 mod storage;
 mod tally;

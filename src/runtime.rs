@@ -6,7 +6,8 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::LazyLock;
 
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::stream::FuturesOrdered;
+use futures::{FutureExt, StreamExt, stream};
 use thread_priority::{ThreadPriority, ThreadPriorityValue};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
@@ -89,8 +90,20 @@ pub async fn try_map_concurrently<I, T, F>(
 where
     F: Future<Output = Result<T>>,
 {
-    let tasks: Vec<_> = items.into_iter().map(|item| Box::pin(work(item))).collect();
-    stream::iter(tasks).buffered(MAX_CONCURRENCY).try_collect().await
+    let mut items = items.into_iter().collect::<Vec<_>>().into_iter();
+    let mut running = FuturesOrdered::new();
+    let mut results = Vec::new();
+    loop {
+        while running.len() < MAX_CONCURRENCY
+            && let Some(item) = items.next()
+        {
+            running.push_back(Box::pin(work(item)));
+        }
+        match running.next().await {
+            Some(result) => results.push(result?),
+            None => return Ok(results),
+        }
+    }
 }
 
 /// Runs every task to its end even if one fails, so that none is still writing during the cleanup.

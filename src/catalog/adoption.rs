@@ -269,7 +269,7 @@ pub async fn adopt(
     let view = &partitioned.view;
     let values = partitioned.full(&target.id, target.role)?;
     let exists = Error::TableExists(target.id.to_string());
-    if tree::get(&view.snapshot, &view.layout.newest, &values)?.is_some() {
+    if tree::get(&view.snapshot, &view.layout.newest, &values).is_some() {
         return Err(exists);
     }
     propose_partition(catalog, view, &values)?;
@@ -289,7 +289,7 @@ pub async fn adopt(
     let new = adoptee.clone();
     let limits = catalog.limits;
     let put = view.manifest.commit(move |edit| {
-        if tree::get(edit, &layout.newest, &own)?.is_some() {
+        if tree::get(edit, &layout.newest, &own).is_some() {
             return Err(exists.clone());
         }
         let row =

@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
+use futures::{StreamExt, TryStreamExt};
 use serde_json::{Map, Value};
 
 use super::Catalog;
 use super::handle::TableHandle;
 use super::resolve::{Mounted, Resolved, authorize_selector, require_namespace, resolve_id};
 use super::restart::read_with_restarts;
-use super::target::{Partitioned, Target, partition_handle, system_target};
+use super::target::{Target, system_target};
 use crate::auth::{Role, Scope};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
@@ -36,8 +37,8 @@ pub struct PartitionInfo {
 
 /// Lists the values of the first partition field that `id` does not fix, as selector segments. A
 /// value counts as a table if it fixes the last such field, and as a namespace otherwise.
-pub fn browse(
-    catalog: &Catalog,
+pub async fn browse(
+    catalog: &Arc<Catalog>,
     scope: &Scope,
     id: &Id,
     mounted: &Mounted,
@@ -46,21 +47,46 @@ pub fn browse(
 ) -> Result<Page<(String, TableHandle)>> {
     let selection =
         authorize_selector(catalog, scope, id, mounted, Role::Reader, Error::NamespaceNotFound)?;
-    let view = &mounted.view;
     let mut by_name = Vec::new();
-    for partition in selection.visible_partitions(&view.layout, &view.snapshot, None)? {
-        let open = selection.asked().open_levels(partition.spec);
+    for spec in mounted.view.layout.specs() {
+        let open = selection.asked().open_levels(spec);
         let has_kind = (open.len() == 1) == (kind == Kind::Table);
-        let Some(&level) = open.first().filter(|_| has_kind) else {
-            continue;
-        };
-        by_name.push((partition.segment(level)?, partition));
+        if let Some((level, rows)) =
+            open.first().filter(|_| has_kind).zip(selection.in_spec(spec.id))
+        {
+            let target = system_target(catalog, mounted.view.clone(), rows);
+            by_name.extend(values_at(&target, *level, paging).await?);
+        }
     }
-    let page = paging.sorted_page(by_name);
-    let items = page.items.into_iter().map(|(name, partition)| {
-        Ok((name, partition_handle(catalog, view, &selection, &partition)?))
-    });
-    Ok(Page { items: items.collect::<Result<_>>()?, token: page.token })
+    Ok(paging.sorted_page(by_name))
+}
+
+/// Enough of one spec's segments at `level` for a page, each with its first partition. The target
+/// fixes the levels above.
+async fn values_at(
+    target: &Target,
+    level: usize,
+    paging: &Paging,
+) -> Result<Vec<(String, TableHandle)>> {
+    let mut partitions = target.visible(None, None);
+    let mut found: Vec<(String, TableHandle)> = Vec::new();
+    while found.len() < paging.wanted()
+        && let Some(handle) = partitions.try_next().await?
+    {
+        let (view, partition) = handle.partition()?;
+        let segment = partition.segment(level)?;
+        let last = found.last().map(|(last, _)| last.as_str()).or(paging.after());
+        if let Some(last) = last.filter(|last| segment.as_str() <= *last) {
+            // `%` sorts after the delimiter, and before all that a segment can hold.
+            let mut name = partition.segments(&view.layout)?;
+            name.truncate(name.len() - partition.values.len() + level);
+            name.push(format!("{}%", last.split(DELIMITER).next().unwrap_or_default()));
+            partitions = target.visible(None, Some(&name.join(DELIMITER)));
+        } else {
+            found.push((segment, handle));
+        }
+    }
+    Ok(found)
 }
 
 pub async fn list_partitions(
@@ -98,16 +124,16 @@ async fn list_page(
     paging: &Paging,
     detailed: bool,
 ) -> Result<Page<PartitionInfo>> {
-    let Partitioned { view, selection, .. } = target.partitioned()?;
+    let view = &target.partitioned()?.view;
     let filter = filter.map(|filter| filter.bind(&view.layout.arrow_schema)).transpose()?;
-    let found =
-        selection.visible_partitions(&view.layout, &view.snapshot, filter.as_ref())?.into_iter();
-    let by_name =
-        found.map(|partition| Ok((partition.segments(&view.layout)?.join(DELIMITER), partition)));
-    let page = paging.sorted_page(by_name.collect::<Result<_>>()?);
+    let found = target.visible(filter.as_ref(), paging.after()).take(paging.wanted());
+    let found: Vec<_> =
+        found.map(|handle| handle.and_then(|it| Ok((it.name()?, it)))).try_collect().await?;
+    let page = paging.cut(found, |(name, _)| name.clone());
 
     let mut items = Vec::new();
-    for (_, partition) in page.items {
+    for (_, handle) in page.items {
+        let (_, partition) = handle.partition()?;
         let values = partition.spec.fields.iter().zip(&partition.values);
         items.push(PartitionInfo {
             table_id: [namespace, &partition.segments(&view.layout)?].concat(),
@@ -115,7 +141,7 @@ async fn list_page(
             values: values
                 .map(|(field, value)| Ok((field.name.clone(), value::to_json(value)?)))
                 .collect::<Result<_>>()?,
-            handle: partition_handle(&target.catalog, view, selection, &partition)?,
+            handle,
             version: None,
             num_rows: None,
             damage: None,

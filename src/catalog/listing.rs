@@ -12,6 +12,7 @@ use super::adoption::is_anchor;
 use super::browse::browse;
 use super::mount::NamespaceView;
 use super::resolve::{Resolved, grants_on, require_namespace, resolve_id};
+use super::target::system_target;
 use super::v1_tables::list_v1_tables;
 use crate::auth::{Role, Scope};
 use crate::error::Result;
@@ -37,7 +38,7 @@ struct ListedTable {
 type Position = (Option<String>, String, String);
 
 pub async fn list_namespaces(
-    catalog: &Catalog,
+    catalog: &Arc<Catalog>,
     scope: &Scope,
     id: &Id,
     paging: &Paging,
@@ -45,7 +46,8 @@ pub async fn list_namespaces(
     let root = match resolve_id(catalog, scope, id, Role::Reader).await? {
         Resolved::Plain(root) => root,
         Resolved::Partitioned(mounted) => {
-            return Ok(browse(catalog, scope, id, &mounted, Kind::Namespace, paging)?
+            return Ok(browse(catalog, scope, id, &mounted, Kind::Namespace, paging)
+                .await?
                 .map(|(name, _)| name));
         }
     };
@@ -56,7 +58,7 @@ pub async fn list_namespaces(
 }
 
 pub async fn list_tables(
-    catalog: &Catalog,
+    catalog: &Arc<Catalog>,
     scope: &Scope,
     id: &Id,
     paging: &Paging,
@@ -65,7 +67,7 @@ pub async fn list_tables(
     let root = match resolve_id(catalog, scope, id, Role::Reader).await? {
         Resolved::Plain(root) => root,
         Resolved::Partitioned(mounted) => {
-            let page = browse(catalog, scope, id, &mounted, Kind::Table, paging)?;
+            let page = browse(catalog, scope, id, &mounted, Kind::Table, paging).await?;
             let base = mounted.view.manifest.root();
             let page = page.map(|(name, handle)| ListedTable {
                 name,
@@ -95,7 +97,7 @@ pub async fn list_tables(
 
 /// Every table and partition that the caller may read, by full id.
 pub async fn list_all_tables(
-    catalog: &Catalog,
+    catalog: &Arc<Catalog>,
     scope: &Scope,
     paging: &Paging,
     include_declared: bool,
@@ -106,7 +108,7 @@ pub async fn list_all_tables(
     let mut all =
         AllTablesPage { catalog, scope, after, wanted: paging.wanted(), found: Vec::new() };
     if Layout::is_recorded_in(root.metadata()) {
-        all.add_partitions(None, "", &catalog.root.view(root)?)?;
+        all.add_partitions(None, "", &catalog.root.view(root)?).await?;
     } else {
         all.add_v1_tables(&root).await?;
         for start in outermost_grants(scope) {
@@ -178,7 +180,7 @@ fn outermost_grants(scope: &Scope) -> BTreeSet<String> {
 
 /// Collects one page of ListAllTables.
 struct AllTablesPage<'a> {
-    catalog: &'a Catalog,
+    catalog: &'a Arc<Catalog>,
     scope: &'a Scope,
     after: Option<Position>,
     wanted: usize,
@@ -226,14 +228,15 @@ impl AllTablesPage<'_> {
             } else if let Some(folder) =
                 row.property(MOUNT_KEY).filter(|_| row.kind() == Kind::Namespace)
             {
-                self.add_partitions(Some(&start), row.id(), &self.catalog.view_of(&folder).await?)?;
+                self.add_partitions(Some(&start), row.id(), &self.catalog.view_of(&folder).await?)
+                    .await?;
             }
             tokio::task::consume_budget().await;
         }
         Ok(())
     }
 
-    fn add_partitions(
+    async fn add_partitions(
         &mut self,
         start: Option<&String>,
         namespace: &str,
@@ -244,25 +247,17 @@ impl AllTablesPage<'_> {
         let Some(selection) = Selection::new(Selector::default(), grants) else {
             return Ok(());
         };
-        let after =
-            self.after.as_ref().filter(|(_, row, _)| row == namespace).map(|(.., name)| name);
-        let mut found = Vec::new();
-        for partition in selection.visible_partitions(&view.layout, &view.snapshot, None)? {
-            let name = [path.clone(), partition.segments(&view.layout)?].concat().join(DELIMITER);
-            if Some(&name) > after {
-                let position = (start.cloned(), namespace.to_owned(), name.clone());
-                found.push((
-                    position,
-                    ListedTable {
-                        name,
-                        row: partition.entry.clone(),
-                        base: view.manifest.root().clone(),
-                    },
-                ));
-            }
+        let prefix: String = path.iter().flat_map(|name| [name.as_str(), DELIMITER]).collect();
+        let after = self.after.as_ref().filter(|(_, row, _)| row == namespace);
+        let after = after.and_then(|(.., name)| name.strip_prefix(&prefix));
+        let target = system_target(self.catalog, view.clone(), selection);
+        let mut partitions = target.visible(None, after).take(self.wanted);
+        while let Some(handle) = partitions.try_next().await? {
+            let name = prefix.clone() + &handle.name()?;
+            let position = (start.cloned(), namespace.to_owned(), name.clone());
+            let base = view.manifest.root().clone();
+            self.found.push((position, ListedTable { name, row: handle.entry, base }));
         }
-        found.sort_by(|a, b| a.0.cmp(&b.0));
-        self.found.extend(found.into_iter().take(self.wanted));
         Ok(())
     }
 }

@@ -29,6 +29,7 @@ mod task;
 mod tombstones;
 mod v1_cache;
 mod v1_tables;
+mod walk;
 mod written;
 
 pub use adoption::{is_anchor, release_adopted, remove_partitions};
@@ -57,8 +58,8 @@ pub use tables::{
     rename_table, root_for_entry_change, set_properties, unused_v1_folder,
 };
 pub use target::{
-    Partitioned, RequestState, Target, all_handles, partitioned_target, plain_handle,
-    resolve_target, selected_handles, system_target,
+    Partitioned, RequestState, Target, all_handles, partition_handle, partitioned_target,
+    plain_handle, resolve_target, selected_handles, system_target, whole_target,
 };
 pub use task::{
     AlterSchema, Task, change_layout, is_altering, is_erasing, moving, require_moving,

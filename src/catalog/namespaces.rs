@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use futures::TryStreamExt;
+
 use super::adoption::{Adoptee, open_adoptee};
 use super::drop::drop_entries;
 use super::folder_names::random_folder;
 use super::partitions::close_if_empty;
 use super::properties::{Properties, check_properties};
 use super::resolve::{Resolved, authorize_selector, is_partitioned, require_namespace, resolve_id};
+use super::target::system_target;
 use super::v1_tables::find_v1_table;
 use super::{Catalog, CreateMode};
 use crate::auth::{Role, Scope};
@@ -195,7 +198,11 @@ async fn root_for_namespace_change(
     Ok(root)
 }
 
-pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Result<Properties> {
+pub async fn describe_namespace(
+    catalog: &Arc<Catalog>,
+    scope: &Scope,
+    id: &Id,
+) -> Result<Properties> {
     let mounted = match resolve_id(catalog, scope, id, Role::Reader).await? {
         Resolved::Partitioned(mounted) => mounted,
         Resolved::Plain(root) => {
@@ -229,8 +236,12 @@ pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Re
     if asked.is_empty() {
         return Ok(Properties::from([("partition_spec".into(), spec.to_json()?)]));
     }
-    let found = selection.visible_partitions(&view.layout, &view.snapshot, None)?;
-    let partition = found.first().ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
+    let first = system_target(catalog, view.clone(), selection.clone())
+        .visible(None, None)
+        .try_next()
+        .await?;
+    let first = first.ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
+    let (_, partition) = first.partition()?;
     let open = asked.open_levels(partition.spec);
     let levels = partition.spec.fields.iter().zip(&partition.values).enumerate();
     // An id in the manifest's own form shows only the value of its last level, as Lance's

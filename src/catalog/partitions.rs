@@ -44,7 +44,7 @@ pub async fn create_partitions(
     let create = view.manifest.commit(move |edit| {
         let mut rows = Vec::new();
         for (values, proposed) in &proposals {
-            rows.push(match tree::get(edit, &layout.newest, values)? {
+            rows.push(match tree::get(edit, &layout.newest, values) {
                 Some(row) => row.clone(),
                 None => tree::insert(edit, &layout.newest, values, proposed)?,
             });

@@ -39,7 +39,8 @@ where
 {
     let mut retry = Retry::attempts(MAX_ATTEMPTS);
     let mut current = target.clone();
-    // Fences are read only after a failure, so the first restart is made on trust.
+    // Reading the fences visits every partition, so the first two restarts are made on trust.
+    let mut is_first_restart = true;
     let mut fences_before: Option<Fences> = None;
     loop {
         let failure = match Box::pin(read(current)).await {
@@ -48,6 +49,9 @@ where
         };
         retry.pause(failure.clone()).await?;
         current = Box::pin(refreshed(target)).await?;
+        if std::mem::take(&mut is_first_restart) {
+            continue;
+        }
         let fences = Box::pin(read_fences(&current)).await?;
         let has_not_moved =
             |before: Fences| before.iter().all(|(id, fence)| fences.get(id) == Some(fence));

@@ -183,6 +183,11 @@ pub fn system_target(catalog: &Arc<Catalog>, view: NamespaceView, selection: Sel
     }
 }
 
+/// The same over every partition of a namespace.
+pub fn whole_target(catalog: &Arc<Catalog>, view: NamespaceView) -> Target {
+    system_target(catalog, view, Selection::unrestricted(Selector::default()))
+}
+
 /// Whether any of the partitions has a row that passes its filter. Answers are cached by version.
 async fn any_has_selected_rows(catalog: &Catalog, handles: &[TableHandle]) -> Result<bool> {
     for handle in handles {
@@ -370,6 +375,13 @@ impl Target {
         }
     }
 
+    /// A virtual table in the same namespace, over other rows.
+    #[must_use]
+    pub fn selecting(&self, selection: Selection) -> Self {
+        let partitioned = self.partitioned.clone().map(|it| Partitioned { selection, ..it });
+        Self { extent: Extent::Virtual, partitioned, ..self.clone() }
+    }
+
     pub fn layout(&self) -> Option<&Arc<Layout>> {
         self.partitioned.as_ref().map(|partitioned| &partitioned.view.layout)
     }
@@ -413,30 +425,6 @@ impl Target {
         }
         let Partitioned { view, selection, .. } = self.partitioned()?;
         selected_handles(&self.catalog, view, selection, filter)
-    }
-
-    /// The target's datasets, for an operation that affects every row of each. Fails if the
-    /// selector or the grants cover only part of one.
-    pub fn whole_handles(&self) -> Result<Vec<TableHandle>> {
-        if !self.is_virtual() {
-            return Ok(vec![self.single_handle()?.clone()]);
-        }
-        let handles = self.handles(None)?;
-        if handles.iter().any(|handle| handle.role.is_none()) {
-            return Err(Error::Denied(format!(
-                "this works on whole partitions, and one of {:?} is wider than this key's {} grants",
-                self.id.to_string(),
-                self.role
-            )));
-        }
-        if handles.iter().any(|handle| handle.filter.is_some()) {
-            return Err(Error::invalid(format!(
-                "this works on whole partitions, and {:?} selects only some rows of one; name \
-                 partitions by their fields, or name one spec",
-                self.id.to_string()
-            )));
-        }
-        Ok(handles)
     }
 
     /// A virtual table always exists, and a full selector once its partition does.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use datafusion::scalar::ScalarValue;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 
 use super::atomic::commit_together;
@@ -46,11 +46,37 @@ pub struct FanoutWriter<'a> {
     change: &'a Change,
     /// By spec and values.
     writers: HashMap<(u32, Vec<ScalarValue>), PartitionWriter<'a>>,
+    /// Those of one batch of partitions, until it is known which of them have work.
+    visited: Vec<PartitionWriter<'a>>,
+    /// Whether this write has been committed in full before.
+    is_repeat: bool,
     new_partitions: usize,
     /// This and the fields below are set only for a selector that names one partition.
     pub branch: Revision,
     pub mode: WriteMode,
     pub properties: Properties,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    FindReceipt,
+    Stage,
+}
+
+impl Step {
+    async fn run<'w, 'a: 'w>(
+        self,
+        writers: impl Iterator<Item = &'w mut PartitionWriter<'a>>,
+    ) -> Result<()> {
+        let mut steps = Vec::new();
+        for writer in writers {
+            steps.push(match self {
+                Self::FindReceipt => writer.find_receipt().boxed(),
+                Self::Stage => writer.stage().boxed(),
+            });
+        }
+        join_all_without_cancelling(steps).await.into_iter().collect()
+    }
 }
 
 impl<'a> FanoutWriter<'a> {
@@ -60,6 +86,8 @@ impl<'a> FanoutWriter<'a> {
             partitioned: target.partitioned()?,
             change,
             writers: HashMap::new(),
+            visited: Vec::new(),
+            is_repeat: false,
             new_partitions: 0,
             branch: Revision::default(),
             mode: WriteMode::Append,
@@ -95,7 +123,7 @@ impl<'a> FanoutWriter<'a> {
             Vacant(slot) => slot,
         };
         let values = &slot.key().1;
-        let known = tree::get(&view.snapshot, &view.layout.newest, values)?;
+        let known = tree::get(&view.snapshot, &view.layout.newest, values);
         let entry = if let Some(entry) = known {
             entry.clone()
         } else {
@@ -123,15 +151,6 @@ impl<'a> FanoutWriter<'a> {
         if let Some(rows) = rows {
             self.route(rows).await?;
         }
-        if let Some(filter) = self.change.reach() {
-            for handle in self.target.handles(filter.as_ref())? {
-                let (_, partition) = handle.partition()?;
-                let key = (partition.spec.id, partition.values);
-                self.writers.entry(key).or_insert_with(|| {
-                    PartitionWriter::new(self.target, self.change, handle, false)
-                });
-            }
-        }
         if let Change::Merge(merge) = self.change
             && merge.inserts
         {
@@ -140,34 +159,60 @@ impl<'a> FanoutWriter<'a> {
         if self.target.idempotency_key.is_some() {
             self.find_receipts().await?;
         }
-        let stages = self.writers.values_mut().map(|writer| Box::pin(writer.stage()));
-        join_all_without_cancelling(stages.collect()).await.into_iter().collect::<Result<()>>()?;
+        Step::Stage.run(self.writers.values_mut()).await?;
+        if !self.is_repeat {
+            self.visit_reached(Step::Stage).await?;
+        }
         self.writers.retain(|_, writer| writer.has_work());
         self.create_partitions().await
+    }
+
+    /// Takes a step in each further partition whose own rows may change, and keeps the writers of
+    /// those that turn out to have work.
+    async fn visit_reached(&mut self, step: Step) -> Result<()> {
+        let Some(filter) = self.change.reach() else { return Ok(()) };
+        let key_of =
+            |handle: &TableHandle| handle.partition().map(|(_, it)| (it.spec.id, it.values));
+        let mut batches = self.target.walk(filter.as_ref(), None);
+        while let Some(handles) = batches.try_next().await? {
+            for handle in handles {
+                if !self.writers.contains_key(&key_of(&handle)?) {
+                    self.visited.push(PartitionWriter::new(
+                        self.target,
+                        self.change,
+                        handle,
+                        false,
+                    ));
+                }
+            }
+            step.run(self.visited.iter_mut()).await?;
+            for writer in self.visited.drain(..).filter(PartitionWriter::has_work) {
+                self.writers.insert(key_of(&writer.handle)?, writer);
+            }
+        }
+        Ok(())
     }
 
     /// Looks for this write's receipt in each partition, so that a reused key is refused before
     /// anything is committed. If every partition that the write changed has one, the write is
     /// complete, and must leave alone the rows that have arrived in other partitions since.
     async fn find_receipts(&mut self) -> Result<()> {
-        let mut lookups = Vec::new();
-        for writer in self.writers.values_mut() {
-            lookups.push(Box::pin(async move {
-                let base = writer.begin().await?.base().cloned();
-                writer.is_repeat_on(base.as_ref()).map(drop)
-            }));
-        }
-        join_all_without_cancelling(lookups).await.into_iter().collect::<Result<()>>()?;
-
-        let receipts = self.writers.values().filter_map(|writer| writer.earlier.as_ref());
-        let expected: Vec<_> = receipts.map(|receipt| receipt.datasets).collect();
-        if expected.iter().max().is_some_and(|most| expected.len() as u64 >= *most) {
+        Step::FindReceipt.run(self.writers.values_mut()).await?;
+        self.visit_reached(Step::FindReceipt).await?;
+        self.is_repeat = self.has_all_receipts();
+        if self.is_repeat {
             let others: Vec<_> = self.writers.extract_if(|_, it| it.earlier.is_none()).collect();
             for (_, writer) in others {
                 writer.abandon().await;
             }
         }
         Ok(())
+    }
+
+    fn has_all_receipts(&self) -> bool {
+        let receipts = self.writers.values().filter_map(|writer| writer.earlier.as_ref());
+        let expected: Vec<_> = receipts.map(|receipt| receipt.datasets).collect();
+        expected.iter().max().is_some_and(|most| expected.len() as u64 >= *most)
     }
 
     async fn route(&mut self, rows: Rows) -> Result<()> {
@@ -299,7 +344,7 @@ impl<'a> FanoutWriter<'a> {
     }
 
     pub async fn abandon(self) {
-        for writer in self.writers.into_values() {
+        for writer in self.writers.into_values().chain(self.visited) {
             writer.abandon().await;
         }
     }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use lance::Dataset;
 use lance_namespace::models::IndexContent;
 
@@ -27,7 +28,7 @@ pub async fn create_index(
         let index = index.checked(&*handle.written(branch).await?)?;
         return build_index(handle, branch.clone(), index, replace).await.map(Some);
     };
-    let handles = target.whole_handles()?;
+    let mut batches = target.walk_whole().await?;
     let mut empty = dataset::empty_dataset(&layout.arrow_schema).await?;
     let index = index.checked(&empty)?;
     if !index.is_for_vectors() {
@@ -39,9 +40,11 @@ pub async fn create_index(
     }
     let target = target.clone();
     let build = async move {
-        for handle in handles {
-            let outcome = handle.guard(build_in_partition(&handle, &index)).await;
-            target.request.skipped.pass_over(outcome)?;
+        while let Some(handles) = batches.try_next().await? {
+            for handle in handles {
+                let outcome = handle.guard(build_in_partition(&handle, &index)).await;
+                target.request.skipped.pass_over(outcome)?;
+            }
         }
         define_indexes(&target, move |all| {
             all.retain(|other| other.name != index.name);
@@ -75,7 +78,7 @@ pub async fn drop_index(
     if !target.is_virtual() || !branch.is_latest() {
         return drop_index_of(target.single_handle()?, branch, name).await.map(Some);
     }
-    let handles = target.whole_handles()?;
+    let mut batches = target.walk_whole().await?;
     if list_indexes(target, branch).await?.iter().all(|index| index.index_name != name) {
         return Err(Error::IndexNotFound(name.into()));
     }
@@ -84,7 +87,10 @@ pub async fn drop_index(
     let drop = |handle: TableHandle| async move {
         target.request.skipped.pass_over(handle.guard(drop_index_if_any(&handle, name)).await)
     };
-    try_map_concurrently(handles, drop).await.map(|_| None)
+    while let Some(handles) = batches.try_next().await? {
+        try_map_concurrently(handles, drop).await?;
+    }
+    Ok(None)
 }
 
 /// Changes the indexes that every partition is to have, if the target is the whole namespace.
@@ -117,14 +123,23 @@ pub async fn list_indexes(target: &Target, revision: &Revision) -> Result<Vec<In
     let unless_damaged = |handle: TableHandle| async move {
         target.request.skipped.pass_over(handle.guard(indexes_of(handle.clone())).await)
     };
-    let whole = target.handles(None)?.into_iter().filter(|handle| handle.filter.is_none());
-    let found: Vec<_> =
-        try_map_concurrently(whole, unless_damaged).await?.into_iter().flatten().collect();
-    let rows = i64::try_from(found.iter().map(|(rows, _)| rows).sum::<usize>()).unwrap_or(i64::MAX);
+    let mut batches = target.walk(None, None);
+    let mut rows = 0;
     let mut all: BTreeMap<String, IndexContent> = BTreeMap::new();
-    for index in found.into_iter().flat_map(|(_, indexes)| indexes) {
-        all.entry(index.index_name.clone()).and_modify(|sum| add(sum, &index)).or_insert(index);
+    while let Some(mut handles) = batches.try_next().await? {
+        handles.retain(|handle| handle.filter.is_none());
+        for (count, indexes) in
+            try_map_concurrently(handles, unless_damaged).await?.into_iter().flatten()
+        {
+            rows += count;
+            for index in indexes {
+                all.entry(index.index_name.clone())
+                    .and_modify(|sum| add(sum, &index))
+                    .or_insert(index);
+            }
+        }
     }
+    let rows = i64::try_from(rows).unwrap_or(i64::MAX);
     for index in &layout.settings.indexes {
         all.entry(index.name.clone()).or_insert_with(|| index.unbuilt());
     }

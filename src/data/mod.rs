@@ -17,6 +17,7 @@ mod open;
 mod partition_writer;
 mod read;
 mod rewrite;
+mod shortlist;
 mod snapshots;
 mod versions;
 mod wal;

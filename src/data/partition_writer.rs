@@ -128,6 +128,11 @@ impl<'a> PartitionWriter<'a> {
         Ok(self.earlier.is_some())
     }
 
+    pub async fn find_receipt(&mut self) -> Result<()> {
+        let base = self.begin().await?.base().cloned();
+        self.is_repeat_on(base.as_ref()).map(drop)
+    }
+
     fn receipt(&self) -> Option<Receipt> {
         let key = self.target.idempotency_key.as_ref()?;
         Some(key.receipt(self.counts(), self.datasets))

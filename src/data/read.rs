@@ -3,13 +3,15 @@
 //! A virtual table is read as a set of partitions, and any other target as one dataset. A read
 //! starts again if its version is collected under it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
 use futures::TryStreamExt;
 
-use super::open::open_partitions;
+use super::open::{open_in_batches, open_partitions};
+use super::shortlist::{self, count_each, dataset_set};
 use super::snapshots::open_snapshot;
 use crate::catalog::{TableHandle, Target, only_declared, read_with_restarts};
 use crate::dataset::{self, MaskedDataset, Revision, Rows, Stats};
@@ -20,6 +22,8 @@ use crate::sql::Filter;
 
 /// The most partitions that a plan lists as kept, and as pruned.
 const MAX_NAMED: usize = 100;
+/// A scan for more rows than this probably reads all, and counting them first would be wasted.
+const MAX_SHORTLISTED_ROWS: u64 = 100_000;
 
 /// The partitions of a target, each open at one version, for any number of queries.
 pub struct OpenTarget {
@@ -45,14 +49,33 @@ pub async fn open_for_reading(
         let filter = bind(filter, &layout.arrow_schema)?;
         (open_partitions(target, filter.as_ref()).await?, layout.arrow_schema.clone())
     };
-    let (handles, members): (_, Vec<_>) = opened.into_iter().unzip();
-    let rows = DatasetSet {
-        schema,
-        members: members.into(),
-        indexes: layout.settings.indexes.clone(),
-        memory_bytes: target.catalog.limits.max_query_memory,
+    let rows = DatasetSet { schema, ..dataset_set(target, &opened)? };
+    Ok(OpenTarget { handles: opened.into_iter().map(|(handle, _)| handle).collect(), rows })
+}
+
+/// The filter by which a query's partitions may be pruned. Text is scored against every row, and a
+/// post-filter sees the best of every row.
+fn pruning_filter(query: &Query) -> Option<&Filter> {
+    let prunes = query.text.is_none() && (query.prefilter || query.nearest.is_none());
+    query.filter.as_ref().filter(|_| prunes)
+}
+
+/// Plans a query over only those partitions that its rows lie in, if they are cheap to tell.
+async fn plan_shortlisted(target: &Target, revision: &Revision, query: &Query) -> Result<Plan> {
+    let filter = bind(pruning_filter(query), &target.partitioned()?.view.layout.arrow_schema)?;
+    let wanted = query.limit.map(|limit| limit.saturating_add(query.offset));
+    let is_plain = revision.tag.is_none() && query.text.is_none() && query.order.is_empty();
+    let mut query = query.clone();
+    let opened = match wanted.filter(|wanted| *wanted <= MAX_SHORTLISTED_ROWS) {
+        _ if is_plain && query.nearest.is_some() => {
+            Box::pin(shortlist::for_search(target, filter.as_ref(), &mut query)).await?
+        }
+        Some(wanted) if is_plain => {
+            Box::pin(shortlist::for_scan(target, filter.as_ref(), wanted)).await?
+        }
+        _ => return Ok(plan_query(target, revision, &query).await?.1),
     };
-    Ok(OpenTarget { handles, rows })
+    Box::pin(query::plan(&dataset_set(target, &opened)?, &query)).await
 }
 
 async fn plan_query(
@@ -60,11 +83,7 @@ async fn plan_query(
     revision: &Revision,
     query: &Query,
 ) -> Result<(OpenTarget, Plan)> {
-    // Text is scored against every row, and a post-filter sees the best of every row.
-    let prunes = query.text.is_none() && (query.prefilter || query.nearest.is_none());
-    let opened =
-        open_for_reading(target, revision.tag.as_deref(), query.filter.as_ref().filter(|_| prunes))
-            .await?;
+    let opened = open_for_reading(target, revision.tag.as_deref(), pruning_filter(query)).await?;
     let plan = Box::pin(query::plan(&opened.rows, query)).await?;
     Ok((opened, plan))
 }
@@ -85,7 +104,7 @@ async fn open_single(target: &Target, revision: &Revision) -> Result<MaskedDatas
 /// [`read_with_restarts`].
 pub async fn query(target: &Target, revision: &Revision, query: &Query) -> Result<Rows> {
     if fans_out(target, revision) {
-        return Ok(plan_query(target, revision, query).await?.1.run()?.repacked());
+        return Ok(plan_shortlisted(target, revision, query).await?.run()?.repacked());
     }
     let input = open_single(target, revision).await?;
     let Rows { schema, batches } = match catch_panic(query.run(&input)).await {
@@ -102,6 +121,16 @@ pub async fn count(target: &Target, revision: &Revision, filter: Option<&Filter>
 }
 
 async fn try_count(target: &Target, revision: &Revision, filter: Option<&Filter>) -> Result<u64> {
+    if fans_out(target, revision) && revision.tag.is_none() {
+        let filter = bind(filter, &target.partitioned()?.view.layout.arrow_schema)?;
+        let mut batches = open_in_batches(target, filter.as_ref());
+        let mut total = 0;
+        while let Some(batch) = batches.try_next().await? {
+            let members = batch.into_iter().map(|(_, masked)| masked).collect();
+            total += count_each(members, filter.as_ref()).await?.iter().sum::<u64>();
+        }
+        return Ok(total);
+    }
     let (schema, members) = if fans_out(target, revision) {
         let rows = open_for_reading(target, revision.tag.as_deref(), filter).await?.rows;
         (rows.schema, rows.members)
@@ -112,11 +141,7 @@ async fn try_count(target: &Target, revision: &Revision, filter: Option<&Filter>
     } else {
         return Ok(0);
     };
-    let filter = &bind(filter, &schema)?;
-    let counts = try_map_concurrently(members.to_vec(), |masked| async move {
-        masked.guard(masked.count(filter.as_ref())).await
-    });
-    Ok(counts.await?.into_iter().sum())
+    Ok(count_each(members.to_vec(), bind(filter, &schema)?.as_ref()).await?.iter().sum())
 }
 
 pub async fn explain(
@@ -137,7 +162,7 @@ async fn try_explain(
 ) -> Result<String> {
     if fans_out(target, revision) {
         let (opened, plan) = plan_query(target, revision, query).await?;
-        return Ok(describe_pruning(target, &opened)? + &plan.show(verbose));
+        return Ok(describe_pruning(target, &opened).await? + &plan.show(verbose));
     }
     without_paths(
         target,
@@ -153,30 +178,28 @@ async fn try_analyze(target: &Target, revision: &Revision, query: &Query) -> Res
     if fans_out(target, revision) {
         let (opened, plan) = plan_query(target, revision, query).await?;
         plan.run()?.batches.try_for_each(|_| std::future::ready(Ok(()))).await?;
-        return Ok(describe_pruning(target, &opened)? + &plan.show(false));
+        return Ok(describe_pruning(target, &opened).await? + &plan.show(false));
     }
     without_paths(target, &query.analyze(&open_single(target, revision).await?.dataset).await?)
 }
 
 /// Lists the partitions that were kept and pruned, among those that the caller may see.
-fn describe_pruning(target: &Target, opened: &OpenTarget) -> Result<String> {
-    let partitioned = target.partitioned()?;
-    let view = &partitioned.view;
-    let granted = partitioned.selection.widened();
-    let is_kept = |id: &str| opened.handles.iter().any(|handle| handle.entry.id() == id);
-    let mut kept = Vec::new();
-    let mut pruned = Vec::new();
-    for partition in granted.visible_partitions(&view.layout, &view.snapshot, None)? {
-        let names = if is_kept(partition.entry.id()) { &mut kept } else { &mut pruned };
-        names.push(partition.segments(&view.layout)?.join(crate::id::DELIMITER));
+async fn describe_pruning(target: &Target, opened: &OpenTarget) -> Result<String> {
+    let opened: HashSet<_> = opened.handles.iter().map(|handle| handle.entry.id()).collect();
+    let mut granted =
+        target.selecting(target.partitioned()?.selection.widened()).visible(None, None);
+    let (mut kept, mut pruned) = ((0, Vec::new()), (0, Vec::new()));
+    while let Some(handle) = granted.try_next().await? {
+        let (count, names) =
+            if opened.contains(handle.entry.id()) { &mut kept } else { &mut pruned };
+        *count += 1;
+        if *count <= MAX_NAMED {
+            names.push(handle.name()?);
+        }
     }
-    let counts = format!("Partitions: kept={}, pruned={}\n", kept.len(), pruned.len());
-    let [kept, pruned] = [kept, pruned].map(|mut names| {
-        names.sort();
-        let more = if names.len() > MAX_NAMED { ", …" } else { "" };
-        names.truncate(MAX_NAMED);
-        names.join(", ") + more
-    });
+    let counts = format!("Partitions: kept={}, pruned={}\n", kept.0, pruned.0);
+    let [kept, pruned] = [kept, pruned]
+        .map(|(count, names)| names.join(", ") + if count > MAX_NAMED { ", …" } else { "" });
     Ok(format!("{counts}  kept: {kept}\n  pruned: {pruned}\n"))
 }
 
@@ -202,10 +225,12 @@ async fn try_stats(target: &Target, revision: &Revision) -> Result<Stats> {
         };
         handle.guard(stats).await
     };
-    Ok(try_map_concurrently(target.whole_handles()?, stats_of)
-        .await?
-        .into_iter()
-        .fold(Stats::default(), Stats::and))
+    let mut batches = target.walk_whole().await?;
+    let mut parts = Vec::new();
+    while let Some(handles) = batches.try_next().await? {
+        parts.push(try_map_concurrently(handles, stats_of).await?.into_iter().sum::<Stats>());
+    }
+    Ok(parts.into_iter().sum())
 }
 
 fn bind(filter: Option<&Filter>, schema: &SchemaRef) -> Result<Option<Expr>> {

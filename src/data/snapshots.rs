@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
+use futures::TryStreamExt;
 use lance::dataset::refs::TagContents;
 use parking_lot::Mutex;
 
@@ -152,7 +153,7 @@ pub async fn move_tag(target: &Target, name: &str, to: &Revision) -> Result<()> 
 }
 
 pub async fn delete_tag(target: &Target, name: &str) -> Result<()> {
-    let mut handles = target.whole_handles()?;
+    let mut handles: Vec<_> = target.walk_whole().await?.try_concat().await?;
     handles.iter().try_for_each(TableHandle::require_unpinned)?;
     let members = snapshot_members(target, name);
     if let Ok(members) = &members {
@@ -174,7 +175,7 @@ pub async fn delete_tag(target: &Target, name: &str) -> Result<()> {
 /// Tags the latest version of each partition. A partition's own tag of this name is moved.
 async fn take_snapshot(target: &Target, name: &str) -> Result<()> {
     RefKind::Tag.check_new(name)?;
-    target.whole_handles()?;
+    target.count_whole().await?;
     let opened = open_partitions(target, None).await?;
     if opened.is_empty() {
         return Err(Error::InvalidState("there is no partition to tag; insert rows first".into()));

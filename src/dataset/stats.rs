@@ -42,19 +42,22 @@ impl Stats {
         })
     }
 
-    /// The statistics of two datasets as one.
-    #[must_use]
-    pub fn and(mut self, other: Self) -> Self {
-        self.bytes += other.bytes;
-        self.indexes.extend(other.indexes);
-        self.fragment_rows.extend(other.fragment_rows);
-        self.fragment_rows.sort_unstable();
-        self
-    }
-
     /// The given percentile of the fragments' row counts.
     pub fn percentile(&self, percent: usize) -> usize {
         let position = self.fragment_rows.len().saturating_sub(1) * percent / 100;
         self.fragment_rows.get(position).copied().unwrap_or(0)
+    }
+}
+
+impl std::iter::Sum for Stats {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        let mut sum = Self::default();
+        for stats in all {
+            sum.bytes += stats.bytes;
+            sum.indexes.extend(stats.indexes);
+            sum.fragment_rows.extend(stats.fragment_rows);
+        }
+        sum.fragment_rows.sort_unstable();
+        sum
     }
 }

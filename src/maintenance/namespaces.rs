@@ -8,9 +8,8 @@ use std::sync::Arc;
 use crate::catalog::{self, Catalog, NamespaceView, TableHandle};
 use crate::error::Result;
 use crate::format::MOUNT_KEY;
-use crate::id::segments_of;
 use crate::manifest::{Kind, Snapshot};
-use crate::partition::{Layout, Selection, tree};
+use crate::partition::{Layout, Selection, Selector, tree};
 use crate::runtime::try_map_concurrently;
 
 /// Every partitioned namespace. One that cannot be opened hides no other.
@@ -53,10 +52,7 @@ pub fn find_partition(
     view: &NamespaceView,
     id: &str,
 ) -> Result<Option<TableHandle>> {
-    let Some(selector) = tree::selector_of(&view.layout, &view.snapshot, &segments_of(id))? else {
-        return Ok(None);
-    };
-    let handles =
-        catalog::selected_handles(catalog, view, &Selection::unrestricted(selector), None)?;
-    Ok(handles.into_iter().find(|handle| handle.entry.id() == id))
+    let Some(partition) = tree::by_id(&view.layout, &view.snapshot, id)? else { return Ok(None) };
+    let everything = Selection::unrestricted(Selector::default());
+    catalog::partition_handle(catalog, view, &everything, &partition).map(Some)
 }

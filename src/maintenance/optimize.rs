@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use lance::Dataset;
 
 use super::prune::prune_versions;
@@ -15,7 +16,7 @@ use crate::runtime::run_build;
 /// Merges logs, compacts, updates indexes and prunes versions older than `retention`.
 pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized> {
     let mut done = Vec::new();
-    for handle in target.whole_handles()? {
+    for handle in target.walk_whole().await?.try_concat().await? {
         handle.require_unpinned()?;
         let work = on_latest_version(&handle, |it| optimize_dataset(it, retention));
         let outcome = handle.guard(work).await;

@@ -5,7 +5,6 @@
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -14,6 +13,7 @@ use imbl::OrdMap;
 
 use super::entry::{DELIMITER, Entry, Kind};
 use super::header::Header;
+use crate::spelling::{NULL, spell};
 
 const PARTITION_COLUMN_PREFIX: &str = "partition_field_";
 
@@ -27,8 +27,8 @@ pub struct Snapshot {
     namespaces: OrdMap<ById, ()>,
     others: OrdMap<ById, ()>,
     locations: OrdMap<ByLocation, ()>,
-    /// Namespaces by a hash of their parent and partition values, if there are such columns.
-    partitions: OrdMap<(u64, ById), ()>,
+    /// Namespaces by their [`sort_key`], if there are partition columns.
+    partitions: OrdMap<(Arc<str>, ById), ()>,
 }
 
 impl Snapshot {
@@ -147,12 +147,42 @@ impl Snapshot {
         let matches = |entry: &&Entry| {
             entry.key().0 == prefix && partition_values(entry).eq(values.iter().copied())
         };
-        let hash = partition_hash(&prefix, values.iter().copied());
-        let candidates = self.partitions.range((hash, ById::at(""))..);
+        let key = sort_key(&prefix, values.iter().map(|(_, value)| spell(value)));
+        let candidates = self.partitions.range((key.clone(), ById::at(""))..);
         candidates
-            .take_while(|((other, _), ())| *other == hash)
+            .take_while(|((other, _), ())| *other == key)
             .map(|((_, entry), ())| &entry.0)
             .find(matches)
+    }
+
+    /// The child namespaces of `parent`, which has the partition values `above`, in the order in which
+    /// their values in `column` are spelled. Those that are spelled before `from` are left out.
+    pub fn partition_children<'a>(
+        &'a self,
+        parent: &str,
+        above: &[(&str, &ScalarValue)],
+        column: &'a str,
+        from: &str,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let prefix = prefix_below(parent);
+        let first = sort_key(&prefix, []);
+        let known = above.iter().filter(|(_, value)| !value.is_null());
+        let mut start: Vec<_> = known.map(|(name, value)| (*name, spell(value))).collect();
+        start.push((column, from.into()));
+        start.sort_unstable();
+        let start =
+            sort_key(&prefix, start.into_iter().map(|it| it.1).filter(|_| !from.is_empty()));
+        let rows = self.partitions.range((start, ById::at(""))..);
+        let rows = rows.take_while(move |((key, _), ())| key.starts_with(&*first));
+        let valued =
+            |((_, ById(row)), ()): (&'a (Arc<str>, ById), &())| Some((row, row.column(column)?));
+        let mut rows = rows.filter_map(valued).peekable();
+        // A null is not stored, so its row has no key that would put it in its place.
+        let mut null = self.partition_child(parent, above).filter(|_| from <= NULL);
+        std::iter::from_fn(move || {
+            null.take_if(|_| rows.peek().is_none_or(|(_, value)| spell(value).as_str() > NULL))
+                .or_else(|| rows.next().map(|(row, _)| row))
+        })
     }
 
     fn of_kind(&self, kind: Kind) -> &OrdMap<ById, ()> {
@@ -173,7 +203,10 @@ impl Snapshot {
 
     /// Adds a row whose id is not present.
     pub(super) fn insert(&mut self, entry: &Entry) {
-        self.insert_by_id(entry);
+        self.of_kind_mut(entry.kind()).insert(ById(entry.clone()), ());
+        if let Some(key) = self.partition_key(entry) {
+            self.partitions.insert(key, ());
+        }
         if is_located(entry) {
             self.locations.insert(ByLocation(entry.clone()), ());
         }
@@ -182,8 +215,11 @@ impl Snapshot {
     /// Adds many rows whose ids are not present. Sorted keys keep the trees' paths in the cache.
     pub(super) fn extend(&mut self, entries: &[Entry]) {
         for entry in entries {
-            self.insert_by_id(entry);
+            self.of_kind_mut(entry.kind()).insert(ById(entry.clone()), ());
         }
+        let mut keys: Vec<_> = entries.iter().filter_map(|it| self.partition_key(it)).collect();
+        keys.sort_unstable();
+        self.partitions.extend(keys.into_iter().map(|key| (key, ())));
         let located = entries.iter().filter(|entry| is_located(entry));
         let mut located: Vec<_> = located.map(|entry| (located_at(entry), entry)).collect();
         located.sort_unstable_by_key(|(location, _)| *location);
@@ -192,23 +228,14 @@ impl Snapshot {
         }
     }
 
-    fn insert_by_id(&mut self, entry: &Entry) {
-        let key = ById(entry.clone());
-        if let Some(hash) = self.partition_key(entry) {
-            self.partitions.insert((hash, key.clone()), ());
-        }
-        self.of_kind_mut(entry.kind()).insert(key, ());
-    }
-
     /// Removes a row that [`Snapshot::get`] returned.
     pub(super) fn delete(&mut self, entry: &Entry) {
-        let key = ById(entry.clone());
-        self.of_kind_mut(entry.kind()).remove(&key);
+        self.of_kind_mut(entry.kind()).remove(&ById(entry.clone()));
         if is_located(entry) {
             self.locations.remove(&ByLocation(entry.clone()));
         }
-        if let Some(hash) = self.partition_key(entry) {
-            self.partitions.remove(&(hash, key));
+        if let Some(key) = self.partition_key(entry) {
+            self.partitions.remove(&key);
         }
     }
 
@@ -217,7 +244,7 @@ impl Snapshot {
         let was_partitioned = self.is_partitioned();
         self.header = header;
         if self.is_partitioned() != was_partitioned {
-            let keyed = |key: &ById| Some(((self.partition_key(&key.0)?, key.clone()), ()));
+            let keyed = |key: &ById| Some((self.partition_key(&key.0)?, ()));
             self.partitions = self.namespaces.keys().filter_map(keyed).collect();
         }
     }
@@ -227,9 +254,10 @@ impl Snapshot {
         fields.any(|field| field.name().starts_with(PARTITION_COLUMN_PREFIX))
     }
 
-    fn partition_key(&self, entry: &Entry) -> Option<u64> {
+    fn partition_key(&self, entry: &Entry) -> Option<(Arc<str>, ById)> {
+        let spellings = partition_values(entry).map(|(_, value)| spell(value));
         (entry.kind() == Kind::Namespace && self.is_partitioned())
-            .then(|| partition_hash(entry.key().0, partition_values(entry)))
+            .then(|| (sort_key(entry.key().0, spellings), ById(entry.clone())))
     }
 }
 
@@ -263,14 +291,15 @@ fn partition_values(entry: &Entry) -> impl Iterator<Item = (&str, &ScalarValue)>
     columns.filter(|(name, _)| name.starts_with(PARTITION_COLUMN_PREFIX))
 }
 
-fn partition_hash<'a>(
-    prefix: &str,
-    values: impl Iterator<Item = (&'a str, &'a ScalarValue)>,
-) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    prefix.hash(&mut hasher);
-    values.for_each(|pair| pair.hash(&mut hasher));
-    hasher.finish()
+/// A parent's id, and the spellings of a row's values in the order of their columns' names. Siblings
+/// differ in one value alone, so they sort by that.
+fn sort_key(prefix: &str, spellings: impl IntoIterator<Item = String>) -> Arc<str> {
+    let mut key = [prefix, "\0"].concat();
+    for spelling in spellings {
+        key.push_str(&spelling);
+        key.push(DELIMITER);
+    }
+    key.into()
 }
 
 /// Declares a wrapper of [`Entry`] that is ordered by its `key` method.

@@ -23,11 +23,36 @@ const CALENDAR: [Transform; 4] =
     [Transform::Year, Transform::Month, Transform::Day, Transform::Hour];
 
 /// For each field of `spec`, the value that the filter forces it to have, if any.
-pub(super) fn fixed_values(spec: &Spec, filter: &Expr) -> Vec<Option<ScalarValue>> {
+fn fixed_values(spec: &Spec, filter: &Expr) -> Vec<Option<ScalarValue>> {
     let cells: Vec<_> = split_conjunction(filter).into_iter().filter_map(equality).collect();
     let cell =
         |name: &str| cells.iter().find(|(column, _)| *column == name).map(|(_, value)| value);
     spec.fields.iter().map(|field| value_where(field, cell)).collect()
+}
+
+/// The only values that a field can have in a row that passes the filter, if they are known.
+pub(super) fn possible_values(field: &Field, filter: &Expr) -> Option<Vec<ScalarValue>> {
+    let terms = split_conjunction(filter);
+    let cells: Vec<_> = terms.iter().copied().filter_map(equality).collect();
+    let cell =
+        |name: &str| cells.iter().find(|(column, _)| *column == name).map(|(_, value)| value);
+    if let Some(value) = value_where(field, cell) {
+        return Some(vec![value]);
+    }
+    let listed = |term: &Expr| {
+        let cases: Option<Vec<_>> = match term {
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
+                [left, right].into_iter().map(|case| possible_values(field, case)).collect()
+            }
+            Expr::InList(InList { expr, list, negated: false }) => {
+                let case = |value: &Expr| Expr::eq(*expr.clone(), value.clone());
+                list.iter().map(|value| possible_values(field, &case(value))).collect()
+            }
+            _ => None,
+        };
+        Some(cases?.concat())
+    };
+    terms.into_iter().filter_map(listed).min_by_key(Vec::len)
 }
 
 /// Drops the partitions of `spec` in which no row can pass the filter.

@@ -1,6 +1,7 @@
 //! Parses and formats one selector segment of an id, such as `tenant=acme`.
 
 use crate::error::{Error, Result};
+use crate::spelling::spell_text;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Segment<'a> {
@@ -38,14 +39,7 @@ impl<'a> Segment<'a> {
 
 /// Formats a key and value using only characters that every client allows in a table name.
 pub fn format_segment(key: &str, text: Option<&str>) -> String {
-    let allowed = |ch: char| ch.is_ascii_alphanumeric() || "_.-".contains(ch);
-    match text {
-        None => format!("{key}..null"),
-        Some(text) if text.starts_with(|ch| ch != '.') && text.chars().all(allowed) => {
-            format!("{key}.{text}")
-        }
-        Some(text) => format!("{key}..{}", hex::encode(text)),
-    }
+    [key, &spell_text(text)].concat()
 }
 
 #[cfg(test)]

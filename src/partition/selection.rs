@@ -2,6 +2,8 @@
 //!
 //! A request reads and writes only rows of its selection.
 
+use std::cmp::Ordering;
+
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::or;
 use datafusion::logical_expr::Expr;
@@ -11,14 +13,18 @@ use super::key::Key;
 use super::layout::Layout;
 use super::prune;
 use super::selector::Selector;
-use super::spec::Spec;
-use super::tree::{self, Partition};
+use super::spec::{Field, Spec};
+use super::tree::{Partition, Walk};
 use crate::auth::Role;
 use crate::dataset::RowMask;
 use crate::error::Result;
-use crate::id::SelectorText;
+use crate::id::{DELIMITER, SelectorText};
 use crate::limits::Limits;
 use crate::manifest::Snapshot;
+
+/// Batches grow, so that a caller who wants few partitions pays for few.
+const FIRST_BATCH: usize = 4;
+const MAX_BATCH: usize = 256;
 
 #[derive(Debug, Clone)]
 pub struct Selection {
@@ -135,44 +141,74 @@ impl Selection {
         if open.is_empty() { Ok(values) } else { Err(open) }
     }
 
+    /// The same rows in one spec, unless another was asked for.
+    pub fn in_spec(&self, id: u32) -> Option<Self> {
+        let mut narrowed = self.clone();
+        (*narrowed.asked.spec.get_or_insert(id) == id).then_some(narrowed)
+    }
+
     /// The partitions that can hold selected rows which pass `filter`.
     pub fn partitions<'a>(
-        &self,
+        &'a self,
         layout: &'a Layout,
         snapshot: &'a Snapshot,
-        filter: Option<&Expr>,
+        filter: Option<&'a Expr>,
     ) -> Result<Vec<Partition<'a>>> {
         let mut all = Vec::new();
-        for spec in layout.specs().filter(|spec| self.asked.spec.is_none_or(|id| id == spec.id)) {
-            let by_filter = filter.map(|filter| prune::fixed_values(spec, filter));
-            let mut by_filter = by_filter.into_iter().flatten();
-            let fixed =
-                spec.fields.iter().map(|it| self.value_of(&it.key).or(by_filter.next().flatten()));
-            let mut found = tree::find(snapshot, spec, &fixed.collect::<Vec<_>>())?;
-            found.retain(|partition| {
-                self.selected
-                    .0
-                    .iter()
-                    .any(|selector| selector.residual(partition.spec, &partition.values).is_some())
-            });
-            if let Some(filter) = filter {
-                prune::retain(layout, spec, &mut found, filter);
-            }
-            all.append(&mut found);
+        for batch in self.batches(layout, snapshot, filter, None) {
+            all.append(&mut batch?);
         }
         Ok(all)
     }
 
-    /// Those of [`Selection::partitions`] whose values may be shown to the caller.
-    pub fn visible_partitions<'a>(
-        &self,
+    /// The same in the order of their names, from the one that follows the name `after`. Each batch
+    /// takes a bounded time to find, so some may be empty.
+    pub fn batches<'a>(
+        &'a self,
         layout: &'a Layout,
         snapshot: &'a Snapshot,
+        filter: Option<&'a Expr>,
+        after: Option<&'a str>,
+    ) -> impl Iterator<Item = Result<Vec<Partition<'a>>>> + Send + 'a {
+        let mut specs: Vec<_> =
+            layout.specs().filter(|spec| self.asked.spec.is_none_or(|id| id == spec.id)).collect();
+        specs.sort_by_key(|spec| spec.namespace());
+        specs.into_iter().flat_map(move |spec| {
+            let mut after: Option<Vec<_>> = after.map(|name| name.split(DELIMITER).collect());
+            let named = after.as_mut().filter(|_| layout.has_evolved()).map(|it| it.remove(0));
+            let order = named.map(|named| spec.namespace().as_str().cmp(named));
+            let wanted = spec.fields.iter().map(|field| self.possible_values(field, filter));
+            let walk = Walk { snapshot, spec, wanted: wanted.collect() };
+            let mut found = walk.after(after.filter(|_| order != Some(Ordering::Greater)));
+            let mut size = if order == Some(Ordering::Less) { 0 } else { FIRST_BATCH };
+            std::iter::from_fn(move || {
+                let batch: Result<Vec<_>> = found.by_ref().take(size).collect();
+                size = MAX_BATCH.min(size * 4);
+                let batch = batch.map(|batch| (!batch.is_empty()).then_some(batch)).transpose()?;
+                Some(batch.map(|batch| self.pruned(layout, spec, batch, filter)))
+            })
+        })
+    }
+
+    fn possible_values(&self, field: &Field, filter: Option<&Expr>) -> Option<Vec<ScalarValue>> {
+        let selected = self.selected.0.iter().map(|it| it.value_of(&field.key));
+        selected.collect::<Option<_>>().or_else(|| prune::possible_values(field, filter?))
+    }
+
+    fn pruned<'a>(
+        &self,
+        layout: &Layout,
+        spec: &Spec,
+        mut found: Vec<Partition<'a>>,
         filter: Option<&Expr>,
-    ) -> Result<Vec<Partition<'a>>> {
-        let mut found = self.partitions(layout, snapshot, filter)?;
-        found.retain(|partition| self.may_name(partition.spec, &partition.values));
-        Ok(found)
+    ) -> Vec<Partition<'a>> {
+        found.retain(|partition| {
+            self.selected.0.iter().any(|it| it.residual(spec, &partition.values).is_some())
+        });
+        if let Some(filter) = filter {
+            prune::retain(layout, spec, &mut found, filter);
+        }
+        found
     }
 
     /// Whether a partition's values may be shown to the caller. If the partition is wider than the

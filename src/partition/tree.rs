@@ -4,6 +4,8 @@
 //! field, and a table named `dataset` as the leaf, as in `v1$<random>$<random>$dataset`. Every row
 //! carries the partition values of its ancestors, and no two siblings have the same values.
 
+use std::sync::Arc;
+
 use datafusion::scalar::ScalarValue;
 use rand::Rng;
 
@@ -15,6 +17,7 @@ use super::value;
 use crate::error::{Error, Result};
 use crate::id::DELIMITER;
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
+use crate::spelling::spell;
 
 const LEAF: &str = "dataset";
 
@@ -54,49 +57,101 @@ fn child<'a>(
     spec: &Spec,
     values: &[ScalarValue],
 ) -> Option<&'a Entry> {
-    let columns: Vec<_> =
-        spec.fields.iter().map(|field| field.column.as_str()).zip(values).collect();
-    snapshot.partition_child(parent, &columns)
+    snapshot.partition_child(parent, &columns(spec, values))
 }
 
-/// The partitions of a spec that have the `fixed` values. A fixed level costs one look-up.
-pub(super) fn find<'a>(
-    snapshot: &'a Snapshot,
-    spec: &'a Spec,
-    fixed: &[Option<ScalarValue>],
-) -> Result<Vec<Partition<'a>>> {
-    let top = snapshot.get(&spec.namespace());
-    let mut level: Vec<(&Entry, Vec<ScalarValue>)> =
-        top.map(|row| (row, Vec::new())).into_iter().collect();
-    for (field, fixed) in spec.fields.iter().zip(fixed) {
-        let mut below = Vec::new();
-        for (parent, mut values) in level {
-            if let Some(value) = fixed {
-                values.push(value.clone());
-                below.extend(child(snapshot, parent.id(), spec, &values).map(|row| (row, values)));
-                continue;
-            }
-            for row in snapshot.children(parent.id(), Kind::Namespace, None) {
-                below.push((row, [&values[..], &[value_in(row, field)?]].concat()));
-            }
-        }
-        level = below;
+fn columns<'a>(spec: &'a Spec, values: &'a [ScalarValue]) -> Vec<(&'a str, &'a ScalarValue)> {
+    spec.fields.iter().map(|field| field.column.as_str()).zip(values).collect()
+}
+
+fn leaf<'a>(snapshot: &'a Snapshot, parent: &str) -> Option<&'a Entry> {
+    snapshot.get(&[parent, LEAF].join(DELIMITER))
+}
+
+type Partitions<'a> = Box<dyn Iterator<Item = Result<Partition<'a>>> + Send + 'a>;
+
+/// Finds the partitions of a spec one by one, in the order of their names.
+#[derive(Clone)]
+pub(super) struct Walk<'a> {
+    pub snapshot: &'a Snapshot,
+    pub spec: &'a Spec,
+    /// For each field, the only values that are wanted, if they are known. Each costs one look-up.
+    pub wanted: Arc<[Option<Vec<ScalarValue>>]>,
+}
+
+impl<'a> Walk<'a> {
+    /// Those whose segments sort after these.
+    pub fn after(&self, segments: Option<Vec<&'a str>>) -> Partitions<'a> {
+        self.below(&self.spec.namespace(), Vec::new(), segments)
     }
-    let leaf = |(parent, values): (&Entry, _)| {
-        let entry = snapshot.get(&[parent.id(), LEAF].join(DELIMITER))?;
-        Some(Partition { spec, values, entry })
-    };
-    Ok(level.into_iter().filter_map(leaf).collect())
+
+    /// `after` is what remains of the segments to start after, while `parent` lies on their path.
+    fn below(
+        &self,
+        parent: &str,
+        values: Vec<ScalarValue>,
+        after: Option<Vec<&'a str>>,
+    ) -> Partitions<'a> {
+        let Self { snapshot, spec, .. } = *self;
+        let Some(field) = spec.fields.get(values.len()) else {
+            let entry = leaf(snapshot, parent).filter(|_| after.is_none());
+            return Box::new(entry.map(|entry| Ok(Partition { spec, values, entry })).into_iter());
+        };
+        let from = after.iter().flatten().next().map_or("", |segment| {
+            let beyond = if *segment < field.name.as_str() { "" } else { "~" };
+            segment.strip_prefix(&field.name).unwrap_or(beyond)
+        });
+        let rows: Box<dyn Iterator<Item = &'a Entry> + Send + 'a> =
+            if let Some(Some(wanted)) = self.wanted.get(values.len()) {
+                let mut wanted: Vec<_> = wanted.iter().map(|it| (spell(it), it)).collect();
+                wanted.retain(|(spelling, _)| spelling.as_str() >= from);
+                wanted.sort_by(|a, b| a.0.cmp(&b.0));
+                wanted.dedup();
+                let look_up = |(_, value): (_, &ScalarValue)| {
+                    child(snapshot, parent, spec, &[&values, std::slice::from_ref(value)].concat())
+                };
+                Box::new(wanted.into_iter().filter_map(look_up).collect::<Vec<_>>().into_iter())
+            } else {
+                let above = columns(spec, &values);
+                Box::new(snapshot.partition_children(parent, &above, &field.column, from))
+            };
+        let walk = self.clone();
+        Box::new(rows.flat_map(move |row| match value_in(row, field) {
+            Ok(value) => {
+                let rest = after.as_ref().filter(|_| spell(&value) == from);
+                let rest = rest.and_then(|segments| segments.get(1..)).map(<[_]>::to_vec);
+                walk.below(row.id(), [&values[..], &[value]].concat(), rest)
+            }
+            Err(error) => Box::new(std::iter::once(Err(error))),
+        }))
+    }
 }
 
 /// The partition with exactly these values.
-pub fn get<'a>(
+pub fn get<'a>(snapshot: &'a Snapshot, spec: &Spec, values: &[ScalarValue]) -> Option<&'a Entry> {
+    let top = spec.namespace();
+    let mut levels = (1..=values.len()).filter_map(|depth| values.get(..depth));
+    let below = |parent, values| child(snapshot, parent, spec, values).map(Entry::id);
+    leaf(snapshot, levels.try_fold(top.as_str(), below)?)
+}
+
+/// The partition whose leaf has this id.
+pub fn by_id<'a>(
+    layout: &'a Layout,
     snapshot: &'a Snapshot,
-    spec: &'a Spec,
-    values: &[ScalarValue],
-) -> Result<Option<&'a Entry>> {
-    let fixed: Vec<_> = values.iter().cloned().map(Some).collect();
-    Ok(find(snapshot, spec, &fixed)?.pop().map(|partition| partition.entry))
+    id: &str,
+) -> Result<Option<Partition<'a>>> {
+    let spec = layout.specs().find(|spec| id.split(DELIMITER).next() == Some(&spec.namespace()));
+    let Some((spec, entry)) = spec.zip(snapshot.get(id).filter(|it| it.kind() == Kind::Table))
+    else {
+        return Ok(None);
+    };
+    let values = spec.fields.iter().map(|field| value_in(entry, field)).collect::<Result<_>>()?;
+    Ok(Some(Partition { spec, values, entry }))
+}
+
+pub fn has_partitions(snapshot: &Snapshot, spec: &Spec) -> bool {
+    snapshot.descendants(&spec.namespace(), None).next().is_some()
 }
 
 /// The manifest rows to add for a new partition. The leaf comes last, and has no location yet.

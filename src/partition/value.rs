@@ -1,14 +1,14 @@
 //! Converts partition values to and from the text that selectors use. The conversion never rounds.
 
-use arrow::array::{Array, StringArray};
+use arrow::array::StringArray;
 use arrow::compute::cast_with_options;
 use arrow::datatypes::{DataType, TimeUnit};
-use arrow::util::display::array_value_to_string;
 use datafusion::scalar::ScalarValue;
 use serde_json::Value;
 
 use crate::dataset::STRICT_CAST;
 use crate::error::{Error, Result};
+pub use crate::spelling::text;
 
 /// Reads text as a value of a type. Binary values are written in hex.
 pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<ScalarValue> {
@@ -31,15 +31,6 @@ pub fn parse(key: &str, text: Option<&str>, data_type: &DataType) -> Result<Scal
     parsed.filter(|value| !value.is_null()).ok_or_else(|| {
         Error::invalid(format!("{text:?} is not a value of {key:?}, whose type is {data_type}"))
     })
-}
-
-/// The text that [`parse`] reads back as this value; `None` for null.
-pub fn text(value: &ScalarValue) -> Result<Option<String>> {
-    if let ScalarValue::Utf8(text) = value {
-        return Ok(text.clone());
-    }
-    let array = value.to_array()?;
-    Ok(array.is_valid(0).then(|| array_value_to_string(&array, 0)).transpose()?)
 }
 
 /// The text of a new partition's value. Fails unless it parses back to the same value, since no

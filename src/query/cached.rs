@@ -12,7 +12,7 @@ use arrow::row::{RowConverter, SortField};
 use lance::dataset::scanner::ColumnOrdering;
 use lance_core::ROW_ID;
 
-use super::datasets::{DatasetSet, Hit, highest_first, lowest_first};
+use super::datasets::{DatasetSet, Hit, first_by, highest_first, lowest_first};
 use super::fetch::{DISTANCE, SCORE, row_id_salt};
 use super::nearest::search_cached_rows;
 use super::plan::saturating_usize;
@@ -131,17 +131,4 @@ fn sort(
     let keys = keys.iter().map(Some).chain(std::iter::repeat(None));
     let sorted = first_by(keys.zip(hits).collect(), limit, Ord::cmp);
     Ok(Some(sorted.into_iter().map(|(_, (position, id))| (position, id, 0.0)).collect()))
-}
-
-fn first_by<T>(
-    mut items: Vec<T>,
-    limit: usize,
-    order: impl Fn(&T, &T) -> std::cmp::Ordering,
-) -> Vec<T> {
-    if items.len() > limit {
-        items.select_nth_unstable_by(limit, &order);
-        items.truncate(limit);
-    }
-    items.sort_unstable_by(order);
-    items
 }

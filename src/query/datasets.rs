@@ -25,6 +25,15 @@ pub fn highest_first(a: &Hit, b: &Hit) -> Ordering {
     b.2.total_cmp(&a.2).then((a.0, a.1).cmp(&(b.0, b.1)))
 }
 
+pub fn first_by<T>(mut items: Vec<T>, limit: usize, order: impl Fn(&T, &T) -> Ordering) -> Vec<T> {
+    if items.len() > limit {
+        items.select_nth_unstable_by(limit, &order);
+        items.truncate(limit);
+    }
+    items.sort_unstable_by(order);
+    items
+}
+
 pub struct DatasetSet {
     pub schema: SchemaRef,
     pub members: Arc<[MaskedDataset]>,

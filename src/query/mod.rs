@@ -17,6 +17,6 @@ pub use self::sql::SqlPlan;
 pub use cached::run_cached;
 pub use datasets::DatasetSet;
 pub use fetch::{DISTANCE, SCORE};
-pub use plan::{Plan, plan};
+pub use plan::{Plan, nearest_inputs, plan};
 pub use provider::Source;
 pub use scan::{Nearest, Projection, Query};

@@ -42,6 +42,8 @@ pub struct VectorSearch {
     nearest: Nearest,
     field: Field,
     metric: DistanceType,
+    /// The metric, unless neither the query nor an index names one.
+    pub named_metric: Option<DistanceType>,
     k: usize,
 }
 
@@ -56,10 +58,13 @@ impl VectorSearch {
         let mut nearest = query.nearest.clone().unwrap_or_default();
         let (name, is_batch) = query.check_nearest(template).await?;
         let field = require_column(template.schema(), &name)?;
-        let metric = match nearest.distance_type {
-            Some(given) => given,
-            None => default_metric(datasets, template, field).await?,
+        let path = template.schema().field_path(field.id)?;
+        let fallback = default_distance_type_for(&get_vector_type(template.schema(), &path)?.1);
+        let named_metric = match nearest.distance_type {
+            Some(given) => Some(given),
+            None => indexed_metric(datasets, field, &path, fallback).await?,
         };
+        let metric = named_metric.unwrap_or(fallback);
         nearest.column = Some(name);
         nearest.distance_type = Some(metric);
         let vectors = std::mem::take(&mut nearest.vectors);
@@ -75,7 +80,7 @@ impl VectorSearch {
                 fast_search: query.fast_search,
                 ..Query::default()
             };
-            Self { query, nearest, field: field.clone(), metric, k }
+            Self { query, nearest, field: field.clone(), metric, named_metric, k }
         };
         Ok(vectors.chunks(size).map(search).collect())
     }
@@ -292,24 +297,23 @@ async fn has_index(dataset: &Dataset, field: &Field) -> Result<bool> {
 
 /// The metric of the column's index, if any. Inputs without the index must use it too, or their
 /// distances could not be merged.
-async fn default_metric(
+async fn indexed_metric(
     datasets: &DatasetSet,
-    template: &Dataset,
     field: &Field,
-) -> Result<DistanceType> {
-    let path = template.schema().field_path(field.id)?;
-    let fallback = default_distance_type_for(&get_vector_type(template.schema(), &path)?.1);
-    if let Some(index) = datasets.indexes.iter().find(|index| index.column == path) {
+    path: &String,
+    fallback: DistanceType,
+) -> Result<Option<DistanceType>> {
+    if let Some(index) = datasets.indexes.iter().find(|index| index.column == *path) {
         let named = index.settings.get("distance_type").and_then(|name| name.as_str());
-        return named.map_or(Ok(fallback), distance_type);
+        return named.map_or(Ok(fallback), distance_type).map(Some);
     }
     for input in datasets.members.iter() {
         if has_index(&input.dataset, field).await? {
             let indexes = input.guard(list_indexes(&input.dataset)).await?;
             let named =
-                indexes.iter().filter(|index| index.columns.contains(&path)).find_map(metric_of);
-            return named.as_deref().map_or(Ok(fallback), distance_type);
+                indexes.iter().filter(|index| index.columns.contains(path)).find_map(metric_of);
+            return named.as_deref().map_or(Ok(fallback), distance_type).map(Some);
         }
     }
-    Ok(fallback)
+    Ok(None)
 }

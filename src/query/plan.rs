@@ -4,6 +4,7 @@
 //! hits, which hold only a row id and a sort key, and then fetches the columns of the hits that
 //! remain.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Float32Array, RecordBatch, UInt64Array};
@@ -28,9 +29,10 @@ use lance::Dataset;
 use lance::dataset::scanner::RowAddrTreeMap;
 use lance_core::ROW_ID;
 use lance_core::datatypes::escape_field_path_for_project;
+use lance_linalg::distance::DistanceType;
 use parking_lot::Mutex;
 
-use super::datasets::{DatasetSet, Hit, map_inputs};
+use super::datasets::{DatasetSet, Hit, first_by, lowest_first, map_inputs};
 use super::fetch::{DISTANCE, Fetch, SCORE, with_unique_row_ids};
 use super::nearest::VectorSearch;
 use super::scan::{DEFAULT_NEIGHBOURS, Projection, Query};
@@ -53,15 +55,60 @@ pub struct Plan {
     context: Arc<TaskContext>,
 }
 
-pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
-    // Projections and searches are checked against one dataset that has no extra column. Those of
-    // the others are then never asked for.
+/// Projections and searches are checked against one dataset that has no extra column. Those of the
+/// others are then never asked for.
+async fn template_of(datasets: &DatasetSet) -> Result<Arc<Dataset>> {
     let columns = datasets.schema.fields().len();
     let is_exact = |input: &&MaskedDataset| input.dataset.schema().fields.len() == columns;
-    let template = match datasets.members.iter().find(is_exact) {
-        Some(input) => input.dataset.clone(),
-        None => Arc::new(empty_dataset(&datasets.schema).await?),
-    };
+    match datasets.members.iter().find(is_exact) {
+        Some(input) => Ok(input.dataset.clone()),
+        None => Ok(Arc::new(empty_dataset(&datasets.schema).await?)),
+    }
+}
+
+/// The positions of the inputs that have a vector search's hits, and its metric if one is named.
+pub async fn nearest_inputs(
+    datasets: &DatasetSet,
+    query: &Query,
+) -> Result<(BTreeSet<usize>, Option<DistanceType>)> {
+    let template = template_of(datasets).await?;
+    let prefilter = query.filter.as_ref().filter(|_| query.prefilter);
+    let prefilter = prefilter.map(|filter| filter.bind(&datasets.schema)).transpose()?;
+    let k =
+        saturating_usize(query.limit.unwrap_or(DEFAULT_NEIGHBOURS).saturating_add(query.offset));
+    let mut positions = BTreeSet::new();
+    let mut metric = None;
+    for search in VectorSearch::for_query(datasets, &template, query, k).await? {
+        metric = search.named_metric;
+        let mut found = search_each(datasets, search, prefilter.clone());
+        let mut best = Vec::new();
+        while let Some(hits) = found.try_next().await? {
+            best.extend(hits);
+            if best.len() / 2 > k {
+                best = first_by(best, k, lowest_first);
+            }
+        }
+        positions.extend(first_by(best, k, lowest_first).into_iter().map(|hit| hit.0));
+    }
+    Ok((positions, metric))
+}
+
+fn search_each(
+    datasets: &DatasetSet,
+    search: VectorSearch,
+    prefilter: Option<Expr>,
+) -> BoxStream<'static, Result<Vec<Hit>>> {
+    let search = Arc::new(search);
+    let hits = map_inputs(&datasets.members, MAX_CONCURRENCY, move |position, input| {
+        let search = search.clone();
+        let prefilter = prefilter.clone();
+        async move { search.run(position, &input, prefilter.as_ref()).await }
+    });
+    hits.boxed()
+}
+
+pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
+    let template = template_of(datasets).await?;
     let filter = query.filter.as_ref().map(|filter| filter.bind(&datasets.schema)).transpose()?;
     let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(datasets.memory_bytes, 1.0);
@@ -95,13 +142,8 @@ pub async fn plan(datasets: &DatasetSet, query: &Query) -> Result<Plan> {
             VectorSearch::for_query(datasets, &template, query, max_rows.unwrap_or(usize::MAX))
                 .await?
         {
-            let search = Arc::new(search);
-            let prefilter = prefilter.clone();
-            let hits = map_inputs(&datasets.members, MAX_CONCURRENCY, move |position, input| {
-                let search = search.clone();
-                let prefilter = prefilter.clone();
-                async move { hits_to_batch(&search.run(position, &input, prefilter.as_ref()).await?) }
-            });
+            let hits = search_each(datasets, search, prefilter.clone());
+            let hits = hits.map(|hits| hits_to_batch(&hits?));
             roots.push(sort_exec(
                 Rows { schema: ranked_hit_schema(), batches: hits.boxed() },
                 by_rank(false),

@@ -9,6 +9,7 @@ mod report;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use lance::Dataset;
 
 use self::plan::Plan;
@@ -28,8 +29,11 @@ use crate::runtime::{catch_panic, run_build};
 pub async fn repair(target: &Target, dry_run: bool) -> Result<Vec<Repair>> {
     target.partitioned()?;
     let mut repairs = Vec::new();
-    for handle in target.whole_handles()? {
-        repairs.extend(repair_partition(&target.catalog, handle, dry_run).await);
+    let mut batches = target.walk_whole().await?;
+    while let Some(handles) = batches.try_next().await? {
+        for handle in handles {
+            repairs.extend(repair_partition(&target.catalog, handle, dry_run).await);
+        }
     }
     Ok(repairs)
 }

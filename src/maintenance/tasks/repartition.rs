@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 
 use crate::catalog::{self, Catalog, NamespaceView, TableHandle, Task};
@@ -15,8 +15,9 @@ use crate::data::{self, Change, FanoutWriter, held_by, require_in_no_snapshot};
 use crate::dataset::{self, Operation, Proposal, Revision, Rows, Seal};
 use crate::error::{Conflict, Error, Result};
 use crate::format::MOVING_KEY;
+use crate::maintenance::namespaces::find_partition;
 use crate::manifest::{Edit, Snapshot};
-use crate::partition::{FilterText, Origin, Selection, Selector};
+use crate::partition::{FilterText, Origin, Selection};
 use crate::retry::Retry;
 
 /// For a failure that may be for good, once the source is sealed.
@@ -38,16 +39,11 @@ pub async fn run_repartition_task(
     let mut contended = Retry::contended();
     let mut sealed = Retry::attempts(MAX_SEALED_ATTEMPTS);
     while let Some(Task::Repartition { moving, .. }) = Task::of(&view.snapshot)? {
-        let sources = if moving.is_some() {
-            catalog::all_handles(catalog, &view)?
-        } else {
-            catalog::selected_handles(catalog, &view, &selection, None)?
+        let source = match &moving {
+            Some(id) => find_partition(catalog, &view, id)?,
+            None => next_source(catalog, &view, &selection, &passed_over).await?,
         };
-        let is_next = |it: &TableHandle| match &moving {
-            Some(id) => id == it.entry.id(),
-            None => it.is_of_older_spec() && !passed_over.contains(it.entry.id()),
-        };
-        let source = sources.into_iter().find(is_next).map(|it| TableHandle { filter: None, ..it });
+        let source = source.map(|it| TableHandle { filter: None, ..it });
         let outcome = match &source {
             Some(source) => source.guard(move_rows(catalog, &view, source)).await.map(|()| true),
             None => Ok(false),
@@ -90,6 +86,22 @@ pub async fn run_repartition_task(
         view = now;
     }
     refusal.or(damage.filter(|_| moved == 0)).map_or(Ok(moved), Err)
+}
+
+async fn next_source(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    selection: &Selection,
+    passed_over: &HashSet<String>,
+) -> Result<Option<TableHandle>> {
+    let mut older =
+        catalog::system_target(catalog, view.clone(), selection.clone()).walk_older()?;
+    while let Some(handles) = older.try_next().await? {
+        if let Some(next) = handles.into_iter().find(|it| !passed_over.contains(it.entry.id())) {
+            return Ok(Some(next));
+        }
+    }
+    Ok(None)
 }
 
 async fn move_rows(
@@ -142,8 +154,7 @@ async fn copy_rows(
         copied = Some(masked.dataset);
     }
 
-    let everything =
-        catalog::system_target(catalog, view.clone(), Selection::unrestricted(Selector::default()));
+    let everything = catalog::whole_target(catalog, view.clone());
     let change = Change::Take { source: id.clone() };
     let mut writer = FanoutWriter::new(&everything, &change)?;
     let sealed = async {

@@ -1,0 +1,108 @@
+//! Goes through the partitions of a target lazily, in batches and in the order of their names.
+//!
+//! A caller that stops early pays nothing for the rest, and a long walk lets other tasks run.
+
+use datafusion::logical_expr::Expr;
+use futures::channel::mpsc;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
+
+use super::handle::TableHandle;
+use super::target::{Partitioned, Target, partition_handle};
+use crate::error::{Error, Result};
+use crate::partition::{Partition, tree};
+
+/// No batch is empty.
+pub type Batches = BoxStream<'static, Result<Vec<TableHandle>>>;
+
+impl Target {
+    /// Those of [`Target::handles`] whose names follow `after`.
+    pub fn walk(&self, filter: Option<&Expr>, after: Option<&str>) -> Batches {
+        let Some(partitioned) = self.partitioned.clone().filter(|_| self.is_virtual()) else {
+            let handles = self.handles(filter).map(|it| (!it.is_empty()).then_some(it));
+            return stream::iter(handles.transpose()).boxed();
+        };
+        let catalog = self.catalog.clone();
+        let (filter, after) = (filter.cloned(), after.map(str::to_owned));
+        // The batches borrow from the snapshot, so a future owns both and hands them over.
+        let (mut sender, receiver) = mpsc::channel(0);
+        let produce = async move {
+            let Partitioned { view, selection, .. } = &partitioned;
+            let handles = |batch: Vec<Partition>| -> Result<Vec<_>> {
+                batch.iter().map(|it| partition_handle(&catalog, view, selection, it)).collect()
+            };
+            let (filter, after) = (filter.as_ref(), after.as_deref());
+            for batch in selection.batches(&view.layout, &view.snapshot, filter, after) {
+                let batch = batch.and_then(handles);
+                if batch.as_ref().is_ok_and(Vec::is_empty) {
+                    tokio::task::yield_now().await;
+                } else if sender.send(batch).await.is_err() {
+                    return;
+                }
+                tokio::task::consume_budget().await;
+            }
+        };
+        let items = stream::select(receiver.map(Some), produce.into_stream().map(|()| None));
+        items.filter_map(std::future::ready).boxed()
+    }
+
+    /// The partitions whose values may be shown to the caller, one by one.
+    pub fn visible(
+        &self,
+        filter: Option<&Expr>,
+        after: Option<&str>,
+    ) -> BoxStream<'static, Result<TableHandle>> {
+        let selection = self.selection().cloned();
+        let is_visible = move |handle: &TableHandle| {
+            let pair = selection.as_ref().zip(handle.partition().ok());
+            std::future::ready(pair.is_some_and(|(own, (_, it))| own.may_name(it.spec, &it.values)))
+        };
+        let handles = self.walk(filter, after).map_ok(|batch| stream::iter(batch).map(Ok));
+        handles.try_flatten().try_filter(is_visible).boxed()
+    }
+
+    /// The selected partitions of every spec but the newest.
+    pub fn walk_older(&self) -> Result<Batches> {
+        let Partitioned { view, selection, .. } = self.partitioned()?;
+        let older = view.layout.specs().skip(1).filter_map(|spec| selection.in_spec(spec.id));
+        let walks: Vec<_> = older.map(|it| self.selecting(it).walk(None, None)).collect();
+        Ok(stream::iter(walks).flatten().boxed())
+    }
+
+    /// Counts the target's datasets, for an operation that affects every row of each. Fails if the
+    /// selector or the grants cover only part of one.
+    pub async fn count_whole(&self) -> Result<usize> {
+        if !self.is_virtual() {
+            return self.single_handle().map(|_| 1);
+        }
+        if let Ok(whole) = self.whole_namespace("") {
+            return Ok(tree::count(&whole.view.snapshot));
+        }
+        let (mut count, mut is_filtered) = (0, false);
+        let mut batches = self.walk(None, None);
+        while let Some(handles) = batches.try_next().await? {
+            if handles.iter().any(|handle| handle.role.is_none()) {
+                return Err(Error::Denied(format!(
+                    "this works on whole partitions, and one of {:?} is wider than this key's {} grants",
+                    self.id.to_string(),
+                    self.role
+                )));
+            }
+            is_filtered |= handles.iter().any(|handle| handle.filter.is_some());
+            count += handles.len();
+        }
+        if is_filtered {
+            return Err(Error::invalid(format!(
+                "this works on whole partitions, and {:?} selects only some rows of one; name \
+                 partitions by their fields, or name one spec",
+                self.id.to_string()
+            )));
+        }
+        Ok(count)
+    }
+
+    /// Walks over the datasets that [`Target::count_whole`] counts.
+    pub async fn walk_whole(&self) -> Result<Batches> {
+        self.count_whole().await.map(|_| self.walk(None, None))
+    }
+}
