@@ -13,6 +13,8 @@ pub const FORMAT_VERSION_KEY: &str = "pennon.format_version";
 pub const PRUNING_ANNOUNCED_SINCE_KEY: &str = "pennon.pruning_announced_since";
 /// The first version that Pennon wrote. Those before it are never pruned.
 pub const FIRST_VERSION_KEY: &str = "pennon.first_version";
+/// Config: JSON of the data files that hold purged rows, and are yet to be rewritten.
+pub const UNPURGED_KEY: &str = "pennon.unpurged";
 
 // In the root's `__manifest`.
 

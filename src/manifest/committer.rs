@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::attempt::{CommitOutcome, try_commit};
 use super::compact::{self, Merge};
@@ -16,6 +16,7 @@ use super::edit::Edit;
 use super::lock::AdvisoryLock;
 use super::pending::PendingCommit;
 use super::prune::Pruner;
+use super::purge::{Unpurged, WINDOWS_PER_PURGE};
 use super::tracker::{HeadView, Tracker};
 use crate::error::{Error, Result};
 use crate::metrics::METRICS;
@@ -43,6 +44,8 @@ impl Queue {
             merging: JoinSet::new(),
             merge: None,
             last_conflict: None,
+            purge_at: None,
+            purging: Unpurged::default(),
         };
         tokio::spawn(committer.run());
         Self(sender)
@@ -103,13 +106,24 @@ struct Committer {
     /// A written merge, for the next commit to include.
     merge: Option<Arc<Merge>>,
     last_conflict: Option<Instant>,
+    /// When the fragments that hold purged rows are next rewritten, and those that are due now.
+    purge_at: Option<Instant>,
+    purging: Unpurged,
 }
 
 impl Committer {
     async fn run(mut self) {
         loop {
+            self.plan_purge();
+            let purge_at = self.purge_at.unwrap_or_else(Instant::now);
             tokio::select! {
                 biased;
+                () = sleep_until(purge_at), if self.purge_at.is_some() => {
+                    self.purge_at = None;
+                    let view = self.tracker.view();
+                    self.purging = view.map(|it| Unpurged::of(&it.version.stored)).unwrap_or_default();
+                    continue;
+                }
                 Some(merge) = self.merging.join_next() => {
                     match merge.map_err(Error::from).flatten() {
                         Ok(merge) => self.merge = Some(Arc::new(merge)),
@@ -212,6 +226,24 @@ impl Committer {
         let (batch, pending) = preparing.await?;
         self.batch = batch;
         pending
+    }
+
+    /// Starts the next rewrite that is due, and sets a time for those that are not.
+    fn plan_purge(&mut self) {
+        let Some(HeadView { version, .. }) = self.tracker.view() else { return };
+        if self.merging.is_empty()
+            && let Some(source) = self.purging.pop(&version.fragments).cloned()
+        {
+            self.merging.spawn(Merge::write(
+                self.tracker.folder.clone(),
+                version.clone(),
+                vec![source],
+            ));
+        }
+        if self.purge_at.is_none() && !Unpurged::of(&version.stored).is_empty() {
+            let pause = self.tracker.retention.saturating_mul(WINDOWS_PER_PURGE);
+            self.purge_at = Instant::now().checked_add(pause);
+        }
     }
 
     fn start_merge(&mut self, committed: &PendingCommit) {

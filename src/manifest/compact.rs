@@ -81,7 +81,7 @@ pub(super) fn plan(fragments: &[Fragment]) -> Option<Vec<Fragment>> {
 
 /// A stored file with the live rows of several fragments, which no version refers to yet.
 pub(super) struct Merge {
-    sources: Vec<Fragment>,
+    pub sources: Vec<Fragment>,
     header: Arc<Header>,
     merged: Fragment,
     /// When the file was written. One retention window later, pruning may delete it as an orphan.

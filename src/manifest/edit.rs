@@ -80,8 +80,8 @@ impl Edit {
         self.change_header(|header| header.metadata.remove(key));
     }
 
-    /// Has the commit rewrite every file that still holds a removed row, so that the row is gone
-    /// from storage once older versions are pruned.
+    /// Has every file that still holds a removed row rewritten, so that the row is gone from storage
+    /// once older versions are pruned.
     pub fn purge(&mut self) {
         self.purges = true;
     }

@@ -25,6 +25,7 @@ mod lock;
 mod pending;
 mod probes;
 mod prune;
+mod purge;
 #[cfg(test)]
 mod simulation;
 mod snapshot;
@@ -43,6 +44,7 @@ pub use snapshot::Snapshot;
 use self::committer::Queue;
 use self::folder::Folder;
 use self::probes::Probes;
+use self::purge::Unpurged;
 use self::tracker::Tracker;
 use crate::error::{Error, Result};
 use crate::storage::Location;
@@ -138,6 +140,15 @@ impl Manifest {
     /// The snapshot in memory, however old. `None` before the first load.
     pub fn cached(&self) -> Option<Arc<Snapshot>> {
         Some(self.0.tracker.view()?.version.snapshot.clone())
+    }
+
+    /// Sees to it that purged rows leave the files, even if the process that removed them is gone.
+    pub async fn resume_purge(&self) -> Result<()> {
+        let view = self.0.tracker.view();
+        if view.is_some_and(|view| !Unpurged::of(&view.version.stored).is_empty()) {
+            self.commit(|_| Ok(())).await?;
+        }
+        Ok(())
     }
 
     /// Applies `change` to the latest snapshot, atomically and durably.

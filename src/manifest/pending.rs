@@ -18,6 +18,7 @@ use super::folder::Folder;
 use super::fragment::Fragment;
 use super::header::Header;
 use super::prune::announce_pruning;
+use super::purge::Unpurged;
 use super::version::Version;
 use crate::error::{Error, Result};
 
@@ -44,6 +45,13 @@ impl PendingCommit {
         let mut fragments = base.fragments.clone();
         let merged = merge.and_then(|merge| merge.apply(&header, &mut fragments));
         let includes_merge = merged.is_some();
+        let mut unpurged = Unpurged::of(&base.stored);
+        if let Some((merge, merged)) = merge.zip(merged.as_ref())
+            && merge.sources.iter().any(|source| unpurged.contains(source))
+        {
+            // A row may have been purged while the merge was being written.
+            unpurged.insert(merged);
+        }
         let same_rows = removed.is_empty() && added.is_empty();
         if same_rows && !includes_merge && header.same_as(&base.snapshot.header) {
             return Ok(None);
@@ -62,8 +70,8 @@ impl PendingCommit {
                 fragment.delete(entry);
             }
         }
-        for fragment in fragments.extract_if(.., |it| purges && !it.deleted.is_empty()) {
-            added.extend(fragment.live().cloned());
+        if purges {
+            unpurged.purge(&mut fragments, &mut added);
         }
         merge_small_fragments(&mut fragments, &mut added);
 
@@ -82,6 +90,7 @@ impl PendingCommit {
         fragments.sort_by_key(|fragment| fragment.stored.id);
 
         let mut stored = next_manifest(&base.stored, &header, &fragments, retention)?;
+        unpurged.record(&fragments, &mut stored);
         let bytes = encode_manifest(&mut stored)?;
         let version = Arc::new(Version {
             snapshot: Arc::new(snapshot),

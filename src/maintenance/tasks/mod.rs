@@ -78,8 +78,8 @@ pub async fn enqueue_task(catalog: &Catalog, view: &NamespaceView) -> Result<()>
     enqueue(catalog, system_task(catalog, view, &task)).await
 }
 
-/// Gives every namespace's task a job, and deletes the adopted datasets that were left after their
-/// partitions were removed.
+/// Gives every namespace's task a job, and sees to what removed partitions have left: their values
+/// in the catalog's files, and adopted datasets.
 ///
 /// A server that has just started does not wait for leases. They are most likely its own from
 /// before a crash, and the task may be refusing writes meanwhile.
@@ -108,6 +108,7 @@ async fn scan_namespace(
         Some(task) if is_start => enqueue_now(catalog, system_task(catalog, view, &task)).await?,
         _ => enqueue_task(catalog, view).await?,
     }
+    view.manifest.resume_purge().await?;
     catalog::release_adopted(catalog, view, true).await
 }
 

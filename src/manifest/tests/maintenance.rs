@@ -119,3 +119,26 @@ async fn a_file_that_no_version_ever_took_is_deleted_in_the_end() {
     eventually("its removal", is_gone).await;
     assert_eq!(bucket.ids().await, ids(&manifest.latest().await.unwrap()));
 }
+
+#[tokio::test]
+async fn a_large_fragment_is_purged_later_even_if_its_writer_has_gone() {
+    let bucket = Bucket::default();
+    let writer = bucket.open();
+    create_many(&writer, 0..5000).await;
+    let before = files(&bucket.root(), "data").await;
+    let purge = writer.commit(|edit| {
+        edit.purge();
+        Ok(edit.remove(&numbered(7)).is_some())
+    });
+    assert!(purge.await.unwrap());
+    assert_eq!(files(&bucket.root(), "data").await, before);
+    drop(writer);
+
+    let (heir, _) = bucket.open_pruning();
+    heir.latest().await.unwrap();
+    heir.resume_purge().await.unwrap();
+    let is_gone = async || !files(&bucket.root(), "data").await.contains(&before[0]);
+    eventually("the deletion of the file that held the row", is_gone).await;
+    let expected: Vec<_> = (0..5000).filter(|it| *it != 7).map(numbered).collect();
+    assert_eq!(ids_by_lance(&bucket.root()).await, expected);
+}
