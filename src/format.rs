@@ -5,6 +5,10 @@
 /// Properties and metadata keys that start with this belong to the server.
 pub const RESERVED_PREFIX: &str = "pennon.";
 
+/// The format of a namespace whose partitions may lack its last columns.
+pub const LATE_COLUMNS_FORMAT: u64 = 2;
+pub const NEWEST_FORMAT: u64 = LATE_COLUMNS_FORMAT;
+
 // In any `__manifest`.
 
 /// The stored format. It is in the table metadata, which stock writers preserve, unlike the config.
@@ -54,6 +58,8 @@ pub const ADOPTED_KEY: &str = "pennon.adopted";
 pub const RESHAPED_KEY: &str = "pennon.reshaped";
 /// JSON of the columns that a direct writer had added when that change of schema was made.
 pub const OWN_COLUMNS_KEY: &str = "pennon.own_columns";
+/// The highest field id that the namespace had before that change, if it had late columns.
+pub const HAD_FIELD_KEY: &str = "pennon.had_field";
 /// The ranges of versions that atomic requests made and never published.
 pub const UNPUBLISHED_KEY: &str = "pennon.unpublished";
 /// The id of the last source partition whose rows a repartition moved here.

@@ -7,6 +7,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use lance::Dataset;
+
 use super::Catalog;
 use super::resolve::{Resolved, resolve_id, resolve_in_memory};
 use super::target::{Target, partitioned_target, resolve_target, target_of};
@@ -33,7 +35,10 @@ pub async fn resolve_with_head(
     let guessed = &guess.partitioned()?.view.snapshot;
     match resolved? {
         Resolved::Partitioned(now) if Arc::ptr_eq(&now.view.snapshot, guessed) => {
-            let head = head.filter(|head| handle.require_schema(head).is_ok());
+            let is_usable = |head: &Arc<Dataset>| {
+                handle.require_schema(head).is_ok() || handle.missing_late_columns(head) > 0
+            };
+            let head = head.filter(is_usable);
             Ok(guess.with_head(head))
         }
         resolved => target_of(catalog, scope, id, resolved, role).await,

@@ -12,6 +12,7 @@ use crate::dataset::{self, SchemaChange};
 use crate::error::{Error, Result};
 use crate::format::MISSED_CHANGES_COLUMN;
 use crate::manifest::{Edit, Entry};
+use crate::partition::Layout;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct MissedChange {
@@ -25,6 +26,17 @@ pub struct MissedChange {
 impl MissedChange {
     pub fn new(id: String, change: SchemaChange, before: &Schema) -> Result<Self> {
         Ok(Self { id, change, before: dataset::to_ipc(before)? })
+    }
+
+    /// The additions of the layout's late columns, oldest first, which the task `id` makes final.
+    pub fn of_late_columns(id: &str, layout: &Layout) -> Result<Vec<Self>> {
+        let addition = |count: usize| {
+            let before = layout.schema_without_last(count);
+            let change =
+                SchemaChange::nulls_between(&before, &layout.schema_without_last(count - 1))?;
+            Self::new(format!("{id}-{count}"), change, &before)
+        };
+        (1..=layout.settings.late_columns).rev().map(addition).collect()
     }
 
     pub fn schema_before(&self) -> Result<Schema> {

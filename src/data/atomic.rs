@@ -35,6 +35,18 @@ struct Member<'a> {
     unpublished: Option<u64>,
 }
 
+/// Commits to the main branch an operation that checks the schema on its own.
+pub async fn commit_any_schema(
+    handle: &TableHandle,
+    operation: &mut dyn Operation,
+) -> Result<Option<Arc<Dataset>>> {
+    handle.require_unpinned()?;
+    if handle.is_atomic() {
+        return Ok(commit_together(vec![(handle.clone(), operation)]).await?.pop().flatten());
+    }
+    dataset::commit(&handle.store()?, None, operation).await
+}
+
 /// Commits each operation to its partition, and publishes all or none. Returns the new versions.
 pub async fn commit_together(
     operations: Vec<(TableHandle, &mut dyn Operation)>,

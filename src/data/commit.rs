@@ -1,7 +1,7 @@
 //! Committing to a table or partition, under the conditions that the catalog sets for it.
 //!
 //! Everything here ends in the dataset's committer. In an atomic namespace the new version must
-//! then be published as well, which [`commit_together`] does.
+//! then be published as well, which [`commit_any_schema`] does.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use lance::Dataset;
 
-use super::atomic::commit_together;
+use super::alter_partition::add_late_columns;
+use super::atomic::commit_any_schema;
 use crate::catalog::{TableHandle, dropped, on_latest_version, only_declared};
 use crate::dataset::{
     self, Operation, PendingCommit, Proposal, Reserve, Revision, StagedChange, WriteMode,
@@ -25,22 +26,11 @@ pub async fn commit(
     operation: &mut dyn Operation,
 ) -> Result<Option<Arc<Dataset>>> {
     if branch.is_latest() {
+        Box::pin(add_late_columns(handle)).await?;
         return commit_any_schema(handle, &mut KeepingSchema { handle, operation }).await;
     }
     handle.require_direct_writes()?;
     dataset::commit(&handle.store()?, branch.branch.as_deref(), operation).await
-}
-
-/// Commits to the main branch an operation that checks the schema on its own.
-pub async fn commit_any_schema(
-    handle: &TableHandle,
-    operation: &mut dyn Operation,
-) -> Result<Option<Arc<Dataset>>> {
-    handle.require_unpinned()?;
-    if handle.is_atomic() {
-        return Ok(commit_together(vec![(handle.clone(), operation)]).await?.pop().flatten());
-    }
-    dataset::commit(&handle.store()?, None, operation).await
 }
 
 struct KeepingSchema<'a> {
@@ -76,6 +66,7 @@ async fn head_to_change(handle: &TableHandle, branch: &Revision) -> Result<Optio
         handle.require_direct_writes()?;
         return handle.open(branch).await;
     }
+    Box::pin(add_late_columns(handle)).await?;
     let head = handle.head().await?;
     if let Some(head) = &head {
         handle.require_changeable(head).await?;

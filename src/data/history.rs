@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use lance::Dataset;
 use lance::dataset::refs::BranchContents;
 
-use super::commit::{commit, commit_any_schema};
+use super::atomic::commit_any_schema;
+use super::commit::commit;
 use crate::catalog::{TableHandle, only_declared};
 use crate::dataset::{
     self, CommitInfo, Fence, Operation, Proposal, RefKind, Restore, Revision, Safeguard,

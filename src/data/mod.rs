@@ -2,6 +2,7 @@
 //!
 //! Every function here takes a target, or one of its handles, that the catalog has authorized.
 
+mod alter_partition;
 mod atomic;
 mod batch;
 mod batch_journal;
@@ -22,11 +23,12 @@ mod snapshots;
 mod versions;
 mod wal;
 
-pub use atomic::ensure_first_version;
+pub use alter_partition::{AlterPartition, add_late_columns, prepare_for_client};
+pub use atomic::{commit_any_schema, ensure_first_version};
 pub use batch::Batch;
 pub use batch_journal::{has_open_batches, recover_batches};
 pub use columns::{AlteredSchema, alter_table_schema};
-pub use commit::{begin_write, commit, commit_any_schema, commit_with_lance, open_for_change};
+pub use commit::{begin_write, commit, commit_with_lance, open_for_change};
 pub use describe::{TableDetails, describe_table};
 pub use fanout_writer::{FanoutWriter, Written};
 pub use history::{create_branch, delete_branch, list_branches, restore};

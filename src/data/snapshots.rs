@@ -11,6 +11,7 @@ use futures::TryStreamExt;
 use lance::dataset::refs::TagContents;
 use parking_lot::Mutex;
 
+use super::alter_partition::add_late_columns;
 use super::history::{open_for_ref, retag_version, tag_version};
 use super::open::open_partitions;
 use crate::catalog::{NamespaceView, TableHandle, Target, Task, require_unchanged};
@@ -175,7 +176,11 @@ pub async fn delete_tag(target: &Target, name: &str) -> Result<()> {
 /// Tags the latest version of each partition. A partition's own tag of this name is moved.
 async fn take_snapshot(target: &Target, name: &str) -> Result<()> {
     RefKind::Tag.check_new(name)?;
-    target.count_whole().await?;
+    let mut batches = target.walk_whole().await?;
+    while let Some(handles) = batches.try_next().await? {
+        try_map_concurrently(handles, |it| async move { it.guard(add_late_columns(&it)).await })
+            .await?;
+    }
     let opened = open_partitions(target, None).await?;
     if opened.is_empty() {
         return Err(Error::InvalidState("there is no partition to tag; insert rows first".into()));

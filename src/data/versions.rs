@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::alter_partition::add_late_columns;
 use crate::catalog::TableHandle;
 use crate::dataset::{self, Revision, StagedVersion, ValidatedVersion, Version};
 use crate::error::Result;
@@ -87,6 +88,7 @@ pub async fn validate_version(
     staged: &StagedVersion,
 ) -> Result<ValidatedVersion> {
     handle.require_direct_writes()?;
+    Box::pin(add_late_columns(handle)).await?;
     let store = handle.store()?;
     let validated = dataset::validate_staged(&store, staged, handle.required_schema()).await?;
     if let Some(head) = validated.follows.as_ref().filter(|_| staged.branch.is_none()) {

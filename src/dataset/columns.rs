@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field as ArrowField, Schema as ArrowSchema};
 use async_trait::async_trait;
+use datafusion::logical_expr::Expr;
 use lance::Dataset;
 use lance::dataset::transaction as lance_transaction;
 use lance::dataset::{ColumnAlteration, NewColumnTransform};
@@ -16,10 +17,11 @@ use serde::{Deserialize, Serialize};
 
 use super::committer::replaced;
 use super::field_metadata::{FieldUpdate, update};
+use super::late_columns::{added_columns, nulls};
 use super::manifest_checks::id_map;
 use super::operation::{Operation, Proposal};
 use super::rows::empty_dataset;
-use super::schema::field_at;
+use super::schema::{arrow_to_ipc, field_at, from_ipc};
 use super::staged::StagedChange;
 use super::store::DatasetStore;
 use crate::error::{Conflict, Error, Result};
@@ -31,6 +33,8 @@ pub enum SchemaChange {
     Add(Vec<(String, Expression)>),
     /// Computed columns, which are null until a backfill. Each may read the ones before it.
     Declare(Vec<(String, Expression)>),
+    /// Columns that are null in every row, as base64 of an Arrow IPC schema.
+    AddNulls(String),
     Alter(Vec<Alteration>),
     Drop(Vec<String>),
     SchemaMetadata(HashMap<String, String>),
@@ -47,6 +51,21 @@ pub struct Alteration {
 }
 
 impl SchemaChange {
+    /// The change that gives `before` the further columns of `after`, with no values.
+    pub fn nulls_between(before: &Schema, after: &Schema) -> Result<Self> {
+        arrow_to_ipc(&added_columns(before.fields.len(), after)).map(Self::AddNulls)
+    }
+
+    /// Whether the change only adds columns that are null in every row of `before`.
+    pub fn adds_only_nulls(&self, before: &Schema) -> bool {
+        let schema = Arc::new(before.into());
+        let is_null = |(name, expression): &(String, Expression)| matches!(expression.bind(name, &schema), Ok(Expr::Literal(value, _)) if value.is_null());
+        match self {
+            Self::Add(columns) => columns.iter().all(is_null),
+            other => matches!(other, Self::Declare(_) | Self::AddNulls(_)),
+        }
+    }
+
     /// The schema that the change gives `before`, with ids above `last_id` for its new fields.
     pub async fn outcome(&self, before: &Schema, last_id: i32) -> Result<Schema> {
         fn lift(fields: &mut [Field], parent: i32, known: &HashMap<i32, i32>, last_id: &mut i32) {
@@ -108,6 +127,7 @@ impl SchemaChange {
         let transform = match self {
             Self::Add(columns) => evaluated(schema, columns)?,
             Self::Declare(columns) => declared(schema, columns)?,
+            Self::AddNulls(columns) => nulls(dataset, from_ipc(columns)?).await?,
             Self::Alter(changes) => return alter(dataset, changes).await,
             Self::Drop(paths) => {
                 check_drop(schema, paths)?;

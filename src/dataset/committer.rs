@@ -293,7 +293,7 @@ pub async fn put_version(
     bytes: Bytes,
 ) -> Result<Option<String>> {
     let put = store.put_if_absent(&slot.path, bytes).await;
-    store.note_commit();
+    store.note_commit(slot.number);
     // Half of the lease is left for the difference between clocks.
     let is_trusted = slot.seen_at.elapsed() < store.options.slot_lease / 2
         || !store.keeps(Safeguard::ConfirmHead);

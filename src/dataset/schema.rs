@@ -80,8 +80,11 @@ pub fn to_ipc(schema: &Schema) -> Result<String> {
     }
     let mut schema = schema.clone();
     schema.fields.iter_mut().for_each(add_ids);
-    let stream = StreamWriter::try_new(Vec::new(), &ArrowSchema::from(&schema))?.into_inner()?;
-    Ok(STANDARD.encode(stream))
+    arrow_to_ipc(&ArrowSchema::from(&schema))
+}
+
+pub fn arrow_to_ipc(schema: &ArrowSchema) -> Result<String> {
+    Ok(STANDARD.encode(StreamWriter::try_new(Vec::new(), schema)?.into_inner()?))
 }
 
 pub fn from_ipc(text: &str) -> Result<ArrowSchema> {

@@ -86,8 +86,9 @@ pub struct DatasetStore {
 struct Freshness {
     /// The version that a probe last found to be the head, and when that probe began.
     confirmed: Option<(Weak<Dataset>, Instant)>,
-    /// When this process last put a version.
+    /// When this process last put a version, and its number.
     committed_at: Option<Instant>,
+    last_put: u64,
 }
 
 pub(super) struct WaitingAppend {
@@ -223,8 +224,15 @@ impl DatasetStore {
         (is_recent && head.as_ptr() == Arc::as_ptr(&kept)).then_some((kept, *at))
     }
 
-    pub(super) fn note_commit(&self) {
-        self.freshness.lock().committed_at = Some(Instant::now());
+    /// The newest version that this process has made or seen, if that is in memory.
+    pub fn last_known(&self) -> Option<Arc<Dataset>> {
+        let last_put = self.freshness.lock().last_put;
+        self.latest.load_full().filter(|kept| kept.version_id() >= last_put)
+    }
+
+    pub(super) fn note_commit(&self, version: u64) {
+        let mut freshness = self.freshness.lock();
+        (freshness.committed_at, freshness.last_put) = (Some(Instant::now()), version);
     }
 
     async fn load_head(&self, branch: Option<&str>) -> Result<Option<Arc<Dataset>>> {

@@ -1,15 +1,20 @@
-//! The request that changes a schema: one commit for a table, and a task for a partitioned
-//! namespace.
+//! The request that changes a schema: one commit for a table or for a namespace's new null columns,
+//! and a task for any other change of a partitioned namespace.
 
 use lance_core::datatypes::Schema;
 
+use super::namespaces::find_partition;
 use super::tasks::run_task;
-use crate::catalog::{self, AlterSchema, Target, Task};
+use crate::catalog::{self, AlterSchema, NamespaceView, Target, Task};
 use crate::data::{self, AlteredSchema};
-use crate::dataset::{CommitInfo, Revision, SchemaChange};
+use crate::dataset::{self, CommitInfo, Revision, SchemaChange};
 use crate::error::{Error, Result};
-use crate::partition::Layout;
-use crate::runtime::spawn_on_own_thread;
+use crate::manifest::Kind;
+use crate::partition::{Layout, tree};
+use crate::runtime::{MAX_CONCURRENCY, spawn_on_own_thread};
+
+/// A damaged partition's entry must be able to list each as a change that it has missed.
+const MAX_LATE_COLUMNS: usize = 64;
 
 /// Changes the schema of a table or of a whole namespace, even if the caller stops waiting.
 pub async fn alter_schema(
@@ -35,6 +40,16 @@ pub async fn alter_schema(
 async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result<Schema> {
     let view = &target.whole_namespace("columns change")?.view;
     let schema = change.outcome(&view.layout.schema, view.layout.last_field_id()).await?;
+    if can_be_late(view, &change, &schema).await? {
+        let after = schema.clone();
+        let add = catalog::change_layout(view, move |layout| {
+            let mut next = layout.with_altered_schema(&change, after.clone())?;
+            let added = after.fields.len() - layout.schema.fields.len();
+            next.settings.late_columns = layout.settings.late_columns + added;
+            Ok(next)
+        });
+        return add.await.map(|()| schema);
+    }
     let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
     let expected = Layout::read(&next)?;
     let id = uuid::Uuid::new_v4().simple().to_string();
@@ -45,10 +60,28 @@ async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result
             "another replica ended this change; describe the table, and try again",
         ));
     }
-    for handle in catalog::all_handles(&target.catalog, &now)? {
-        if catalog::has_missed_changes(&handle.entry) {
+    for entry in now.snapshot.all(Kind::Table).filter(|entry| catalog::has_missed_changes(entry)) {
+        if let Some(handle) = find_partition(&target.catalog, &now, entry.id())? {
             target.request.skipped.insert(&handle.label());
         }
     }
     Ok(schema)
+}
+
+/// Whether the partitions can take a change, which results in `after`, whenever each is next touched.
+/// A few take it at once in about the same time, and their namespace then keeps its stored format.
+/// Those of an atomic namespace are read at versions that only a task publishes together.
+async fn can_be_late(view: &NamespaceView, change: &SchemaChange, after: &Schema) -> Result<bool> {
+    let Layout { schema: before, settings, .. } = view.layout.as_ref();
+    let late = settings.late_columns + after.fields.len().saturating_sub(before.fields.len());
+    if settings.atomic
+        || late > MAX_LATE_COLUMNS
+        || tree::count(&view.snapshot) <= MAX_CONCURRENCY
+        || !change.adds_only_nulls(before)
+    {
+        return Ok(false);
+    }
+    let nulls = SchemaChange::nulls_between(before, after)?;
+    let outcome = nulls.outcome(before, view.layout.last_field_id()).await;
+    Ok(outcome.is_ok_and(|outcome| dataset::difference(&outcome, after).is_none()))
 }

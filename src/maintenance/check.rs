@@ -230,6 +230,7 @@ async fn check_rows(handle: &TableHandle) -> Result<Option<(Problem, String)>> {
         return Ok(None);
     }
     if let Err(Error::Damaged(drift)) = handle.require_schema(&head)
+        && handle.missing_late_columns(&head) == 0
         && handle.require_settled(&head).await.is_ok()
         && handle.before_alter(&head).await?.is_none()
     {

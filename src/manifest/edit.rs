@@ -96,6 +96,11 @@ impl Edit {
         self.change_header(Header::exclude_stock_writers);
     }
 
+    /// Makes releases that do not know this format refuse the manifest.
+    pub fn require_format(&mut self, format: u64) {
+        self.change_header(|header| header.format = header.format.max(format));
+    }
+
     fn change_header<T>(&mut self, change: impl FnOnce(&mut Header) -> T) -> T {
         let mut header = Header::clone(&self.header);
         let outcome = change(&mut header);

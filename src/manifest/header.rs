@@ -13,7 +13,7 @@ use lance_table::format::Manifest as LanceManifest;
 
 use super::entry::Entry;
 use crate::error::{Error, Result};
-use crate::format::FORMAT_VERSION_KEY;
+use crate::format::{FORMAT_VERSION_KEY, NEWEST_FORMAT};
 
 pub(super) const OBJECT_ID: &str = "object_id";
 pub(super) const OBJECT_TYPE: &str = "object_type";
@@ -26,7 +26,8 @@ const WRITER_FLAGS: &str = "lance.namespace.manifest.writer_feature_flags";
 
 const RESERVED_KEYS: [&str; 3] = [READER_FLAGS, WRITER_FLAGS, FORMAT_VERSION_KEY];
 
-const FORMAT_VERSION: u64 = 1;
+/// A manifest has the lowest format that can express it, so that older releases can go on using it.
+const FIRST_FORMAT: u64 = 1;
 /// A writer feature flag that stock writers do not know, so they refuse to write the manifest.
 const PENNON_WRITERS_ONLY: u64 = 1 << 62;
 
@@ -36,6 +37,7 @@ pub(super) struct Header {
     pub arrow: SchemaRef,
     /// The table metadata without [`RESERVED_KEYS`].
     pub metadata: HashMap<String, String>,
+    pub format: u64,
     writer_flags: u64,
     /// Files may still hold the ids of dropped columns, so a new column starts above this.
     max_field_id: i32,
@@ -57,6 +59,7 @@ impl Header {
             schema: Schema::try_from(&arrow)?,
             arrow: Arc::new(arrow),
             metadata: HashMap::new(),
+            format: FIRST_FORMAT,
             writer_flags: 0,
             max_field_id: -1,
         })
@@ -64,10 +67,10 @@ impl Header {
 
     pub fn read(manifest: &LanceManifest) -> Result<Self> {
         let format = metadata_number(manifest, FORMAT_VERSION_KEY)?;
-        if format > FORMAT_VERSION {
+        if format > NEWEST_FORMAT {
             return Err(Error::Unsupported(format!(
                 "the catalog is stored in format {format} and this Pennon knows format \
-                 {FORMAT_VERSION}; upgrade Pennon"
+                 {NEWEST_FORMAT}; upgrade Pennon"
             )));
         }
         let flags = metadata_number(manifest, READER_FLAGS)?;
@@ -94,6 +97,7 @@ impl Header {
             schema: manifest.schema.clone(),
             arrow: Arc::new(arrow),
             metadata,
+            format: format.max(FIRST_FORMAT),
             writer_flags: metadata_number(manifest, WRITER_FLAGS)?,
             max_field_id: manifest.max_field_id(),
         })
@@ -114,7 +118,7 @@ impl Header {
     /// The table metadata to store, with the format version and the writer flags.
     pub fn table_metadata(&self) -> HashMap<String, String> {
         let mut stored = self.metadata.clone();
-        stored.insert(FORMAT_VERSION_KEY.into(), FORMAT_VERSION.to_string());
+        stored.insert(FORMAT_VERSION_KEY.into(), self.format.to_string());
         if self.writer_flags != 0 {
             stored.insert(WRITER_FLAGS.into(), self.writer_flags.to_string());
         }
@@ -123,7 +127,7 @@ impl Header {
 
     /// Whether storing `other` in place of this would change nothing.
     pub fn same_as(&self, other: &Self) -> bool {
-        self.writer_flags == other.writer_flags
+        (self.format, self.writer_flags) == (other.format, other.writer_flags)
             && self.metadata == other.metadata
             && self.arrow == other.arrow
     }

@@ -69,6 +69,7 @@ impl Layout {
 
         let mut settings = self.settings.clone();
         settings.last_field_id = self.last_field_id();
+        settings.late_columns = 0;
         let keys =
             self.fields().flat_map(|field| field.key.columns()).map(|it| (it.into(), it.into()));
         let names = std::mem::take(&mut settings.former_names).into_iter().chain(keys);

@@ -12,7 +12,7 @@ use super::key::Key;
 use super::spec::{Field, Spec};
 use crate::dataset::{self, NewIndex};
 use crate::error::{Error, Result};
-use crate::format::SETTINGS_KEY;
+use crate::format::{HAD_FIELD_KEY, LATE_COLUMNS_FORMAT, SETTINGS_KEY};
 use crate::manifest::{Edit, Entry};
 
 pub(super) const SCHEMA: &str = "schema";
@@ -44,6 +44,15 @@ pub struct Settings {
     pub(super) former_names: BTreeMap<String, String>,
     /// No dropped column had a higher field id than this. It keeps ids from being reused.
     pub(super) last_field_id: i32,
+    /// How many of the schema's last columns were added without a visit to the partitions. One that
+    /// lacks them reads as null there, and takes them before it is next changed.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub late_columns: usize,
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes the field by reference")]
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl Layout {
@@ -54,6 +63,30 @@ impl Layout {
     /// The highest field id that was ever given out.
     pub fn last_field_id(&self) -> i32 {
         self.schema.max_field_id().unwrap_or(-1).max(self.settings.last_field_id)
+    }
+
+    /// The schema as it was before its last `count` columns were added.
+    pub fn schema_without_last(&self, count: usize) -> Schema {
+        let mut schema = self.schema.clone();
+        schema.fields.truncate(schema.fields.len().saturating_sub(count));
+        schema
+    }
+
+    /// How many late columns `found` lacks. It is 0 if it also lacks or has changed any other. A
+    /// column that the version's `config` says it once had was dropped or renamed, and is not late.
+    pub fn late_columns_missing_in(
+        &self,
+        found: &Schema,
+        config: &HashMap<String, String>,
+    ) -> usize {
+        let had = config.get(HAD_FIELD_KEY).and_then(|id| id.parse().ok());
+        let late = self.schema.fields.iter().rev().take(self.settings.late_columns);
+        let late = late.take_while(|it| Some(it.id) > had);
+        let count =
+            late.take_while(|it| found.fields.iter().all(|own| own.name != it.name)).count();
+        let is_late =
+            count > 0 && dataset::extra_columns(found, &self.schema_without_last(count)).is_some();
+        if is_late { count } else { 0 }
     }
 
     pub fn has_evolved(&self) -> bool {
@@ -102,6 +135,9 @@ impl Layout {
     pub fn record(&self, edit: &mut Edit) -> Result<()> {
         for (key, value) in self.to_metadata()? {
             edit.set_metadata(&key, &value);
+        }
+        if self.settings.late_columns > 0 {
+            edit.require_format(LATE_COLUMNS_FORMAT);
         }
         self.specs().try_for_each(|spec| Self::prepare(spec, edit))
     }

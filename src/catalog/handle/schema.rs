@@ -1,8 +1,9 @@
 //! Holds the versions of a partition to the schema of its namespace.
 //!
-//! A head can differ from that schema in three ways. A change of schema may be under way: readers
-//! then see the version before it, and writers wait. A direct writer may have added columns: the
-//! partition is then read and kept as any other, but takes no rows. Anything else is damage.
+//! A head can differ from that schema in four ways. It may lack late columns: readers then see nulls,
+//! and a writer adds them first. A change of schema may be under way: readers then see the version
+//! before it, and writers wait. A direct writer may have added columns: the partition is then read
+//! and kept as any other, but takes no rows. Anything else is damage.
 
 use std::sync::Arc;
 
@@ -40,12 +41,31 @@ impl TableHandle {
         }
     }
 
+    /// How many of the namespace's late columns a version has yet to get.
+    pub fn missing_late_columns(&self, dataset: &Dataset) -> usize {
+        let layout = self.layout().filter(|_| !has_missed_changes(&self.entry));
+        layout
+            .map_or(0, |layout| layout.late_columns_missing_in(dataset.schema(), dataset.config()))
+    }
+
+    async fn with_late_columns(&self, dataset: Arc<Dataset>) -> Result<Arc<Dataset>> {
+        match (self.missing_late_columns(&dataset), self.required_schema()) {
+            (0, _) | (_, None) => Ok(dataset),
+            (count, Some(schema)) => {
+                Box::pin(dataset::with_late_columns(&*self.store()?, &dataset, schema, count)).await
+            }
+        }
+    }
+
     pub(super) async fn version_to_read(&self, head: Arc<Dataset>) -> Result<Arc<Dataset>> {
         if self.require_schema(&head).is_ok() {
             return Ok(head);
         }
         if let Some(before) = self.before_alter(&head).await? {
-            return Ok(before);
+            return self.with_late_columns(before).await;
+        }
+        if self.missing_late_columns(&head) > 0 {
+            return self.with_late_columns(head).await;
         }
         if let Err(drift) = self.require_columns(&head) {
             self.require_settled(&head).await?;
@@ -87,14 +107,16 @@ impl TableHandle {
     /// handle.
     pub async fn before_alter(&self, head: &Dataset) -> Result<Option<Arc<Dataset>>> {
         let noted = last_alter(head).filter(|_| !has_missed_changes(&self.entry));
-        let Some(((_, before), required)) = noted.zip(self.required_schema()) else {
+        let Some(((_, before), layout)) = noted.zip(self.layout()) else {
             return Ok(None);
         };
         let own = head.config().get(OWN_COLUMNS_KEY).and_then(|it| serde_json::from_str(it).ok());
         let own: Vec<String> = own.unwrap_or_default();
         let has_required = |version: &Dataset| {
-            dataset::difference(&dataset::without_columns(version.schema(), &own), required)
-                .is_none()
+            let schema = dataset::without_columns(version.schema(), &own);
+            let required = layout
+                .schema_without_last(layout.late_columns_missing_in(&schema, version.config()));
+            dataset::difference(&schema, &required).is_none()
         };
         if has_required(head) {
             return Ok(None);

@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 
 use crate::auth::Role;
 use crate::catalog::{self, PartitionInfo};
+use crate::data;
 use crate::dataset::Optimized;
 use crate::error::{Error, Result};
 use crate::http::app::Routes;
@@ -104,6 +105,9 @@ async fn to_partition(
     info: PartitionInfo,
     vend_credentials: bool,
 ) -> Result<Partition> {
+    if vend_credentials {
+        data::prepare_for_client(&caller.app.catalog, &info.handle).await;
+    }
     Ok(Partition {
         location: vend::client_uri(caller, info.handle.location()),
         storage_options: vend::storage_options(caller, &info.handle, vend_credentials).await?,

@@ -58,6 +58,7 @@ async fn describe(call: Call<DescribeTableRequest>) -> Result<Json<DescribeTable
     let mut reply = DescribeTableResponse::default();
     if !(detailed && target.is_virtual()) {
         let handle = target.single_handle()?;
+        data::prepare_for_client(&target.catalog, handle).await;
         reply.location = Some(vend::client_uri(&call.caller, handle.location()));
         reply.table_uri = reply.location.clone().filter(|_| request.with_table_uri == Some(true));
         reply.storage_options = vend::storage_options(

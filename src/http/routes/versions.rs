@@ -43,6 +43,7 @@ async fn list(call: Call<ListTableVersionsRequest>) -> Result<Json<ListTableVers
     let paging = Paging::new(call.body.page_token.as_deref(), call.body.limit)?;
     let target = call.target(Role::Reader).await?;
     let handle = target.single_handle()?;
+    data::prepare_for_client(&target.catalog, handle).await;
     let page =
         data::list_versions(handle, &branch, call.body.descending == Some(true), &paging).await?;
     let prefix = manifest_prefix(&call.caller, handle);
@@ -62,6 +63,7 @@ async fn describe(
     let revision = Revision::new(call.body.branch.as_deref(), call.body.version, None)?;
     let target = call.target(Role::Reader).await?;
     let handle = target.single_handle()?;
+    data::prepare_for_client(&target.catalog, handle).await;
     let version = data::describe_version(handle, &revision).await?;
     Ok(Json(DescribeTableVersionResponse::new(to_table_version(
         &manifest_prefix(&call.caller, handle),

@@ -26,6 +26,7 @@ impl BackfillTask {
         let branch = Revision::on_branch(self.branch.as_deref())?;
         let filter = Filter::parse(self.filter.as_deref(), limits)?;
         handle.require_direct_writes()?;
+        Box::pin(data::add_late_columns(handle)).await?;
         let dataset = handle.written(&branch).await?;
         let column = field_at(dataset.schema(), &self.column)?;
         if is_partitioned_by(handle, &column.name) {

@@ -10,13 +10,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use lance::Dataset;
 
-use super::alter_partition::AlterPartition;
 use super::catch_up::catch_up;
 use crate::catalog::{
     self, AlterSchema, Catalog, MissedChange, NamespaceView, TableHandle, Task, has_missed_changes,
     is_altering, last_alter,
 };
-use crate::data;
+use crate::data::{self, AlterPartition};
 use crate::dataset::{Operation, Proposal, Restore};
 use crate::error::{Conflict, Error, Result};
 use crate::manifest::Kind;
@@ -32,7 +31,8 @@ pub async fn run_alter_task(
     task: AlterSchema,
 ) -> Result<()> {
     let next = Arc::new(Layout::read(&task.next)?);
-    let missed = MissedChange::new(task.id.clone(), task.change.clone(), &view.layout.schema)?;
+    let mut missed = MissedChange::of_late_columns(&task.id, &view.layout)?;
+    missed.push(MissedChange::new(task.id.clone(), task.change.clone(), &view.layout.schema)?);
     let mut done = HashSet::new();
     let mut passed_over = Vec::new();
     let id = task.id.clone();
@@ -70,7 +70,9 @@ pub async fn run_alter_task(
             if is_complete && Task::end(edit, &is_mine)? {
                 next.record(edit)?;
                 for partition in &behind {
-                    catalog::edit_missed_changes(edit, partition, |all| all.push(missed.clone()))?;
+                    catalog::edit_missed_changes(edit, partition, |all| {
+                        all.extend(missed.clone())
+                    })?;
                 }
             }
             Ok(())

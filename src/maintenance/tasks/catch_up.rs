@@ -1,18 +1,22 @@
-//! Gives a partition the changes of schema that passed over it while it was damaged.
+//! Gives a partition the changes of schema that passed over it while it was damaged, and then the
+//! namespace's late columns.
 
 use lance_core::datatypes::Schema;
 
-use super::alter_partition::AlterPartition;
 use crate::catalog::{self, TableHandle, has_missed_changes, missed_changes};
+use crate::data::{self, AlterPartition};
+use crate::dataset;
 use crate::error::Result;
 use crate::manifest::Snapshot;
-use crate::{data, dataset};
 
 /// Every schema that the namespace has had since the partition fell behind, the current one last.
 pub fn schemas_since(handle: &TableHandle) -> Result<Vec<Schema>> {
     let missed = missed_changes(&handle.entry)?;
     let earlier = missed.iter().map(catalog::MissedChange::schema_before);
-    earlier.chain(handle.required_schema().cloned().map(Ok)).collect()
+    let layout = &handle.partition()?.0.layout;
+    let later =
+        (0..=layout.settings.late_columns).rev().map(|count| layout.schema_without_last(count));
+    earlier.chain(later.map(Ok)).collect()
 }
 
 /// The first of `schemas` that `found` has with the fewest extra columns: its position, and those.
@@ -21,7 +25,7 @@ pub fn closest_schema(schemas: &[Schema], found: &Schema) -> Option<(usize, Vec<
     schemas.iter().enumerate().filter_map(extra).min_by_key(|(_, extra)| extra.len())
 }
 
-/// Returns the handle as it is afterwards. It reads nothing if no change was missed.
+/// Returns the handle as it is afterwards. It reads nothing if there can be nothing to take.
 pub async fn catch_up(handle: &TableHandle) -> Result<TableHandle> {
     let mut handle = handle.clone();
     if has_missed_changes(&handle.entry) {
@@ -56,6 +60,10 @@ pub async fn catch_up(handle: &TableHandle) -> Result<TableHandle> {
         });
         taken.await?;
         handle = handle.refreshed().await?;
+    }
+    if handle.layout().is_some_and(|layout| layout.settings.late_columns > 0) {
+        data::merge_wal(&handle).await?;
+        data::add_late_columns(&handle).await?;
     }
     Ok(handle)
 }

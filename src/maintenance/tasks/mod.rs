@@ -8,7 +8,6 @@
 //! the two commits or an older release leaves.
 
 mod alter;
-mod alter_partition;
 mod catch_up;
 mod erase;
 mod repartition;

@@ -6,15 +6,53 @@ use async_trait::async_trait;
 use lance::Dataset;
 use lance_core::datatypes::{Field, Schema};
 
-use crate::catalog::{TableHandle, last_alter};
-use crate::data;
+use super::atomic::commit_any_schema;
+use crate::catalog::{Catalog, TableHandle, last_alter};
 use crate::dataset::{self, Operation, Proposal, SchemaChange, SchemaOperation};
 use crate::error::{Error, Result};
-use crate::format::{OWN_COLUMNS_KEY, RESHAPED_KEY};
+use crate::format::{HAD_FIELD_KEY, OWN_COLUMNS_KEY, RESHAPED_KEY};
 use crate::manifest::Snapshot;
 
 /// Whether the namespace's manifest still wants the partition to take a change.
 type IsDue<'a> = &'a (dyn Fn(&Snapshot) -> Result<bool> + Sync);
+
+/// Gives a partition the late columns of its namespace, if it lacks any.
+pub async fn add_late_columns(handle: &TableHandle) -> Result<()> {
+    let Some(layout) = handle.layout().filter(|layout| layout.settings.late_columns > 0) else {
+        return Ok(());
+    };
+    let store = handle.store()?;
+    if store.last_known().is_some_and(|it| handle.require_schema(&it).is_ok()) {
+        return Ok(());
+    }
+    let missing = async || -> Result<usize> {
+        let head = handle.head().await?.filter(|head| !dataset::is_sealed(head.manifest()));
+        Ok(head.map_or(0, |head| handle.missing_late_columns(&head)))
+    };
+    let count = missing().await?;
+    if count == 0 {
+        return Ok(());
+    }
+    let before = &layout.schema_without_last(count);
+    let id = &uuid::Uuid::new_v4().simple().to_string();
+    let change = &SchemaChange::nulls_between(before, &layout.schema)?;
+    let alteration = AlterPartition { handle, id, change, before, after: &layout.schema };
+    match Box::pin(alteration.commit(&|now| layout.is_current(now.metadata()))).await {
+        // Another request may have been first.
+        Err(error) if missing().await? > 0 => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// The same for a client that is about to open the partition itself. That does not fail for it: the
+/// client may have come to look at damage.
+pub async fn prepare_for_client(catalog: &Catalog, handle: &TableHandle) {
+    if !catalog.read_only
+        && let Err(cause) = Box::pin(add_late_columns(handle)).await
+    {
+        tracing::warn!(%cause, "a partition is handed out without the namespace's newest columns");
+    }
+}
 
 pub struct AlterPartition<'a> {
     pub handle: &'a TableHandle,
@@ -32,7 +70,7 @@ impl AlterPartition<'_> {
         let mut staged = SchemaOperation::new(self.handle.store()?, self.change);
         staged.planned = Some(self.after);
         let mut operation = AlterOperation { alteration: self, is_due, staged };
-        let outcome = data::commit_any_schema(self.handle, &mut operation).await;
+        let outcome = commit_any_schema(self.handle, &mut operation).await;
         operation.staged.finish(&outcome).await;
         outcome.map(drop)
     }
@@ -96,6 +134,10 @@ impl Operation for AlterOperation<'_> {
         conditions.schema = Some(self.alteration.outcome(head, &own));
         conditions.renumbers = true;
         conditions.notes.insert(RESHAPED_KEY.into(), format!("{id} {}", head.version_id()));
+        if handle.layout().is_some_and(|layout| layout.settings.late_columns > 0) {
+            let had = self.alteration.before.max_field_id().unwrap_or(-1);
+            conditions.notes.insert(HAD_FIELD_KEY.into(), had.to_string());
+        }
         if !own.is_empty() || head.config().contains_key(OWN_COLUMNS_KEY) {
             conditions.notes.insert(OWN_COLUMNS_KEY.into(), serde_json::json!(own).to_string());
         }
