@@ -27,6 +27,7 @@ mod metrics;
 mod outbound;
 mod page;
 mod partition;
+mod progress;
 mod query;
 mod retry;
 mod runtime;

@@ -24,6 +24,7 @@ pub struct Metrics {
     pub disk_cache_bytes: Gauge,
     pub storage_requests: Family<Labels<1>, Counter>,
     pub vends: Family<Labels<1>, Counter>,
+    system_jobs: Family<Labels<2>, Counter>,
     pub maintenance_lag: Gauge<f64, AtomicU64>,
 }
 
@@ -40,6 +41,7 @@ impl Metrics {
             disk_cache_bytes: Gauge::default(),
             storage_requests: Family::default(),
             vends: Family::default(),
+            system_jobs: Family::default(),
             maintenance_lag: Gauge::default(),
         }
     }
@@ -47,6 +49,11 @@ impl Metrics {
     pub fn record_cache_lookup(&self, cache: &'static str, is_hit: bool) {
         let outcome = if is_hit { "hit" } else { "miss" };
         self.cache_lookups.get_or_create(&[("cache", cache), ("outcome", outcome)]).inc();
+    }
+
+    pub fn record_job(&self, operation: &'static str, has_succeeded: bool) {
+        let outcome = if has_succeeded { "ok" } else { "failed" };
+        self.system_jobs.get_or_create(&[("operation", operation), ("outcome", outcome)]).inc();
     }
 
     /// In the OpenMetrics text format.
@@ -68,6 +75,7 @@ impl Metrics {
         registry.register("disk_cache_bytes", "Use of --cache-disk", self.disk_cache_bytes.clone());
         registry.register("storage_requests", "Calls to storage", self.storage_requests.clone());
         registry.register("vends", "Credentials handed out", self.vends.clone());
+        registry.register("system_jobs", "Attempts that have ended", self.system_jobs.clone());
         registry.register(
             "upkeep_lag_seconds",
             "Longest wait of a written partition for upkeep",

@@ -49,7 +49,7 @@ pub use missed::{MissedChange, edit_missed_changes, has_missed_changes, missed_c
 pub use mount::{NamespaceView, is_mounted};
 pub use namespaces::{DropBehavior, create_namespace, describe_namespace, drop_namespace};
 pub use partitions::{create_partitions, propose_partition};
-pub use properties::{Properties, check_properties};
+pub use properties::{Properties, asks_for_upkeep, check_properties};
 pub use resolve::{Resolved, authorize_selector, check_grant, resolve_id};
 pub use restart::{on_latest_version, read_with_restarts};
 pub use skipped::Skipped;
@@ -76,7 +76,7 @@ use tokio::sync::Notify;
 use self::mount::{Mount, Mounts};
 use self::tombstones::Tombstones;
 use self::v1_cache::V1Cache;
-use self::written::WrittenPartitions;
+use self::written::WrittenDatasets;
 use crate::dataset::DatasetCache;
 use crate::error::{Error, Result};
 use crate::format::{JOBS_DIR, STATE_DIR};
@@ -111,7 +111,7 @@ pub struct Catalog {
     pub limits: Limits,
     pub read_only: bool,
     max_staleness: Duration,
-    pub written: WrittenPartitions,
+    pub written: WrittenDatasets,
     /// Caches whether a filter matches no row of a partition. The key is the partition's location,
     /// the timestamp of its version, and the filter.
     empty_checks: moka::future::Cache<(Location, u128, Option<FilterText>), bool>,
@@ -137,7 +137,7 @@ impl Catalog {
             limits,
             read_only: options.read_only,
             max_staleness: options.max_staleness,
-            written: WrittenPartitions::default(),
+            written: WrittenDatasets::default(),
             empty_checks: moka::future::Cache::new(MAX_CACHED_EMPTY_CHECKS),
         })
     }

@@ -22,6 +22,7 @@ use crate::id::Id;
 use crate::manifest::Entry;
 use crate::memory::Reservation;
 use crate::partition::{Layout, Partition, Selection, Selector};
+use crate::progress::Progress;
 use crate::retry::Retry;
 
 const MAX_EXTENT_ATTEMPTS: u32 = 4;
@@ -46,6 +47,7 @@ pub struct RequestState {
     pub skips_damaged: bool,
     pub skipped: Skipped,
     pub memory: Reservation,
+    pub progress: Progress,
 }
 
 #[derive(Clone)]

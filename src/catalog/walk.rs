@@ -105,4 +105,23 @@ impl Target {
     pub async fn walk_whole(&self) -> Result<Batches> {
         self.count_whole().await.map(|_| self.walk(None, None))
     }
+
+    /// Works on each of those in turn and reports its progress. It leaves out the partitions that an
+    /// earlier attempt of the request's job has finished.
+    pub async fn for_each_whole<F>(&self, work: impl Fn(TableHandle) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<()>>,
+    {
+        let progress = &self.request.progress;
+        progress.resume(self.count_whole().await?).await?;
+        let mut batches = self.walk(None, progress.position().as_deref());
+        while let Some(handles) = batches.try_next().await? {
+            for handle in handles {
+                let name = handle.name().ok();
+                Box::pin(work(handle)).await?;
+                progress.advance(1, name).await?;
+            }
+        }
+        progress.save().await
+    }
 }

@@ -3,6 +3,7 @@
 mod client;
 mod config;
 mod import_export;
+mod jobs;
 mod keys;
 mod logging;
 mod partitions;
@@ -35,13 +36,15 @@ enum Command {
     /// Change how a partitioned namespace partitions new rows
     Evolve(partitions::Evolve),
     /// Move the rows of older partition specs into the newest
-    Repartition(partitions::SelectorArgs),
+    Repartition(partitions::Repartition),
     /// Erase the rows that a selector matches from storage, after asking for confirmation
     Forget(partitions::Forget),
     /// Add the records of a file to a context
     Import(import_export::Import),
     /// Print a context's records as JSON Lines
     Export(import_export::Export),
+    /// List, follow and cancel background jobs
+    Jobs(jobs::Jobs),
     /// Manage API keys
     Keys(keys::Keys),
     /// Check a root's catalog against its datasets; needs no server
@@ -85,10 +88,11 @@ fn execute(command: Command) -> Result<()> {
         Command::Partitions(args) => runtime.block_on(args.list()),
         Command::Query(query) => runtime.block_on(query.run()),
         Command::Evolve(evolve) => runtime.block_on(evolve.run()),
-        Command::Repartition(args) => runtime.block_on(args.repartition()),
+        Command::Repartition(args) => runtime.block_on(args.run()),
         Command::Forget(forget) => runtime.block_on(forget.run()),
         Command::Import(import) => runtime.block_on(import.run()),
         Command::Export(export) => runtime.block_on(export.run()),
+        Command::Jobs(jobs) => runtime.block_on(jobs.run()),
         Command::Keys(keys) => runtime.block_on(keys.run()),
         Command::Check(check) => runtime.block_on(Box::pin(check.run())),
         Command::Migrate(migrate) => runtime.block_on(migrate.run()),

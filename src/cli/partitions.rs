@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::client::{Client, Connection};
+use super::jobs::detach;
 use super::terminal::{confirm, escape_controls, progress, table};
 use crate::error::{Error, Result};
 use crate::id::DELIMITER;
@@ -104,15 +105,6 @@ impl SelectorArgs {
         Ok(())
     }
 
-    pub async fn repartition(self) -> Result<()> {
-        let client = self.server.connect()?;
-        let spinner = progress("moving rows", None);
-        let reply: Value = client.post(&["partition", &self.id, "repartition"], &json!({})).await?;
-        drop(spinner);
-        client.report(&reply, |reply| format!("partitions moved: {}", reply["partitions_moved"]));
-        Ok(())
-    }
-
     async fn partitions(&self, client: &Client) -> Result<Vec<Partition>> {
         #[derive(Deserialize)]
         struct Page {
@@ -142,6 +134,30 @@ fn partition_table(partitions: &[Partition]) -> String {
         vec![it.table_id.join(DELIMITER), it.spec_id.to_string(), rows, version]
     };
     table(&["PARTITION", "SPEC", "ROWS", "VERSION"], partitions.iter().map(row))
+}
+
+#[derive(clap::Args)]
+pub struct Repartition {
+    /// Leave the work to a job and print its id, for `pennon jobs`
+    #[arg(long)]
+    detach: bool,
+    #[command(flatten)]
+    selector: SelectorArgs,
+}
+
+impl Repartition {
+    pub async fn run(self) -> Result<()> {
+        let client = self.selector.server.connect()?;
+        let path = ["partition", &self.selector.id, "repartition"];
+        if self.detach {
+            return detach(&client, &path).await;
+        }
+        let spinner = progress("moving rows", None);
+        let reply: Value = client.post(&path, &json!({})).await?;
+        drop(spinner);
+        client.report(&reply, |reply| format!("partitions moved: {}", reply["partitions_moved"]));
+        Ok(())
+    }
 }
 
 #[derive(clap::Args)]
@@ -175,6 +191,9 @@ pub struct Forget {
     /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
+    /// Leave the work to a job and print its id, for `pennon jobs`
+    #[arg(long)]
+    detach: bool,
     #[command(flatten)]
     selector: SelectorArgs,
 }
@@ -193,6 +212,9 @@ impl Forget {
             if !confirm(&format!("Erase these {rows} rows and their history, for good?")) {
                 return Err(Error::invalid("nothing was erased; answer y, or give --yes"));
             }
+        }
+        if self.detach {
+            return detach(&client, &["table", id, "drop"]).await;
         }
         let spinner = progress("erasing", None);
         client.post::<Value>(&["table", id, "drop"], &json!({})).await?;

@@ -21,7 +21,7 @@ use crate::disk_cache::DiskCacheOptions;
 use crate::error::{Error, Result};
 use crate::http::{self, Admission, App, AuditLog, TlsOptions};
 use crate::limits::Limits;
-use crate::maintenance::{self, JobOptions, Jobs, MaintenanceOptions};
+use crate::maintenance::{self, JobOptions, Jobs, MaintenanceOptions, Upkeep};
 use crate::manifest::ManifestOptions;
 use crate::memory::WriteBudget;
 use crate::secret::Secret;
@@ -106,15 +106,14 @@ impl Serve {
         let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
         let app = self.assemble(url.clone()).await?;
         let audit_log = app.audit_log.clone();
-        if !self.read_only {
-            tokio::spawn(maintenance::run_scheduler(
-                app.catalog.clone(),
-                self.maintenance,
-                context::remove_expired,
-            ));
-            tokio::spawn(app.jobs.clone().run_forever(self.maintenance.scan_interval()));
-        }
+        let upkeep =
+            Arc::new(Upkeep::new(app.catalog.clone(), self.maintenance, context::remove_expired));
+        let jobs = app.jobs.clone();
         let service = http::service(app);
+        if !self.read_only {
+            tokio::spawn(maintenance::run_scheduler(upkeep.clone()));
+            tokio::spawn(jobs.run_forever(upkeep, service.replay()));
+        }
         print_line(&format!("listening on {url}"));
 
         let serving = http::serve(listener, tls, service, self.limits, stop.clone());

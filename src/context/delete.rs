@@ -77,7 +77,11 @@ impl Forget {
 pub fn remove_expired(target: Target) -> BoxFuture<'static, Result<()>> {
     let remove = async move {
         let Ok(table) = RecordTable::new(target) else { return Ok(()) };
-        table.delete(lifecycle::is_expired()).await.map(drop)
+        let partitions = data::open_for_reading(&table.target, None, None).await?.rows.members;
+        if table.may_expire(&partitions).await? {
+            table.delete(lifecycle::is_expired()).await?;
+        }
+        Ok(())
     };
     remove.boxed()
 }

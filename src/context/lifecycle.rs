@@ -113,6 +113,10 @@ impl RecordTable {
         Ok(!superseded.into_iter().fold(is_replaced(), Expr::or))
     }
 
+    pub(super) async fn may_expire(&self, partitions: &[MaskedDataset]) -> Result<bool> {
+        Ok(self.summaries(partitions, &[]).await?.iter().any(|summary| summary.has_expiry))
+    }
+
     fn is_superseded(&self, summaries: &[Arc<LifecycleSummary>]) -> Result<Option<Expr>> {
         let all: HashSet<RowKey> =
             summaries.iter().flat_map(|it| &it.superseded).cloned().collect();

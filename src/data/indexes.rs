@@ -25,27 +25,42 @@ pub async fn create_index(
 ) -> Result<Option<CommitInfo>> {
     let Some(layout) = target.layout().filter(|_| target.is_virtual() && branch.is_latest()) else {
         let handle = target.single_handle()?;
-        let index = index.checked(&*handle.written(branch).await?)?;
+        let dataset = handle.written(branch).await?;
+        let index = index.checked(&dataset)?;
+        let progress = &target.request.progress;
+        // An earlier attempt of the same job may have built it.
+        let replace = replace || progress.position().is_some();
+        if !replace && dataset::index_names(&dataset).await?.contains(&index.name) {
+            return Err(Error::IndexExists(index.name));
+        }
+        progress.mark(String::new()).await?;
         return build_index(handle, branch.clone(), index, replace).await.map(Some);
     };
-    let mut batches = target.walk_whole().await?;
+    target.count_whole().await?;
     let mut empty = dataset::empty_dataset(&layout.arrow_schema).await?;
     let index = index.checked(&empty)?;
     if !index.is_for_vectors() {
         index.clone().build(&mut empty, false).await?;
     }
-    if !replace && list_indexes(target, branch).await?.iter().any(|it| it.index_name == index.name)
+    // An earlier attempt of the same job has made this check, and built the index in some partitions.
+    let progress = &target.request.progress;
+    if !replace
+        && progress.position().is_none()
+        && list_indexes(target, branch).await?.iter().any(|it| it.index_name == index.name)
     {
         return Err(Error::IndexExists(index.name));
     }
+    if progress.position().is_none() {
+        progress.mark(String::new()).await?;
+    }
     let target = target.clone();
     let build = async move {
-        while let Some(handles) = batches.try_next().await? {
-            for handle in handles {
-                let outcome = handle.guard(build_in_partition(&handle, &index)).await;
-                target.request.skipped.pass_over(outcome)?;
-            }
-        }
+        let (skipped, wanted) = (&target.request.skipped, &index);
+        let build = |handle: TableHandle| async move {
+            let outcome = handle.guard(build_in_partition(&handle, wanted)).await;
+            skipped.pass_over(outcome).map(drop)
+        };
+        target.for_each_whole(build).await?;
         define_indexes(&target, move |all| {
             all.retain(|other| other.name != index.name);
             all.push(index.clone());

@@ -219,6 +219,7 @@ pub async fn insert(
     pending.write(rows).await?;
     let rows = pending.num_rows() as u64;
     let version = commit_if_live(&target.catalog, pending, target.idempotency_key.as_ref()).await?;
+    target.catalog.written.note(target.single_handle()?);
     Ok(Inserted { rows, version: Some(version) })
 }
 

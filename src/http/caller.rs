@@ -16,11 +16,13 @@ use tokio::sync::mpsc;
 
 use super::app::App;
 use super::audit::RequestAudit;
+use super::deferred::Resumed;
 use super::dialect::Dialect;
 use crate::auth::Scope;
 use crate::catalog::RequestState;
 use crate::dataset::IdempotencyKey;
 use crate::error::{Error, Result};
+use crate::progress::Progress;
 use crate::runtime::spawn_query;
 
 /// An authenticated caller.
@@ -33,6 +35,8 @@ pub struct Caller {
     /// Set only on the routes that write rows.
     pub idempotency_key: Option<IdempotencyKey>,
     pub request: RequestState,
+    /// The URI and the body to send again, if the caller would rather not wait for this request.
+    pub(super) deferrable: Option<(String, String)>,
     pub(super) host: Option<HeaderValue>,
 }
 
@@ -40,16 +44,21 @@ impl FromRequestParts<Arc<App>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        if app.auth.is_open_to_all() {
-            require_local(&parts.headers)?;
-        }
-        let scope = app.auth.authenticate(presented_key(&parts.headers)).await?;
         let audit: RequestAudit = parts.extensions.get().cloned().unwrap_or_default();
-        audit.update(|info| info.scope = Some(scope.clone()));
-        app.admission.check_rate(&scope)?;
+        let Resumed { scope, progress } = if let Some(resumed) = parts.extensions.remove() {
+            resumed
+        } else {
+            if app.auth.is_open_to_all() {
+                require_local(&parts.headers)?;
+            }
+            let scope = app.auth.authenticate(presented_key(&parts.headers)).await?;
+            audit.update(|info| info.scope = Some(scope.clone()));
+            app.admission.check_rate(&scope)?;
+            Resumed { scope, progress: Progress::default() }
+        };
         let skipped = parts.extensions.get().cloned().unwrap_or_default();
         let memory = app.write_budget.reservation(&scope.key().id);
-        let request = RequestState { skips_damaged: false, skipped, memory };
+        let request = RequestState { skips_damaged: false, skipped, memory, progress };
         Ok(Self {
             request,
             scope,
@@ -57,6 +66,7 @@ impl FromRequestParts<Arc<App>> for Caller {
             app: app.clone(),
             dialect: parts.extensions.get().copied().unwrap_or_default(),
             idempotency_key: None,
+            deferrable: None,
             host: parts.headers.get(HOST).cloned(),
         })
     }

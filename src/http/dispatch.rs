@@ -15,11 +15,13 @@ use tracing::field::Empty;
 
 use super::app::App;
 use super::audit::{AuditGuard, RequestAudit};
+use super::deferred::replay_through;
 use super::dialect;
 use super::drain::drain_on_drop;
 use super::skipped::report_skipped;
 use crate::catalog::Skipped;
 use crate::error::Error;
+use crate::maintenance::Replay;
 use crate::metrics::METRICS;
 use crate::tally::StorageTally;
 use crate::vending::Gateway;
@@ -42,6 +44,11 @@ impl Dispatcher {
     pub(super) fn new(app: Arc<App>, api: Router, gateway: Option<Gateway>) -> Self {
         let request_permits = Semaphore::new(app.limits.max_requests.min(Semaphore::MAX_PERMITS));
         Self(Arc::new(Services { app, api, gateway, request_permits }))
+    }
+
+    /// The way by which jobs send their requests.
+    pub fn replay(&self) -> Replay {
+        replay_through(self.0.api.clone())
     }
 
     pub(super) async fn handle(self, mut request: Request) -> Response {

@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::Uri;
+use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::app::App;
 use super::caller::Caller;
+use super::deferred::{Accepted, can_defer, prefers_async};
 use super::fields::{Fields, parse_strict};
 use super::idempotency::{json_key, upload_key};
 use super::json_body::JsonBody;
@@ -23,6 +25,7 @@ use crate::auth::Role;
 use crate::catalog::{self, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
+use crate::maintenance::DeferredRequest;
 
 const DRY_RUN: &str = "dry_run";
 
@@ -34,6 +37,7 @@ const JSON_PARAMETERS: &[&str] = &[
     "include_declared",
     "limit",
     "load_detailed_metadata",
+    "only_open",
     "properties",
     "selector",
     SKIP_FIELD,
@@ -87,6 +91,23 @@ impl<T> Call<T> {
         Ok(self.for_request(Box::pin(resolving).await?))
     }
 
+    /// Makes a job of the request, if its caller prefers that and has `role`. A partition that does
+    /// not exist takes no time, so the caller gets its answer at once.
+    pub async fn defer(&self, role: Role) -> Result<Option<Response>> {
+        let Caller { app, scope, audit, deferrable, .. } = &self.caller;
+        let Some((uri, body)) = deferrable.clone() else { return Ok(None) };
+        let target = self.target(role).await?;
+        if !target.is_virtual() && target.single_handle().is_err() {
+            return Ok(None);
+        }
+        let name = audit.update(|info| info.operation).into();
+        let (id, selector) = (self.id.segments().into(), self.id.selector().clone());
+        let request = DeferredRequest { name, uri, body, id, selector, role };
+        let job_id = app.jobs.defer(scope, &target, request).await?;
+        audit.update(|info| info.object = Some(job_id.clone()));
+        Ok(Some(Accepted { job_id }.into_response()))
+    }
+
     fn for_request(&self, mut target: Target) -> Target {
         target.request = self.caller.request.clone();
         target.with_idempotency_key(self.caller.idempotency_key.clone())
@@ -118,6 +139,12 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Call<T> {
         let mut caller = Caller::from_request_parts(&mut parts, app).await?;
         JsonBody::read(&caller, &parts.headers, body).await?.parse(|fields| {
             caller.idempotency_key = json_key(&parts, &caller, &fields)?;
+            if prefers_async(&parts.headers) && can_defer(parts.uri.path()) {
+                let mut fields = fields.clone();
+                caller.dialect.normalize_fields(parts.uri.path(), &mut fields);
+                let uri = parts.uri.path_and_query().map(ToString::to_string);
+                caller.deferrable = uri.map(|uri| (uri, Value::Object(fields).to_string()));
+            }
             Self::new(caller, &parts.uri, fields)
         })
     }

@@ -2,10 +2,11 @@
 //! and a task for any other change of a partitioned namespace.
 
 use lance_core::datatypes::Schema;
+use sha2::{Digest, Sha256};
 
 use super::namespaces::find_partition;
-use super::tasks::run_task;
-use crate::catalog::{self, AlterSchema, NamespaceView, Target, Task};
+use super::tasks::{finish_tasks, run_task};
+use crate::catalog::{self, AlterSchema, NamespaceView, Partitioned, Target, Task};
 use crate::data::{self, AlteredSchema};
 use crate::dataset::{self, CommitInfo, Revision, SchemaChange};
 use crate::error::{Error, Result};
@@ -23,6 +24,9 @@ pub async fn alter_schema(
     change: SchemaChange,
 ) -> Result<AlteredSchema> {
     let alter = async move {
+        if let Some(done) = Box::pin(done_earlier(&target, &branch, &change)).await? {
+            return Ok(done);
+        }
         if target.partitioned.is_none() || (!target.is_virtual() && change.is_metadata()) {
             return data::alter_table_schema(target.single_handle()?, &branch, &change).await;
         }
@@ -34,6 +38,43 @@ pub async fn alter_schema(
         Ok(AlteredSchema { commit, schema: alter_namespace_schema(&target, change).await? })
     };
     spawn_on_own_thread(alter).await?
+}
+
+/// A change cannot be made twice. So a job notes the columns that it is about to give its table, and
+/// a later attempt that finds those has nothing left to do.
+async fn done_earlier(
+    target: &Target,
+    branch: &Revision,
+    change: &SchemaChange,
+) -> Result<Option<AlteredSchema>> {
+    let progress = &target.request.progress;
+    if !progress.has_job() {
+        return Ok(None);
+    }
+    let expected = progress.position();
+    let (schema, version) = if let Some(Partitioned { view, .. }) = &target.partitioned {
+        if expected.is_some() {
+            finish_tasks(&target.catalog, view, progress).await?;
+        }
+        (view.refreshed().await?.layout.schema.clone(), target.nominal_version())
+    } else {
+        let dataset = target.single_handle()?.written(branch).await?;
+        (dataset.schema().clone(), dataset.version_id())
+    };
+    let columns = |schema: &Schema| {
+        let fields = schema.fields_pre_order().map(|it| (&it.name, &it.logical_type, it.nullable));
+        hex::encode(Sha256::digest(format!("{:?}", fields.collect::<Vec<_>>())))
+    };
+    if expected == Some(columns(&schema)) {
+        // A system job may have done the rest, and counted it in a record of its own.
+        progress.complete().await?;
+        return Ok(Some(AlteredSchema {
+            commit: CommitInfo { version, transaction_id: None },
+            schema,
+        }));
+    }
+    let outcome = change.outcome(&schema, schema.max_field_id().unwrap_or(-1)).await?;
+    progress.mark(columns(&outcome)).await.map(|()| None)
 }
 
 /// Returns the new schema.
@@ -53,7 +94,7 @@ async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result
     let next = view.layout.with_altered_schema(&change, schema.clone())?.to_metadata()?;
     let expected = Layout::read(&next)?;
     let id = uuid::Uuid::new_v4().simple().to_string();
-    run_task(&target.catalog, view, Task::AlterSchema(AlterSchema { id, change, next })).await?;
+    run_task(target, Task::AlterSchema(AlterSchema { id, change, next })).await?;
     let now = view.refreshed().await?;
     if !expected.is_current(now.snapshot.metadata())? {
         return Err(Error::conflict(

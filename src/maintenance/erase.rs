@@ -22,6 +22,7 @@ use crate::dataset;
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::{Kind, Snapshot};
+use crate::progress::Progress;
 use crate::runtime::try_map_concurrently;
 use crate::sql::Filter;
 
@@ -45,7 +46,7 @@ async fn drop_selection(target: &Target) -> Result<Erased<RemovedTable>> {
     if handles.iter().any(|handle| handle.filter.is_some()) {
         require_unreferenced(&handles).await?;
         let rows = selection.rows().to_text(&view.layout)?;
-        run_task(&target.catalog, view, Task::Erase { rows }).await?;
+        run_task(target, Task::Erase { rows }).await?;
         let sweep_due_at = sweep_due_at(&handles)?;
         return Ok(Erased { outcome: RemovedTable::default(), sweep_due_at });
     }
@@ -93,8 +94,11 @@ pub async fn purge(
                 versions_before.push(Some(version));
             }
         }
+        let progress = target.request.progress.or(&lease.progress);
+        progress.begin(handles.len()).await?;
         for (handle, before) in handles.iter().zip(versions_before) {
             erase_deleted_rows(handle, before).await?;
+            progress.advance(1, None).await?;
         }
         finish_purge(catalog, view, &handles).await.map(|()| deleted)
     };
@@ -175,12 +179,14 @@ pub async fn drop_table(
     catalog: &Arc<Catalog>,
     scope: &Scope,
     id: Id,
+    progress: &Progress,
 ) -> Result<Erased<RemovedTable>> {
     let root = match catalog::resolve_id(catalog, scope, &id, Role::Admin).await? {
         Resolved::Plain(root) => root,
         Resolved::Partitioned(mounted) => {
-            let target =
+            let mut target =
                 catalog::partitioned_target(catalog, scope, id, mounted, Role::Admin).await?;
+            target.request.progress = progress.clone();
             return Box::pin(drop_selection(&target)).await;
         }
     };

@@ -20,13 +20,19 @@ mod scheduler;
 #[cfg(test)]
 mod simulation;
 mod tasks;
+mod upkeep;
+mod walk;
 
 pub use alter_schema::alter_schema;
 pub use check::{Finding, Problem, catalog_exists, check_catalog, delete_orphan, repair_catalog};
 pub use erase::{Erased, drop_table, purge};
-pub use jobs::{Action, BackfillTask, IfPresent, JobOptions, Jobs, NewView, RefreshTask, Status};
+pub use jobs::{
+    Action, BackfillTask, DONE, DeferredRequest, IfPresent, JobInfo, JobOptions, Jobs, NewView,
+    RefreshTask, Replay, Status, TOTAL,
+};
 pub use migrations::migrate;
 pub use optimize::optimize;
 pub use repair::{Repair, repair};
 pub use repartition::repartition;
-pub use scheduler::{MaintenanceOptions, run_scheduler};
+pub use scheduler::run_scheduler;
+pub use upkeep::{MaintenanceOptions, Upkeep};

@@ -39,11 +39,14 @@ pub async fn find_namespace(catalog: &Catalog, folder: &str) -> Result<Option<Na
     if folder.is_empty() {
         return catalog.root.view(root).map(Some);
     }
-    if !mounted_folders(root).await?.iter().any(|mounted| mounted == folder) {
-        return Ok(None);
-    }
+    // The namespace's own manifest says where to look in the root, unless it is gone or damaged.
     let mount = catalog.mounts.at(folder)?;
-    mount.view(mount.manifest.latest().await?).map(Some)
+    let inner = mount.manifest.latest().await;
+    let is_mounted = match &inner {
+        Ok(inner) if catalog::is_mounted(&root, folder, inner) => true,
+        _ => mounted_folders(root).await?.iter().any(|mounted| mounted == folder),
+    };
+    is_mounted.then(|| mount.view(inner?)).transpose()
 }
 
 /// The partition whose entry has this id, unless it has been dropped.

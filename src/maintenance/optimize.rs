@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use futures::TryStreamExt;
 use lance::Dataset;
+use parking_lot::Mutex;
 
 use super::prune::prune_versions;
 use crate::catalog::{TableHandle, Target, on_latest_version};
@@ -15,20 +15,23 @@ use crate::runtime::run_build;
 
 /// Merges logs, compacts, updates indexes and prunes versions older than `retention`.
 pub async fn optimize(target: &Target, retention: Duration) -> Result<Optimized> {
-    let mut done = Vec::new();
-    for handle in target.walk_whole().await?.try_concat().await? {
+    let sum = &Mutex::new(Optimized::default());
+    let optimize = |handle: TableHandle| async move {
         handle.require_unpinned()?;
         let work = on_latest_version(&handle, |it| optimize_dataset(it, retention));
         let outcome = handle.guard(work).await;
-        if target.is_virtual() {
+        let done = if target.is_virtual() {
             // The fault may lie in the history, where a diagnosis does not look.
-            let outcome = outcome.map_err(|fault| handle.named(fault));
-            done.extend(target.request.skipped.pass_over(outcome)?);
+            target.request.skipped.pass_over(outcome.map_err(|fault| handle.named(fault)))?
         } else {
-            done.push(outcome?);
-        }
-    }
-    Ok(done.into_iter().sum())
+            Some(outcome?)
+        };
+        let mut sum = sum.lock();
+        *sum = done.into_iter().chain([*sum]).sum();
+        Ok(())
+    };
+    target.for_each_whole(optimize).await?;
+    Ok(*sum.lock())
 }
 
 async fn optimize_dataset(handle: TableHandle, retention: Duration) -> Result<Optimized> {
@@ -53,19 +56,28 @@ pub async fn compact_and_index(handle: &TableHandle, effort: Effort) -> Result<O
         }
     };
     let handle = handle.refreshed().await?;
-    let wanted = handle.layout().map(|it| it.settings.indexes.clone()).unwrap_or_default();
-    let Some(head) = handle.head().await?.filter(|it| !dataset::is_sealed(it.manifest())) else {
+    let Some(head) = handle.head().await? else { return Ok(Optimized::default()) };
+    let Some(plan) = plan_for(&handle, &head, effort).await? else {
         return Ok(Optimized::default());
     };
-    let plan = OptimizePlan::of(&head, &wanted, effort).await?;
-    if handle.require_unpinned().is_err() || plan.is_empty() {
-        return Ok(Optimized::default());
-    }
     run_build(async move {
         let _lock = lock;
         run_plan(&handle, plan, effort).await
     })
     .await
+}
+
+/// The compaction and indexing that a version needs, if any.
+pub async fn plan_for(
+    handle: &TableHandle,
+    head: &Dataset,
+    effort: Effort,
+) -> Result<Option<OptimizePlan>> {
+    if dataset::is_sealed(head.manifest()) || handle.require_unpinned().is_err() {
+        return Ok(None);
+    }
+    let wanted = handle.layout().map(|it| it.settings.indexes.as_slice()).unwrap_or_default();
+    Ok(Some(OptimizePlan::of(head, wanted, effort).await?).filter(|plan| !plan.is_empty()))
 }
 
 async fn run_plan(handle: &TableHandle, plan: OptimizePlan, effort: Effort) -> Result<Optimized> {

@@ -15,7 +15,7 @@ pub async fn repartition(target: &Target) -> Result<usize> {
         return Err(denied(Role::Admin, &target.id));
     }
     let rows = selection.rows().to_text(&view.layout)?;
-    let moved = run_task(&target.catalog, view, Task::Repartition { rows, moving: None }).await?;
+    let moved = run_task(target, Task::Repartition { rows, moving: None }).await?;
     let now = view.manifest.latest().await?;
     for left in handles.iter().filter(|it| now.get(it.entry.id()).is_some()) {
         target.request.skipped.insert(&left.label());

@@ -1,124 +1,93 @@
-//! The scheduler of routine maintenance: compaction, indexing, pruning and expiry of partitions.
+//! The scheduler: turns this replica's writes into jobs of upkeep.
 //!
-//! A partition that this replica writes is looked at within a second. A round over all of them
-//! finds what other replicas and crashes left, and prunes versions. Nothing here is recorded,
-//! because the next round finds whatever work is still to be done.
+//! A dataset that was written is looked at within a second, as it lies in memory, and gets a job only
+//! if work is due. A mark that a crash loses costs nothing but time: the next write or the walk finds
+//! the same work.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
-
-use super::namespaces::partitioned_namespaces;
-use super::optimize::compact_and_index;
-use super::prune::prune_versions;
-use super::tasks::{catch_up, enqueue_task, roll_back_alter};
-use crate::catalog::{self, Catalog, TableHandle, Target};
-use crate::data;
-use crate::dataset::Effort;
-use crate::error::{Error, Result};
+use super::jobs::{Lap, SystemTask, enqueue_upkeep, ensure_walk};
+use super::tasks::enqueue_task;
+use super::upkeep::{Upkeep, report, settle_schema};
+use crate::catalog::{NamespaceView, TableHandle};
+use crate::error::Result;
 use crate::metrics::METRICS;
-use crate::partition::Selection;
 use crate::runtime::catch_panic;
 
 const WRITTEN_POLL: Duration = Duration::from_millis(500);
-const MAX_SCAN_INTERVAL: Duration = Duration::from_mins(1);
-
-#[derive(Debug, Clone, Copy, clap::Args)]
-#[command(next_help_heading = "Upkeep")]
-pub struct MaintenanceOptions {
-    /// How often every partition is checked for compaction, indexing and pruning; 0s turns that off
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
-    upkeep_interval: Duration,
-    /// How long a replaced version of a partition is kept
-    #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = humantime::parse_duration)]
-    pub version_retention: Duration,
-    /// How long an erasure leaves uncommitted files, which may belong to a write that is under way
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
-    pub orphan_grace: Duration,
-}
-
-impl MaintenanceOptions {
-    /// How often the job runner looks for namespace tasks that have no job. That never stops.
-    pub fn scan_interval(&self) -> Duration {
-        if self.upkeep_interval.is_zero() {
-            return MAX_SCAN_INTERVAL;
-        }
-        self.upkeep_interval.min(MAX_SCAN_INTERVAL)
-    }
-}
-
-/// Further work on a partition in each round, which a higher layer supplies.
-pub type PartitionHook = fn(Target) -> BoxFuture<'static, Result<()>>;
 
 /// Runs for as long as the server does.
-pub async fn run_scheduler(
-    catalog: Arc<Catalog>,
-    options: MaintenanceOptions,
-    hook: PartitionHook,
-) {
-    let is_enabled = !options.upkeep_interval.is_zero();
-    if is_enabled {
-        tokio::spawn(run_rounds(catalog.clone(), options, hook));
+pub async fn run_scheduler(upkeep: Arc<Upkeep>) {
+    if upkeep.options.is_enabled() {
+        tokio::spawn(keep_walk_recorded(upkeep.clone()));
     }
+    let catalog = &upkeep.catalog;
     loop {
         tokio::time::sleep(WRITTEN_POLL).await;
         let written = catalog.written.drain();
         let oldest = written.iter().map(|(_, since)| since.elapsed()).max();
         METRICS.maintenance_lag.set(oldest.unwrap_or_default().as_secs_f64());
+        let mut views = HashMap::new();
+        let (mut handles, mut tasks) = (Vec::new(), Vec::new());
         for (handle, _) in written {
-            report(catch_panic(maintain_written(&catalog, handle, is_enabled)).await);
-        }
-    }
-}
-
-async fn maintain_written(catalog: &Catalog, handle: TableHandle, compacts: bool) -> Result<()> {
-    let handle = handle.refreshed().await?;
-    // The write may have been refused because of a task that nobody is running.
-    enqueue_task(catalog, handle.partition()?.0).await?;
-    let handle = catch_up(&handle).await?;
-    roll_back_alter(&handle).await?;
-    if compacts {
-        compact_and_index(&handle, Effort::Due).await?;
-    }
-    Ok(())
-}
-
-async fn run_rounds(catalog: Arc<Catalog>, options: MaintenanceOptions, hook: PartitionHook) {
-    loop {
-        tokio::time::sleep(options.upkeep_interval).await;
-        let views = partitioned_namespaces(&catalog).await.unwrap_or_else(|error| vec![Err(error)]);
-        for view in views {
-            let handles = view.and_then(|view| catalog::all_handles(&catalog, &view));
-            for handle in
-                handles.inspect_err(|cause| report(Err(cause.clone()))).unwrap_or_default()
+            if let Some(Some(task)) =
+                report(catch_panic(look_at(&upkeep, &handle, &mut views)).await)
             {
-                let retention = options.version_retention;
-                report(catch_panic(maintain_partition(&catalog, handle, retention, hook)).await);
+                handles.push(handle);
+                tasks.push(task);
+            }
+            tokio::task::consume_budget().await;
+        }
+        if !tasks.is_empty() {
+            let are_running = report(enqueue_upkeep(catalog, tasks).await).unwrap_or_default();
+            for (handle, _) in handles.iter().zip(are_running).filter(|it| it.1) {
+                catalog.written.note(handle);
             }
         }
     }
 }
 
-async fn maintain_partition(
-    catalog: &Arc<Catalog>,
-    handle: TableHandle,
-    retention: Duration,
-    hook: PartitionHook,
-) -> Result<()> {
-    let handle = catch_up(&handle.refreshed().await?).await?;
-    let (view, partition) = handle.partition()?;
-    roll_back_alter(&handle).await?;
-    data::merge_wal(&handle).await?;
-    hook(catalog::system_target(catalog, view.clone(), Selection::of(&partition))).await?;
-    compact_and_index(&handle, Effort::Due).await?;
-    prune_versions(&handle, retention).await.map(drop)
+/// `views` has the namespaces that have been read since the writes.
+async fn look_at(
+    upkeep: &Upkeep,
+    handle: &TableHandle,
+    views: &mut HashMap<String, NamespaceView>,
+) -> Result<Option<SystemTask>> {
+    let handle = match &handle.partition_of {
+        None if !upkeep.options.is_enabled() || !upkeep.options.maintains(&handle.entry) => {
+            return Ok(None);
+        }
+        None => handle.clone(),
+        Some(partition) => {
+            let root = partition.view.manifest.root().uri();
+            let view = if let Some(view) = views.get(&root) {
+                view.clone()
+            } else {
+                let view = partition.view.refreshed().await?;
+                // The write may have been refused because of a task that nobody is running.
+                enqueue_task(&upkeep.catalog, &view).await?;
+                views.entry(root).or_insert(view).clone()
+            };
+            handle.in_view(view)?
+        }
+    };
+    let head = match handle.store()?.last_known().filter(|_| handle.pinned().is_latest()) {
+        Some(known) => Some(known),
+        None => handle.head().await?,
+    };
+    match settle_schema(handle, head).await?.filter(|_| upkeep.options.is_enabled()) {
+        Some((handle, head)) => upkeep.due_task(&handle, &head).await,
+        None => Ok(None),
+    }
 }
 
-fn report(outcome: Result<()>) {
-    match outcome {
-        Ok(()) => {}
-        Err(cause @ Error::Conflict(_)) => tracing::debug!(%cause, "maintenance gave way"),
-        Err(cause) => tracing::warn!(%cause, "maintenance failed and will be tried again"),
+async fn keep_walk_recorded(upkeep: Arc<Upkeep>) {
+    let interval = upkeep.options.upkeep_interval;
+    let lap = Lap { interval, retention: upkeep.options.version_retention, last_began: None };
+    loop {
+        tokio::time::sleep(interval).await;
+        report(ensure_walk(&upkeep.catalog, lap).await);
     }
 }

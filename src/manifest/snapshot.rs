@@ -68,6 +68,11 @@ impl Snapshot {
         rows_from(self.of_kind(kind), Bound::Unbounded)
     }
 
+    /// The tables that follow the id `after` in [`Snapshot::all`].
+    pub fn tables_after<'a>(&'a self, after: &str) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        rows_from(&self.tables, Bound::Excluded(ById::at(after)))
+    }
+
     /// The row that has the id of `entry`.
     pub(super) fn get_same_id(&self, entry: &Entry) -> Option<&Entry> {
         self.find(&ById(entry.clone()))

@@ -224,13 +224,17 @@ impl TableHandle {
 
     /// The same dataset under the namespace's latest manifest, and without a row filter.
     pub async fn refreshed(&self) -> Result<Self> {
-        let mut handle = Self { filter: None, probed_head: None, ..self.clone() };
-        if let Some(partition_of) = &mut handle.partition_of {
-            partition_of.view = partition_of.view.refreshed().await?;
-            let row = require_unchanged(&partition_of.view.snapshot, &self.entry);
-            handle.entry = row.map_err(|_| dropped())?.clone();
+        match &self.partition_of {
+            Some(partition_of) => self.in_view(partition_of.view.refreshed().await?),
+            None => Ok(Self { filter: None, probed_head: None, ..self.clone() }),
         }
-        Ok(handle)
+    }
+
+    /// The same partition as of `view`, and without a row filter.
+    pub fn in_view(&self, view: NamespaceView) -> Result<Self> {
+        let entry = require_unchanged(&view.snapshot, &self.entry).map_err(|_| dropped())?.clone();
+        let partition_of = self.partition_of.clone().map(|it| PartitionOf { view, ..it });
+        Ok(Self { entry, partition_of, filter: None, probed_head: None, ..self.clone() })
     }
 }
 

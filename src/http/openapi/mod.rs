@@ -18,6 +18,7 @@ use utoipa::openapi::{
 };
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
+use super::deferred::{Accepted, can_defer};
 use super::idempotency::keyed_operation;
 use super::skipped::{SKIP_FIELD, can_skip};
 use crate::id::SelectorText;
@@ -44,12 +45,16 @@ pub fn document() -> OpenApi {
         .add_security_scheme("Bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     components.schemas.insert(doc::ErrorResponse::name().into(), doc::ErrorResponse::schema());
     components.schemas.insert(SelectorText::name().into(), SelectorText::schema());
+    components.schemas.insert(Accepted::name().into(), Accepted::schema());
 
     for (path, item) in &mut document.paths.paths {
         for operation in [&mut item.get, &mut item.post, &mut item.delete].into_iter().flatten() {
             add_errors(operation);
             if keyed_operation(path).is_some() {
                 add_idempotency_key(operation);
+            }
+            if can_defer(path) {
+                add_preference(operation);
             }
             if can_skip(path) {
                 add_skip_field(operation);
@@ -83,6 +88,21 @@ fn add_idempotency_key(operation: &mut Operation) {
         ))
         .schema(Some(String::schema()));
     operation.parameters.get_or_insert_default().push(header.build().into());
+}
+
+fn add_preference(operation: &mut Operation) {
+    let header = ParameterBuilder::new()
+        .name("Prefer")
+        .parameter_in(ParameterIn::Header)
+        .required(Required::False)
+        .description(Some("With `respond-async`, the request becomes a job, and the reply is 202."))
+        .schema(Some(String::schema()));
+    operation.parameters.get_or_insert_default().push(header.build().into());
+    let body = ContentBuilder::new().schema(Some(Ref::from_schema_name(Accepted::name())));
+    let accepted = ResponseBuilder::new()
+        .description("The job, which GetJob shows")
+        .content("application/json", body.build());
+    operation.responses.responses.insert("202".into(), accepted.build().into());
 }
 
 fn add_skip_field(operation: &mut Operation) {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use arrow::datatypes::DataType;
 use axum::Json;
+use axum::response::{IntoResponse, Response};
 use lance::arrow::json::JsonDataType;
 use lance_namespace::models::{
     AddColumnsEntry, AlterColumnsEntry, AlterTableAddColumnsRequest, AlterTableAddColumnsResponse,
@@ -67,42 +68,46 @@ struct UpdateFieldMetadataEntry {
 /// by later backfills.
 #[utoipa::path(post, path = "/v1/table/{id}/add_columns", operation_id = "AlterTableAddColumns", tag = "Schema",
     request_body = doc::AlterTableAddColumnsRequest, responses((status = OK, body = doc::AlterTableAddColumnsResponse)))]
-async fn add(
-    call: Call<AlterTableAddColumnsRequest>,
-) -> Result<Json<AlterTableAddColumnsResponse>> {
+async fn add(call: Call<AlterTableAddColumnsRequest>) -> Result<Response> {
     let change = additions(&call.body.new_columns, &call.caller.app.limits)?;
+    if let Some(accepted) = call.defer(Role::Admin).await? {
+        return Ok(accepted);
+    }
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
     let version = to_i64(changed.commit.version);
-    Ok(Json(AlterTableAddColumnsResponse::new(version)))
+    Ok(Json(AlterTableAddColumnsResponse::new(version)).into_response())
 }
 
 /// Renames columns, casts them, or changes whether they take nulls.
 #[utoipa::path(post, path = "/v1/table/{id}/alter_columns", operation_id = "AlterTableAlterColumns", tag = "Schema",
     request_body = doc::AlterTableAlterColumnsRequest, responses((status = OK, body = doc::AlterTableAlterColumnsResponse)))]
-async fn alter(
-    call: Call<AlterTableAlterColumnsRequest>,
-) -> Result<Json<AlterTableAlterColumnsResponse>> {
+async fn alter(call: Call<AlterTableAlterColumnsRequest>) -> Result<Response> {
     let entries = check_count("alterations", &call.body.alterations)?.iter();
     let alterations = entries.map(|entry| alteration(entry, &call.caller.app.limits));
     let change = SchemaChange::Alter(alterations.collect::<Result<_>>()?);
+    if let Some(accepted) = call.defer(Role::Admin).await? {
+        return Ok(accepted);
+    }
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
     let version = to_i64(changed.commit.version);
-    Ok(Json(AlterTableAlterColumnsResponse::new(version)))
+    Ok(Json(AlterTableAlterColumnsResponse::new(version)).into_response())
 }
 
 /// Drops columns. Their values stay in earlier versions.
 #[utoipa::path(post, path = "/v1/table/{id}/drop_columns", operation_id = "AlterTableDropColumns", tag = "Schema",
     request_body = doc::AlterTableDropColumnsRequest, responses((status = OK, body = doc::AlterTableDropColumnsResponse)))]
-async fn drop_columns(
-    call: Call<AlterTableDropColumnsRequest>,
-) -> Result<Json<AlterTableDropColumnsResponse>> {
+async fn drop_columns(call: Call<AlterTableDropColumnsRequest>) -> Result<Response> {
     let change = SchemaChange::Drop(check_count("columns", &call.body.columns)?.to_vec());
+    if let Some(accepted) = call.defer(Role::Admin).await? {
+        return Ok(accepted);
+    }
     let changed = apply(&call, call.body.branch.as_deref(), change).await?;
     let commit = changed.commit;
     Ok(Json(AlterTableDropColumnsResponse {
         transaction_id: commit.transaction_id,
         ..AlterTableDropColumnsResponse::new(to_i64(commit.version))
-    }))
+    })
+    .into_response())
 }
 
 /// Replaces the schema's metadata with the body. Every key of the body is stored, even `id`.

@@ -1,6 +1,7 @@
 //! Routes for agents' records, in JSON. The MCP tools call the same handlers.
 
 use axum::Json;
+use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -22,7 +23,7 @@ pub fn routes() -> Routes {
         .routes(routes!(list))
         .routes(routes!(search))
         .routes(routes!(retrieve))
-        .routes(routes!(forget))
+        .routes(routes!(forget_or_defer))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -121,6 +122,13 @@ pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
 /// Deletes records.
 #[utoipa::path(post, path = "/v1/context/{id}/forget", operation_id = "ForgetRecords", tag = "Context",
     request_body = Forget, responses((status = OK, body = Forgotten)))]
+async fn forget_or_defer(call: Call<Forget>) -> Result<Response> {
+    if let Some(accepted) = call.defer(Role::Writer).await? {
+        return Ok(accepted);
+    }
+    Ok(forget(call).await?.into_response())
+}
+
 pub async fn forget(call: Call<Forget>) -> Result<Json<Forgotten>> {
     let target = call.target(Role::Writer).await?;
     let erased = run_to_completion(Box::pin(call.body.run(target))).await?;

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::http::Uri;
+use axum::response::{IntoResponse, Response};
 use lance_namespace::models::{
     CreateTableIndexResponse, DescribeTableIndexStatsRequest, DescribeTableIndexStatsResponse,
     DropTableIndexRequest, DropTableIndexResponse, ListTableIndicesRequest,
@@ -44,21 +45,21 @@ struct CreateRequest {
 /// Builds an index of any type, and replies when it is ready.
 #[utoipa::path(post, path = "/v1/table/{id}/create_index", operation_id = "CreateTableIndex", tag = "Indexes",
     request_body = doc::CreateTableIndexRequest, responses((status = OK, body = doc::CreateTableIndexResponse)))]
-async fn create(call: Call<Fields>) -> Result<Json<CreateTableIndexResponse>> {
+async fn create(call: Call<Fields>) -> Result<Response> {
     build(call, true).await
 }
 
 /// Builds a scalar or full-text index, and replies when it is ready.
 #[utoipa::path(post, path = "/v1/table/{id}/create_scalar_index", operation_id = "CreateTableScalarIndex", tag = "Indexes",
     request_body = doc::CreateTableIndexRequest, responses((status = OK, body = doc::CreateTableIndexResponse)))]
-async fn create_scalar(call: Call<Fields>) -> Result<Json<CreateTableIndexResponse>> {
+async fn create_scalar(call: Call<Fields>) -> Result<Response> {
     build(call, false).await
 }
 
-async fn build(call: Call<Fields>, allow_vector: bool) -> Result<Json<CreateTableIndexResponse>> {
+async fn build(call: Call<Fields>, allow_vector: bool) -> Result<Response> {
     let target = call.target(Role::Writer).await?;
     let CreateRequest { column, index_type: kind, name, branch, replace, settings } =
-        parse_strict("the request", call.body.into())?;
+        parse_strict("the request", call.body.clone().into())?;
     if index_type(&kind)?.is_vector() && !allow_vector {
         return Err(Error::invalid(format!(
             "{kind} is a vector index; build it with create_index"
@@ -67,9 +68,12 @@ async fn build(call: Call<Fields>, allow_vector: bool) -> Result<Json<CreateTabl
     name.as_deref().map(|name| call.caller.app.limits.check_name(name)).transpose()?;
     let index = NewIndex { name: name.unwrap_or_default(), column, kind, settings, least_rows: 0 };
     let branch = Revision::on_branch(branch.as_deref())?;
+    if let Some(accepted) = call.defer(Role::Writer).await? {
+        return Ok(accepted);
+    }
     let commit = data::create_index(&target, &branch, index, replace == Some(true)).await?;
     let transaction_id = commit.and_then(|commit| commit.transaction_id);
-    Ok(Json(CreateTableIndexResponse { transaction_id, ..Default::default() }))
+    Ok(Json(CreateTableIndexResponse { transaction_id, ..Default::default() }).into_response())
 }
 
 /// Lists a table's indexes.

@@ -1,9 +1,11 @@
-//! Routes for background jobs: backfills and materialized views. A client follows or cancels a job
-//! through the spec's transaction routes.
+//! Routes for background jobs: listing and showing them, backfills and materialized views. A client
+//! can also follow a job, and cancel it, through the spec's transaction routes.
 
 use std::num::NonZero;
 
 use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
 use lance_namespace::models::create_materialized_view_request::Kind;
 use lance_namespace::models::{
@@ -12,28 +14,72 @@ use lance_namespace::models::{
     CreateMaterializedViewResponse, DescribeTransactionRequest, DescribeTransactionResponse,
     RefreshMaterializedViewRequest, RefreshMaterializedViewResponse,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::columns::pickle_unsupported;
 use crate::dataset;
 use crate::error::{Error, Result};
 use crate::http::app::Routes;
-use crate::http::extract::Call;
+use crate::http::caller::Caller;
+use crate::http::extract::{Call, CallWithoutId};
 use crate::http::fields::parse_enum;
 use crate::http::openapi::doc;
 use crate::http::reply::{run_to_completion, to_i64};
-use crate::maintenance::{Action, BackfillTask, IfPresent, NewView, RefreshTask, Status};
+use crate::maintenance::{Action, BackfillTask, IfPresent, JobInfo, NewView, RefreshTask, Status};
+use crate::page::Paging;
 
 type Reply<T> = Result<(StatusCode, Json<T>)>;
 
 pub fn routes() -> Routes {
     Routes::new()
+        .routes(routes!(list))
+        .routes(routes!(get))
         .routes(routes!(backfill))
         .routes(routes!(create_view))
         .routes(routes!(refresh_view))
         .routes(routes!(describe))
         .routes(routes!(alter))
+}
+
+/// How many jobs a page has, unless the caller asks for another number.
+const PAGE_SIZE: i32 = 100;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ListJobsRequest {
+    /// Leaves out the jobs that have ended.
+    only_open: Option<bool>,
+    limit: Option<i32>,
+    page_token: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct JobList {
+    pub jobs: Vec<JobInfo>,
+    pub page_token: Option<String>,
+}
+
+/// Lists the caller's jobs and those of the namespaces that it has in full, open ones first.
+///
+/// A grant on the root also shows the server's own jobs.
+#[utoipa::path(get, path = "/v1/jobs", operation_id = "ListJobs", tag = "Jobs",
+    params(ListJobsRequest), responses((status = OK, body = JobList)))]
+async fn list(
+    CallWithoutId { caller, body, .. }: CallWithoutId<ListJobsRequest>,
+) -> Result<Json<JobList>> {
+    let paging = Paging::new(body.page_token.as_deref(), body.limit.or(Some(PAGE_SIZE)))?;
+    let page = caller.app.jobs.list(&caller.scope, body.only_open == Some(true), &paging).await?;
+    Ok(Json(JobList { jobs: page.items, page_token: page.token }))
+}
+
+/// Shows a job with its progress, and its result or its error.
+#[utoipa::path(get, path = "/v1/jobs/{job_id}", operation_id = "GetJob", tag = "Jobs",
+    params(("job_id" = String, Path)), responses((status = OK, body = JobInfo)))]
+async fn get(caller: Caller, id: Result<Path<String>, PathRejection>) -> Result<Json<JobInfo>> {
+    let Path(id) = id.map_err(Error::invalid)?;
+    caller.app.jobs.get(&caller.scope, &id).await.map(Json)
 }
 
 /// Queues a job that fills in a computed column, for all rows or those that match `where`.

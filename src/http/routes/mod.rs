@@ -7,7 +7,7 @@ mod data;
 mod health;
 mod history;
 mod indexes;
-mod jobs;
+pub mod jobs;
 pub mod keys;
 mod mutations;
 mod namespaces;

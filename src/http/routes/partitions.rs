@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use axum::Json;
+use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -166,11 +167,15 @@ struct RepartitionResponse {
 /// Moves the rows of older specs into the newest, and replies when that is done.
 #[utoipa::path(post, path = "/v1/partition/{id}/repartition", operation_id = "Repartition", tag = "Partitions",
     request_body = RepartitionRequest, responses((status = OK, body = RepartitionResponse)))]
-async fn repartition(call: Call<RepartitionRequest>) -> Result<Json<RepartitionResponse>> {
+async fn repartition(call: Call<RepartitionRequest>) -> Result<Response> {
     let target = call.target(Role::Admin).await?;
+    target.partitioned()?;
+    if let Some(accepted) = call.defer(Role::Admin).await? {
+        return Ok(accepted);
+    }
     let partitions_moved =
         run_to_completion(async move { maintenance::repartition(&target).await }).await?;
-    Ok(Json(RepartitionResponse { partitions_moved }))
+    Ok(Json(RepartitionResponse { partitions_moved }).into_response())
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -205,7 +210,7 @@ struct OptimizeRequest {
 /// Merges write-ahead logs, compacts, updates indexes and prunes old versions.
 #[utoipa::path(post, path = "/v1/table/{id}/optimize", operation_id = "OptimizeTable", tag = "Partitions",
     request_body = OptimizeRequest, responses((status = OK, body = Optimized)))]
-async fn optimize(call: Call<OptimizeRequest>) -> Result<Json<Optimized>> {
+async fn optimize(call: Call<OptimizeRequest>) -> Result<Response> {
     let retention = call.body.retention.as_deref().map(humantime::parse_duration).transpose();
     let target =
         call.target(if retention == Ok(None) { Role::Writer } else { Role::Admin }).await?;
@@ -213,7 +218,9 @@ async fn optimize(call: Call<OptimizeRequest>) -> Result<Json<Optimized>> {
         Error::invalid(format!("retention must be a duration such as 1h: {cause}"))
     })?;
     let retention = retention.unwrap_or(call.caller.app.maintenance.version_retention);
-    run_to_completion(async move { maintenance::optimize(&target, retention).await })
-        .await
-        .map(Json)
+    if let Some(accepted) = call.defer(target.role).await? {
+        return Ok(accepted);
+    }
+    let optimize = async move { maintenance::optimize(&target, retention).await };
+    Ok(Json(run_to_completion(optimize).await?).into_response())
 }

@@ -1,6 +1,7 @@
 //! Routes that describe, declare, register, rename, deregister and drop tables.
 
 use axum::Json;
+use axum::response::{IntoResponse, Response};
 use lance_namespace::models::{
     DeclareTableRequest, DeclareTableResponse, DeregisterTableRequest, DeregisterTableResponse,
     DescribeTableRequest, DescribeTableResponse, DropTableRequest, DropTableResponse,
@@ -241,18 +242,26 @@ struct DroppedTable {
 /// Deletes a table, or the partitions that a selector names, with all their files.
 #[utoipa::path(post, path = "/v1/table/{id}/drop", operation_id = "DropTable", tag = "Tables",
     responses((status = OK, body = DroppedTable)))]
-async fn drop(call: Call<DropTableRequest>) -> Result<Json<DroppedTable>> {
+async fn drop(call: Call<DropTableRequest>) -> Result<Response> {
+    if let Some(accepted) = call.defer(Role::Admin).await? {
+        return Ok(accepted);
+    }
     let Call { caller, id, .. } = call;
     run_to_completion(async move {
-        let maintenance::Erased { outcome: removed, sweep_due_at } =
-            maintenance::drop_table(&caller.app.catalog, &caller.scope, id.clone()).await?;
+        let maintenance::Erased { outcome: removed, sweep_due_at } = maintenance::drop_table(
+            &caller.app.catalog,
+            &caller.scope,
+            id.clone(),
+            &caller.request.progress,
+        )
+        .await?;
         let response = DropTableResponse {
             id: Some(id.segments().into()),
             location: removed.location.map(|location| vend::client_uri(&caller, &location)),
             properties: Some(removed.properties),
             ..Default::default()
         };
-        Ok(Json(DroppedTable { response, sweep_due_at }))
+        Ok(Json(DroppedTable { response, sweep_due_at }).into_response())
     })
     .await
 }

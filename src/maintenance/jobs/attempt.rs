@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::Jobs;
 use super::lease::RENEWALS_PER_LEASE;
 use super::record::{Job, Order, Status, expired, now};
-use super::task::KeyTask;
+use super::task::{KeyTask, Replay};
 use crate::auth::{Grant, Role, Scope};
 use crate::catalog::{self, TableHandle};
 use crate::error::{Error, Result};
@@ -25,11 +25,13 @@ use crate::runtime::spawn_on_own_thread;
 const MAX_ATTEMPTS: u32 = 3;
 
 /// One attempt at a job.
+#[derive(Clone)]
 pub struct Run {
     pub jobs: Arc<Jobs>,
     /// The record as it was when the attempt began.
     pub job: Job,
     pub stop: CancellationToken,
+    pub replay: Replay,
 }
 
 impl Jobs {
@@ -38,15 +40,16 @@ impl Jobs {
         self: &Arc<Self>,
         records: &Snapshot,
         slots: &Arc<Semaphore>,
+        replay: &Replay,
     ) -> Result<()> {
         let mut may_be_ready = next(records).is_some();
         while may_be_ready && let Ok(slot) = slots.clone().try_acquire_owned() {
             let taken = self.take().await?;
             may_be_ready = taken.is_some();
             if let Some(job) = taken.filter(|job| job.status.is_open()) {
-                let jobs = self.clone();
+                let (jobs, replay) = (self.clone(), replay.clone());
                 tokio::spawn(async move {
-                    let run = Arc::new(Run { jobs, job, stop: CancellationToken::new() });
+                    let run = Arc::new(Run { jobs, job, stop: CancellationToken::new(), replay });
                     run.supervise().await;
                     drop(slot);
                     run.jobs.catalog.jobs_changed.notify_one();
@@ -153,6 +156,7 @@ impl Run {
         match &order.task {
             KeyTask::Backfill(task) => Box::pin(self.backfill(&scope, task)).await,
             KeyTask::Refresh(task) => Box::pin(self.refresh(&scope, task)).await,
+            KeyTask::Request(request) => Box::pin(self.replay(scope, request.clone())).await,
         }
     }
 
@@ -206,7 +210,7 @@ impl Run {
 
     /// Changes the record, unless the job was canceled or has passed to another runner. Once this
     /// attempt has succeeded there is nothing left to change.
-    async fn update(&self, change: impl Fn(&mut Job) + Send + 'static) -> Result<()> {
+    pub async fn update(&self, change: impl Fn(&mut Job) + Send + 'static) -> Result<()> {
         let id = self.job.id.clone();
         let attempt = self.job.attempts;
         let update = self.jobs.catalog.jobs.commit(move |records| {

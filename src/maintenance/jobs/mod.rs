@@ -2,15 +2,17 @@
 //!
 //! A job is a row of one manifest under `_pennon/`, so any replica can resume it.
 //!
-//! - A key's job is a backfill or a refresh of a materialized view. It runs as that key, can be
-//!   shown and canceled, and commits to its table only while it holds its lease.
-//! - A system job is a schema change, a repartition, an erasure or the sweep after one. It has no
-//!   key, takes no place in the queue, and is tried until it succeeds.
+//! - A key's job is a backfill, a refresh of a materialized view or a deferred request. It runs as
+//!   that key, can be shown and canceled, and goes on only while it holds its lease.
+//! - A system job is a schema change, a repartition, an erasure, the sweep after one, a dataset's
+//!   upkeep or the walk. It has no key, takes no place in the queue, and is tried until it succeeds.
 
 mod attempt;
 mod backfill;
 mod lease;
+mod listing;
 mod record;
+mod requests;
 mod runner;
 mod sweeps;
 mod task;
@@ -28,11 +30,13 @@ use crate::catalog::{self, Catalog, Resolved, TableHandle};
 use crate::error::{Error, Result};
 use crate::id::{Id, SelectorText, segments_of};
 use crate::manifest::Snapshot;
+use crate::storage::Location;
 
-pub use lease::{Lease, enqueue, enqueue_now};
-pub use record::Status;
+pub use lease::{Lease, enqueue, enqueue_now, enqueue_upkeep, ensure_walk};
+pub use listing::JobInfo;
+pub use record::{DONE, Status, TOTAL};
 pub use sweeps::{cancel_sweeps, schedule_sweeps, sweep_due_at};
-pub use task::{BackfillTask, RefreshTask, SystemTask};
+pub use task::{BackfillTask, DeferredRequest, Lap, RefreshTask, Replay, SystemTask};
 pub use transactions::{Action, IfPresent};
 pub use views::NewView;
 
@@ -96,7 +100,17 @@ impl Jobs {
             }
         };
         self.id_of(table.clone())?;
-        let job = Job::new(scope, table, handle.location(), &task);
+        self.add(scope, table, handle.location(), task).await
+    }
+
+    async fn add(
+        &self,
+        scope: &Scope,
+        table: Vec<String>,
+        location: &Location,
+        task: KeyTask,
+    ) -> Result<String> {
+        let job = Job::new(scope, table, location, &task);
         let order = Order { task, grants: scope.key().grants.clone() };
         let options = self.options;
         let add = self.catalog.jobs.commit(move |records| {

@@ -1,9 +1,9 @@
 //! The job record, and the row of the jobs' manifest that holds it.
 //!
-//! A key's job is the row `open$<id>` until it ends, and `ended$<id>` from then on. Its id starts
-//! with its creation time, so both kinds of row list oldest first. A system job is the row
-//! `system$<id>`, which is removed when the work is done. Older releases read only the first two
-//! prefixes, so they neither take nor fail a system job.
+//! A key's job is the row `open$<id>` until it ends, or `requests$<id>` if it is a deferred request,
+//! and `ended$<id>` from then on. Its id starts with its creation time, so the rows list oldest
+//! first. A system job is the row `system$<id>`, which is removed when the work is done. An older
+//! release does not read a prefix that it has no work for, so it neither takes nor fails such a job.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -11,14 +11,23 @@ use std::time::Duration;
 use chrono::{DateTime, SubsecRound, Utc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 use super::task::{KeyTask, SystemTask};
-use crate::auth::{Grant, Scope};
+use crate::auth::{Grant, Proof, Scope};
 use crate::error::{Error, Result};
 use crate::manifest::{Edit, Entry, Kind, Snapshot};
+use crate::progress::Checkpoint;
 use crate::storage::Location;
 
 pub const ID_PREFIX: &str = "job-";
+pub const OPEN: &str = "open";
+pub const REQUESTS: &str = "requests";
+pub const SYSTEM: &str = "system";
+pub const ENDED: &str = "ended";
+pub const DONE: &str = "partitions_done";
+pub const TOTAL: &str = "partitions_total";
 const MAX_ENDED: usize = 10_000;
 /// An error can quote a value of any length.
 const MAX_ERROR_CHARS: usize = 2048;
@@ -57,7 +66,11 @@ pub struct Job {
     pub operation: String,
     /// The id of the key that asked for it. A system job has neither a key nor a table.
     pub key: String,
+    /// For a deferred request in a partitioned namespace, the namespace without any selector.
     pub table: Vec<String>,
+    /// For a deferred request, a digest of the caller's grants. Tokens share their key's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grants: Option<String>,
     /// Tells the table from a later one of the same name. For a system job, its namespace's folder.
     pub location: String,
     pub status: Status,
@@ -77,7 +90,13 @@ pub struct Job {
     pub ended_at: Option<DateTime<Utc>>,
     /// Figures of what has been committed.
     pub progress: BTreeMap<String, u64>,
-    /// The spec's code, and the message.
+    /// Where the next attempt goes on. It can name a partition, so it goes when the job ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<String>,
+    /// The figures of a deferred request's reply.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub result: Map<String, Value>,
+    /// The spec's code, and the message. For a system job, why its last attempt failed.
     pub error: Option<(i32, String)>,
     /// What callers have set through AlterTransaction.
     pub properties: HashMap<String, String>,
@@ -93,14 +112,16 @@ impl Job {
         let operation = match task {
             KeyTask::Backfill(_) => "Backfill",
             KeyTask::Refresh(_) => "Refresh",
+            KeyTask::Request(request) => &request.name,
         };
         let id = format!("{ID_PREFIX}{:012x}{random}", now().timestamp_millis());
         let job = Self::queued(id, operation, location.path().to_string());
-        Self { key: scope.key().id.clone(), table, ..job }
+        let grants = matches!(task, KeyTask::Request(_)).then(|| grants_digest(scope));
+        Self { key: scope.key().id.clone(), table, grants, ..job }
     }
 
     pub fn system(task: &SystemTask) -> Self {
-        Self::queued(task.job_id(), task.operation(), task.namespace().into())
+        Self::queued(task.job_id(), task.operation(), task.namespace().unwrap_or_default().into())
     }
 
     fn queued(id: String, operation: &str, location: String) -> Self {
@@ -109,6 +130,7 @@ impl Job {
             operation: operation.into(),
             key: String::new(),
             table: Vec::new(),
+            grants: None,
             location,
             status: Status::Queued,
             attempts: 0,
@@ -119,30 +141,65 @@ impl Job {
             created_at: now(),
             ended_at: None,
             progress: BTreeMap::new(),
+            position: None,
+            result: Map::new(),
             error: None,
             properties: HashMap::new(),
         }
     }
 
     pub fn find(records: &Snapshot, id: &str) -> Result<Option<Self>> {
-        let row = records.get(&open_id(id));
-        let row = row.or_else(|| records.get(&ended_id(id)));
-        row.map(|row| read(row, "job")).transpose()
+        let mut rows = [OPEN, REQUESTS, SYSTEM, ENDED].into_iter();
+        rows.find_map(|kind| records.get(&row_id(kind, id))).map(Self::of_row).transpose()
+    }
+
+    pub fn of_row(row: &Entry) -> Result<Self> {
+        read(row, "job")
     }
 
     /// The keys' jobs that wait or run, oldest first. One that cannot be read holds up no other.
     pub fn open(records: &Snapshot) -> Vec<Self> {
-        let rows = records.children("open", Kind::Namespace, None);
-        rows.filter_map(|row| read(row, "job").ok()).collect()
+        let mut open: Vec<_> =
+            Self::all(records, OPEN).chain(Self::all(records, REQUESTS)).collect();
+        open.sort_by(|a, b| a.id.cmp(&b.id));
+        open
     }
 
-    pub fn open_system(records: &Snapshot) -> impl Iterator<Item = Self> {
-        records.children("system", Kind::Namespace, None).filter_map(|row| read(row, "job").ok())
+    pub fn all<'a>(records: &'a Snapshot, kind: &str) -> impl Iterator<Item = Self> + use<'a> {
+        records.children(kind, Kind::Namespace, None).filter_map(|row| Self::of_row(row).ok())
+    }
+
+    pub fn is_request(&self) -> bool {
+        self.grants.is_some()
+    }
+
+    /// Whether the caller is the one who asked for the job, and not a narrower token of that key.
+    pub fn is_own(&self, scope: &Scope) -> bool {
+        scope.key().id == self.key
+            && (scope.proof() != Proof::Token || self.grants == Some(grants_digest(scope)))
+    }
+
+    fn open_id(&self) -> String {
+        let kind = if self.is_request() { REQUESTS } else { OPEN };
+        row_id(if self.id.starts_with(ID_PREFIX) { kind } else { SYSTEM }, &self.id)
+    }
+
+    pub fn checkpoint(&self) -> Checkpoint {
+        let figure = |name| self.progress.get(name).copied().unwrap_or(0);
+        Checkpoint { done: figure(DONE), total: figure(TOTAL), position: self.position.clone() }
+    }
+
+    pub fn set_checkpoint(&mut self, checkpoint: &Checkpoint) {
+        if checkpoint.total > 0 {
+            self.progress
+                .extend([(DONE.into(), checkpoint.done), (TOTAL.into(), checkpoint.total)]);
+        }
+        self.position.clone_from(&checkpoint.position);
     }
 
     /// The [`Order`] of a key's job, or the [`SystemTask`] of a system job.
     pub fn order<T: DeserializeOwned>(&self, records: &Snapshot) -> Result<T> {
-        let row = records.get(&open_id(&self.id));
+        let row = records.get(&self.open_id());
         let row = row.ok_or_else(|| Error::TransactionNotFound(self.id.clone()))?;
         read(row, "order")
     }
@@ -169,9 +226,15 @@ impl Job {
         self.ended_at = Some(now());
         self.leased_until = None;
         self.committing = false;
+        self.position = None;
     }
 
     pub fn fail(&mut self, error: &Error) {
+        self.note(error);
+        self.end(Status::Failed);
+    }
+
+    pub fn note(&mut self, error: &Error) {
         let message = match error {
             Error::Internal(_) => {
                 "internal error; the server's log has the cause under this job's id".into()
@@ -179,7 +242,6 @@ impl Job {
             other => other.public_message().chars().take(MAX_ERROR_CHARS).collect(),
         };
         self.error = Some((error.code_and_status().0, message));
-        self.end(Status::Failed);
     }
 
     /// Stores the job with its order, in place of any that has its id.
@@ -188,21 +250,26 @@ impl Job {
     }
 
     pub fn save(&self, records: &mut Edit) -> Result<()> {
-        let old = records.remove(&open_id(&self.id));
+        let old = records.remove(&self.open_id());
+        if self.is_request() && !self.status.is_open() {
+            // The request can hold the very values that it has erased.
+            records.purge();
+        }
         self.put(records, old.and_then(|row| row.property("order")))
     }
 
+    /// Removes a system job.
     pub fn remove(records: &mut Edit, id: &str) {
-        records.remove(&open_id(id));
+        records.remove(&row_id(SYSTEM, id));
     }
 
     fn put(&self, records: &mut Edit, order: Option<String>) -> Result<()> {
         let mut properties = HashMap::from([("job".to_owned(), json(self)?)]);
         let id = if self.status.is_open() {
             properties.extend(order.map(|order| ("order".to_owned(), order)));
-            open_id(&self.id)
+            self.open_id()
         } else {
-            ended_id(&self.id)
+            row_id(ENDED, &self.id)
         };
         records.put(Entry::namespace(&id).with_properties(&properties))
     }
@@ -210,7 +277,7 @@ impl Job {
 
 /// The rows of ended jobs that are too old or too many.
 pub fn expired(records: &Snapshot, retention: Duration) -> Vec<String> {
-    let ended = || records.children("ended", Kind::Namespace, None);
+    let ended = || records.children(ENDED, Kind::Namespace, None);
     let excess = ended().count().saturating_sub(MAX_ENDED);
     let is_old = |row: &Entry| {
         let end = read::<Job>(row, "job").ok().and_then(|job| job.ended_at);
@@ -223,12 +290,12 @@ pub fn expired(records: &Snapshot, retention: Duration) -> Vec<String> {
         .collect()
 }
 
-fn open_id(id: &str) -> String {
-    if id.starts_with(ID_PREFIX) { format!("open${id}") } else { format!("system${id}") }
+fn row_id(kind: &str, id: &str) -> String {
+    format!("{kind}${id}")
 }
 
-fn ended_id(id: &str) -> String {
-    format!("ended${id}")
+fn grants_digest(scope: &Scope) -> String {
+    hex::encode(Sha256::digest(serde_json::json!(scope.key().grants).to_string()))
 }
 
 fn json(value: &impl Serialize) -> Result<String> {

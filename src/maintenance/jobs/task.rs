@@ -1,11 +1,21 @@
 //! The kinds of work that a job can stand for, as they are stored.
 
 use std::num::{NonZeroU64, NonZeroUsize};
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
+
+use crate::auth::{Role, Scope};
+use crate::error::Result;
+use crate::id::SelectorText;
+use crate::progress::Progress;
+
+pub const WALK_ID: &str = "walk";
 
 /// The work of a job that a key asked for.
 #[derive(Debug, Serialize, Deserialize)]
@@ -13,7 +23,29 @@ use sha2::{Digest, Sha256};
 pub enum KeyTask {
     Backfill(BackfillTask),
     Refresh(RefreshTask),
+    Request(DeferredRequest),
 }
+
+/// A request whose caller did not wait for it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeferredRequest {
+    /// Its operation, such as `OptimizeTable`.
+    pub name: String,
+    /// What it is sent as when its turn comes.
+    pub uri: String,
+    pub body: String,
+    /// What it was authorized for.
+    pub id: Vec<String>,
+    pub selector: SelectorText,
+    pub role: Role,
+}
+
+/// Runs a request for a caller, and gives the figures of its reply. A higher layer supplies it.
+pub type Replay = Arc<
+    dyn Fn(DeferredRequest, Scope, Progress) -> BoxFuture<'static, Result<Map<String, Value>>>
+        + Send
+        + Sync,
+>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BackfillTask {
@@ -62,6 +94,21 @@ pub enum SystemTask {
         interval: Duration,
         last_due: DateTime<Utc>,
     },
+    /// Compacts and indexes a partition or, with no namespace, the plain table that has this id.
+    Upkeep {
+        namespace: Option<String>,
+        table: String,
+    },
+    /// Looks at every dataset that is maintained. The job stays, and is due once in each interval.
+    Walk(Lap),
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Lap {
+    pub interval: Duration,
+    pub retention: Duration,
+    /// When the lap before this one began, if that had the same settings.
+    pub last_began: Option<DateTime<Utc>>,
 }
 
 impl SystemTask {
@@ -72,16 +119,31 @@ impl SystemTask {
             Self::Erase { .. } => "Erase",
             Self::Purge { .. } => "Purge",
             Self::Sweep { .. } => "Sweep",
+            Self::Upkeep { .. } => "Upkeep",
+            Self::Walk(_) => "Walk",
         }
     }
 
-    pub fn namespace(&self) -> &str {
+    pub fn namespace(&self) -> Option<&str> {
         match self {
             Self::Alter { namespace }
             | Self::Repartition { namespace }
             | Self::Erase { namespace }
             | Self::Purge { namespace, .. }
-            | Self::Sweep { namespace, .. } => namespace,
+            | Self::Sweep { namespace, .. } => Some(namespace),
+            Self::Upkeep { namespace, .. } => namespace.as_deref(),
+            Self::Walk(_) => None,
+        }
+    }
+
+    /// The id of the manifest entry of the one dataset that the task is about.
+    pub fn table(&self) -> Option<&str> {
+        match self {
+            Self::Sweep { partition: table, .. } | Self::Upkeep { table, .. } => Some(table),
+            Self::Purge { partitions, .. } if partitions.len() == 1 => {
+                partitions.first().map(String::as_str)
+            }
+            _ => None,
         }
     }
 
@@ -92,17 +154,17 @@ impl SystemTask {
                 derived_id("purge", namespace, &partitions.join(","))
             }
             Self::Sweep { namespace, partition, .. } => sweep_id(namespace, partition),
-            _ => derived_id("task", self.namespace(), ""),
+            Self::Upkeep { namespace, table } => {
+                derived_id("upkeep", &format!("{namespace:?}"), table)
+            }
+            Self::Walk(_) => WALK_ID.into(),
+            _ => derived_id("task", self.namespace().unwrap_or_default(), ""),
         }
     }
 }
 
 pub fn sweep_id(namespace: &str, partition: &str) -> String {
     derived_id("sweep", namespace, partition)
-}
-
-pub fn is_sweep_id(id: &str) -> bool {
-    id.starts_with("sweep-")
 }
 
 fn derived_id(kind: &str, namespace: &str, partition: &str) -> String {

@@ -126,7 +126,10 @@ impl Jobs {
     }
 
     /// Whether the caller has `role` on the job's table, which may be gone by now.
-    async fn covers(&self, scope: &Scope, job: &Job, role: Role) -> Result<bool> {
+    pub(super) async fn covers(&self, scope: &Scope, job: &Job, role: Role) -> Result<bool> {
+        if job.is_request() {
+            return Ok(job.is_own(scope) || scope.role_in(&job.table) >= Some(role));
+        }
         let id = self.id_of(job.table.clone())?;
         if scope.role_in(id.parent()) >= Some(role) {
             return Ok(true);
@@ -203,12 +206,22 @@ impl Job {
         }
         if status != self.status {
             if self.committing && self.is_leased() {
-                return Err(Error::conflict("the job is committing right now; try again"));
+                return Err(Error::conflict(if self.is_request() {
+                    "the job has begun, and cannot stop halfway; wait for it to end"
+                } else {
+                    "the job is committing right now; try again"
+                }));
             }
             self.end(status);
         }
         self.properties = properties;
         Ok(())
+    }
+
+    /// The message can quote a row of a view's source, which a reader of the view may not see.
+    pub(super) fn shows_error_to(&self, scope: &Scope) -> bool {
+        let namespace = if self.is_request() { self.table.as_slice() } else { &[] };
+        self.is_own(scope) || scope.role_in(namespace).is_some()
     }
 
     fn shown_to(&self, scope: &Scope) -> Transaction {
@@ -227,9 +240,7 @@ impl Job {
         }
         if let Some((code, message)) = &self.error {
             report("error_code", code.to_string());
-            // It can quote a row of a view's source, which a reader of the view may not see.
-            let is_own = scope.key().id == self.key && scope.proof() != crate::auth::Proof::Token;
-            if is_own || scope.role_in(&[]).is_some() {
+            if self.shows_error_to(scope) {
                 report("error", message.clone());
             }
         }

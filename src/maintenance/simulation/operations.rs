@@ -23,6 +23,7 @@ use crate::maintenance::prune::{prune_versions, sweep_orphans};
 use crate::maintenance::tasks::finish_tasks;
 use crate::maintenance::{alter_schema, drop_table, optimize, purge, repartition};
 use crate::partition::SpecText;
+use crate::progress::Progress;
 use crate::sql::{Expression, Filter};
 use crate::storage::Location;
 use crate::storage::faulty::FaultyStore;
@@ -266,7 +267,8 @@ impl Request<'_> {
         let is_task = handles_of(&self.replica, tenant).await?.iter().any(|it| it.filter.is_some());
         let times = if is_task { Times::Any } else { Times::AtMostOnce };
         let event = self.announce(Effect::Reset(Some(tenant), Vec::new()), times);
-        let outcome = drop_table(&self.replica.catalog, &scope, id).await.map(drop);
+        let outcome =
+            drop_table(&self.replica.catalog, &scope, id, &Progress::default()).await.map(drop);
         match &outcome {
             Ok(()) => {
                 self.confirm(event);
@@ -381,7 +383,9 @@ fn in_doubt(error: impl std::fmt::Display) -> Error {
 /// Finishes the namespace's task, as the scheduler of any replica does.
 pub async fn resume_task(replica: &Replica) -> Result<()> {
     match &replica.target(None).await?.partitioned {
-        Some(partitioned) => finish_tasks(&replica.catalog, &partitioned.view).await,
+        Some(partitioned) => {
+            finish_tasks(&replica.catalog, &partitioned.view, &Progress::default()).await
+        }
         None => Ok(()),
     }
 }

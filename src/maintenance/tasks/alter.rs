@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use lance::Dataset;
 
 use super::catch_up::catch_up;
@@ -19,7 +20,8 @@ use crate::data::{self, AlterPartition};
 use crate::dataset::{Operation, Proposal, Restore};
 use crate::error::{Conflict, Error, Result};
 use crate::manifest::Kind;
-use crate::partition::Layout;
+use crate::partition::{Layout, tree};
+use crate::progress::Progress;
 use crate::runtime::join_all_without_cancelling;
 
 /// Each takes a schema's worth of bytes in the partition's entry.
@@ -29,36 +31,37 @@ pub async fn run_alter_task(
     catalog: &Arc<Catalog>,
     mut view: NamespaceView,
     task: AlterSchema,
+    progress: &Progress,
 ) -> Result<()> {
     let next = Arc::new(Layout::read(&task.next)?);
     let mut missed = MissedChange::of_late_columns(&task.id, &view.layout)?;
     missed.push(MissedChange::new(task.id.clone(), task.change.clone(), &view.layout.schema)?);
-    let mut done = HashSet::new();
+    let mut done = Arc::new(HashSet::new());
+    progress.begin(tree::count(&view.snapshot)).await?;
     let mut passed_over = Vec::new();
     let id = task.id.clone();
     let is_mine = move |task: &Task| matches!(task, Task::AlterSchema(it) if it.id == id);
     while Task::of(&view.snapshot)?.as_ref().is_some_and(&is_mine) {
-        let mut handles = catalog::all_handles(catalog, &view)?;
-        handles.retain(|handle| !done.contains(handle.entry.id()));
-        let changes = handles.iter().map(|handle| Box::pin(alter_or_pass(handle, &task, &next)));
-        let outcomes = join_all_without_cancelling(changes.collect()).await;
-        let are_altered = match outcomes.into_iter().collect::<Result<Vec<_>>>() {
-            Ok(are_altered) => are_altered,
-            // The task stays for a runner to resume.
-            Err(error) if is_passing(&error) => return Err(error),
-            Err(refusal) => {
-                view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
-                let handles = catalog::all_handles(catalog, &view.refreshed().await?)?;
-                join_all_without_cancelling(
-                    handles.iter().map(|handle| Box::pin(roll_back_alter(handle))).collect(),
-                )
-                .await;
-                return Err(refusal);
+        let mut batches = catalog::whole_target(catalog, view.clone()).walk(None, None);
+        while let Some(mut handles) = batches.try_next().await? {
+            handles.retain(|handle| !done.contains(handle.entry.id()));
+            let changes = handles.iter().map(|it| Box::pin(alter_or_pass(it, &task, &next)));
+            let outcomes = join_all_without_cancelling(changes.collect()).await;
+            let are_altered = match outcomes.into_iter().collect::<Result<Vec<_>>>() {
+                Ok(are_altered) => are_altered,
+                // The task stays for a runner to resume.
+                Err(error) if is_passing(&error) => return Err(error),
+                Err(refusal) => {
+                    view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
+                    roll_back_all(catalog, view.refreshed().await?).await?;
+                    return Err(refusal);
+                }
+            };
+            progress.advance(handles.len(), None).await?;
+            for (handle, is_altered) in handles.into_iter().zip(are_altered) {
+                Arc::make_mut(&mut done).insert(handle.entry.id().to_owned());
+                passed_over.extend(Some(handle).filter(|_| !is_altered));
             }
-        };
-        for (handle, is_altered) in handles.into_iter().zip(are_altered) {
-            done.insert(handle.entry.id().to_owned());
-            passed_over.extend(Some(handle).filter(|_| !is_altered));
         }
         let next = next.clone();
         let done = done.clone();
@@ -71,7 +74,7 @@ pub async fn run_alter_task(
                 next.record(edit)?;
                 for partition in &behind {
                     catalog::edit_missed_changes(edit, partition, |all| {
-                        all.extend(missed.clone())
+                        all.extend(missed.clone());
                     })?;
                 }
             }
@@ -83,6 +86,16 @@ pub async fn run_alter_task(
     // One that was only busy catches up at once.
     for handle in &passed_over {
         catalog.written.note(handle);
+    }
+    Ok(())
+}
+
+/// A partition that this fails on is taken back when it is next written or maintained.
+async fn roll_back_all(catalog: &Arc<Catalog>, view: NamespaceView) -> Result<()> {
+    let mut batches = catalog::whole_target(catalog, view).walk(None, None);
+    while let Some(handles) = batches.try_next().await? {
+        let rollbacks = handles.iter().map(|handle| Box::pin(roll_back_alter(handle)));
+        join_all_without_cancelling(rollbacks.collect()).await;
     }
     Ok(())
 }
@@ -121,6 +134,7 @@ async fn alter_or_pass(handle: &TableHandle, task: &AlterSchema, next: &Layout) 
 async fn alter(handle: &TableHandle, task: &AlterSchema, next: &Layout) -> Result<()> {
     data::ensure_first_version(handle).await?;
     roll_back_alter(handle).await?;
+    data::add_late_columns(handle).await?;
     if handle.head().await?.is_some_and(|head| handle.require_schema(&head).is_ok()) {
         data::merge_wal(handle).await?;
     }

@@ -13,11 +13,13 @@ use crate::maintenance::finish_drops::delete_moved_partitions;
 use crate::maintenance::jobs::{cancel_sweeps, schedule_sweeps};
 use crate::manifest::{Entry, Snapshot};
 use crate::partition::{FilterText, Selection};
+use crate::progress::Progress;
 
 pub async fn run_erase_task(
     catalog: &Arc<Catalog>,
     view: NamespaceView,
     rows: FilterText,
+    progress: &Progress,
 ) -> Result<()> {
     let selection = Selection::from_text(&view.layout, &rows, &catalog.limits)?;
     let mut shared = catalog::selected_handles(catalog, &view, &selection, None)?;
@@ -43,8 +45,10 @@ pub async fn run_erase_task(
             }
         }
 
+        progress.begin(shared.len()).await?;
         for (handle, before) in shared.iter().zip(versions_before) {
             handle.guard(erase_deleted_rows(handle, before)).await?;
+            progress.advance(1, None).await?;
         }
         Ok(())
     };

@@ -23,16 +23,20 @@ use self::erase::run_erase_task;
 use self::repartition::run_repartition_task;
 use super::jobs::{Lease, SystemTask, enqueue, enqueue_now};
 use super::namespaces::{folder_of, partitioned_namespaces};
-use crate::catalog::{self, Catalog, NamespaceView, Task};
+use crate::catalog::{self, Catalog, NamespaceView, Target, Task};
 use crate::error::{Conflict, Error, Result};
 use crate::partition::Layout;
+use crate::progress::Progress;
 
 /// Records a task and runs it, after any that came before. Returns the number of partitions moved.
-pub async fn run_task(catalog: &Arc<Catalog>, view: &NamespaceView, task: Task) -> Result<usize> {
+pub async fn run_task(target: &Target, task: Task) -> Result<usize> {
+    let (catalog, view) = (&target.catalog, &target.partitioned()?.view);
     let _lock = view.mount.task_lock.lock().await;
     if let Some(earlier) = Task::of(&*view.manifest.latest().await?)? {
         // Its failure may quote rows that this caller must not see.
-        run_as_job(catalog, view, &earlier).await.map_err(|_| earlier.under_way())?;
+        run_as_job(catalog, view, &earlier, &Progress::default())
+            .await
+            .map_err(|_| earlier.under_way())?;
     }
     let layout = view.layout.clone();
     let recorded = task.clone();
@@ -47,12 +51,17 @@ pub async fn run_task(catalog: &Arc<Catalog>, view: &NamespaceView, task: Task) 
         recorded.record(edit)
     });
     begin.await?;
-    run_as_job(catalog, view, &task).await
+    run_as_job(catalog, view, &task, &target.request.progress).await
 }
 
-async fn run_as_job(catalog: &Arc<Catalog>, view: &NamespaceView, task: &Task) -> Result<usize> {
+async fn run_as_job(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    task: &Task,
+    progress: &Progress,
+) -> Result<usize> {
     let lease = Lease::begin(catalog, system_task(catalog, view, task)).await?;
-    let outcome = resume_task(catalog, view).await;
+    let outcome = resume_task(catalog, view, &progress.or(&lease.progress)).await;
     lease.end(outcome).await
 }
 
@@ -66,9 +75,13 @@ fn system_task(catalog: &Catalog, view: &NamespaceView, task: &Task) -> SystemTa
 }
 
 /// Runs the namespace's task to its end, if it has one.
-pub async fn finish_tasks(catalog: &Arc<Catalog>, view: &NamespaceView) -> Result<()> {
+pub async fn finish_tasks(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    progress: &Progress,
+) -> Result<()> {
     let _lock = view.mount.task_lock.lock().await;
-    resume_task(catalog, view).await.map(drop)
+    resume_task(catalog, view, progress).await.map(drop)
 }
 
 /// Makes sure that the namespace's task, if it has one, has a job.
@@ -112,18 +125,22 @@ async fn scan_namespace(
 }
 
 /// Returns the number of partitions that were moved.
-async fn resume_task(catalog: &Arc<Catalog>, view: &NamespaceView) -> Result<usize> {
+async fn resume_task(
+    catalog: &Arc<Catalog>,
+    view: &NamespaceView,
+    progress: &Progress,
+) -> Result<usize> {
     let view = view.refreshed().await?;
     match Task::of(&view.snapshot)? {
         None => Ok(0),
         Some(Task::AlterSchema(task)) => {
-            Box::pin(run_alter_task(catalog, view, task)).await.map(|()| 0)
+            Box::pin(run_alter_task(catalog, view, task, progress)).await.map(|()| 0)
         }
         Some(Task::Repartition { rows, .. }) => {
-            Box::pin(run_repartition_task(catalog, view, rows)).await
+            Box::pin(run_repartition_task(catalog, view, rows, progress)).await
         }
         Some(Task::Erase { rows }) => {
-            Box::pin(run_erase_task(catalog, view, rows)).await.map(|()| 0)
+            Box::pin(run_erase_task(catalog, view, rows, progress)).await.map(|()| 0)
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::format::MOVING_KEY;
 use crate::maintenance::namespaces::find_partition;
 use crate::manifest::{Edit, Snapshot};
 use crate::partition::{FilterText, Origin, Selection};
+use crate::progress::Progress;
 use crate::retry::Retry;
 
 /// For a failure that may be for good, once the source is sealed.
@@ -29,9 +30,12 @@ pub async fn run_repartition_task(
     catalog: &Arc<Catalog>,
     mut view: NamespaceView,
     rows: FilterText,
+    progress: &Progress,
 ) -> Result<usize> {
     let selection = Selection::from_text(&view.layout, &rows, &catalog.limits)?;
     let is_idle = move |task: &Task| matches!(task, Task::Repartition { rows: own, moving: None } if *own == rows);
+    let older = catalog::system_target(catalog, view.clone(), selection.clone()).walk_older()?;
+    progress.begin(older.try_fold(0, async |sum, batch| Ok(sum + batch.len())).await?).await?;
     let mut moved = 0;
     let mut passed_over = HashSet::new();
     let mut refusal = None;
@@ -55,6 +59,7 @@ pub async fn run_repartition_task(
         let goes_on = match outcome {
             Ok(true) => {
                 moved += 1;
+                progress.advance(1, None).await?;
                 contended = Retry::contended();
                 sealed = Retry::attempts(MAX_SEALED_ATTEMPTS);
                 Ok(true)
