@@ -4,8 +4,11 @@ import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
 
+import lance
 import numpy as np
 
 from benches import load, servers
@@ -21,6 +24,8 @@ from support.roots import Directory
 FEW, MANY = 1_000, 10_000
 READERS = 16
 STEADY_ADDS_A_SECOND = 50
+# For each dataset. Upkeep keeps a partition to about as many fragments.
+COMMITS = 8
 COLUMNS = "store", "operation", "req/s", "p50 ms", "p99 ms"
 
 
@@ -44,6 +49,28 @@ def run(bench: Bench) -> None:
         if adds:
             share = adds[PENNON] / adds[pgvector.Pgvector.name]
             bench.at_least("single adds, times pgvector's", share, 0.25)
+
+
+def add_floor(bench: Bench) -> None:
+    """what bounds single adds: with syncs that cost nothing, and for a bare Lance commit"""
+    print_row((*COLUMNS, "CPU ms"))
+    corpus = Corpus.of(FEW)
+    for what, parent in [("add", bench.output), ("add, root in memory", Path("/dev/shm"))]:
+        with TemporaryDirectory(dir=parent) as folder, pennon.start(Path(folder), corpus) as store:
+            os.sync()
+            before = store.server.cpu_seconds()
+            done = store.add(CONNECTIONS, bench.seconds)
+            cpu_ms = 1000 * (store.server.cpu_seconds() - before) / done.requests
+            figures = done.requests / done.seconds, done.p50_ms, done.p99_ms, cpu_ms
+            print_row((PENNON, what, *map(figure, figures)))
+            row = store.server.api.query(pennon.NAMESPACE, k=1)
+    with bench.scratch() as scratch:
+        datasets = [lance.write_dataset(row, scratch / str(n)) for n in range(TENANTS)]
+        before = time.process_time()
+        for dataset in datasets * COMMITS:
+            dataset.insert(row)
+        cpu_ms = 1000 * (time.process_time() - before) / TENANTS / COMMITS
+    print_row(("pylance", "append one row, no sync", "", "", "", figure(cpu_ms)))
 
 
 def reads(bench: Bench) -> None:
