@@ -59,7 +59,7 @@ $(TOOLS)/chroma: | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps --target $@ chromadb==1.5.9
 
 soak: wrk $(if $(PENNON_BIN),,release) $(VENV)/dev.installed
-	$(BENCH) soak $(BENCH_ARGS)
+	$(BENCH) soak busy-tenants $(BENCH_ARGS)
 
 # Checked first, because a release build takes long.
 wrk:

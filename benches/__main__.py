@@ -18,6 +18,7 @@ from benches.suites import (
     search,
     selector,
     soak,
+    tenants,
 )
 from support import process
 
@@ -25,6 +26,8 @@ SUITES = {
     "directory": directory.run,
     "selector": selector.run,
     "million": million.run,
+    "tenants": tenants.run,
+    "wide": tenants.wide,
     "bucket": bucket.run,
     "bucket-records": bucket.records,
     "rows": rows.run,
@@ -32,18 +35,23 @@ SUITES = {
     "flood": flood.run,
     "large-writes": large_writes.run,
     "search": search.run,
+    "add-floor": search.add_floor,
     "reads": search.reads,
     "memory": memory.run,
     "recall": memory.recall,
     "soak": soak.run,
+    "busy-tenants": tenants.busy,
 }
+LONG = ["soak", "busy-tenants"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all but soak")
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all but the last two"
+    )
     parser.add_argument("--seconds", type=int, default=5, help="length of each run")
-    parser.add_argument("--soak-seconds", type=int, default=600, help="length of the soak")
+    parser.add_argument("--soak-seconds", type=int, default=600, help="length of those two")
     parser.add_argument(
         "--output",
         type=Path,
@@ -58,7 +66,7 @@ def main() -> None:
 
     arguments.output.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.output.resolve(), arguments.seconds, arguments.soak_seconds)
-    for name in arguments.suites or [name for name in SUITES if name != "soak"]:
+    for name in arguments.suites or [name for name in SUITES if name not in LONG]:
         print(f"\n{name}: {SUITES[name].__doc__}")
         SUITES[name](bench)
     print("", *bench.verdicts, sep="\n")

@@ -41,7 +41,7 @@ pub struct Limits {
     #[arg(long, value_name = "N", default_value_t = 128)]
     pub max_filter_depth: usize,
     /// Most partitions in one namespace
-    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
     pub max_partitions: usize,
     /// Most partitions that one request may create
     #[arg(long, value_name = "N", default_value_t = 1_000)]
