@@ -45,6 +45,8 @@ pub const CLOSED_KEY: &str = "pennon.closed";
 pub const RELEASED_KEY: &str = "pennon.released";
 /// Metadata: the schema change, repartition or erasure that is under way.
 pub const TASK_KEY: &str = "pennon.task";
+/// Metadata: the id of a change of schema that was given up, which partitions may still have.
+pub const ABANDONED_KEY: &str = "pennon.abandoned";
 /// Column: JSON of the partition's version in each snapshot.
 pub const SNAPSHOTS_COLUMN: &str = "pennon_snapshots";
 /// Column: JSON of the changes of schema that passed over the partition because it was damaged.

@@ -13,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::format::{HAD_FIELD_KEY, OWN_COLUMNS_KEY, RESHAPED_KEY};
 use crate::manifest::Snapshot;
 
-/// Whether the namespace's manifest still wants the partition to take a change.
-type IsDue<'a> = &'a (dyn Fn(&Snapshot) -> Result<bool> + Sync);
+/// Whether the partition is still to take a change, given the namespace's manifest and its own head.
+type IsDue<'a> = &'a (dyn Fn(&Snapshot, &Dataset) -> Result<bool> + Sync);
 
 /// Gives a partition the late columns of its namespace, if it lacks any.
 pub async fn add_late_columns(handle: &TableHandle) -> Result<()> {
@@ -25,23 +25,21 @@ pub async fn add_late_columns(handle: &TableHandle) -> Result<()> {
     if store.last_known().is_some_and(|it| handle.require_schema(&it).is_ok()) {
         return Ok(());
     }
-    let missing = async || -> Result<usize> {
-        let head = handle.head().await?.filter(|head| !dataset::is_sealed(head.manifest()));
-        Ok(head.map_or(0, |head| handle.missing_late_columns(&head)))
-    };
-    let count = missing().await?;
-    if count == 0 {
+    let head = handle.head().await?.filter(|head| !dataset::is_sealed(head.manifest()));
+    let Some(head) = head else { return Ok(()) };
+    let count = handle.missing_late_columns(&head);
+    // A change that is under way or was given up is settled first.
+    if count == 0 || handle.before_alter(&head).await?.is_some() {
         return Ok(());
     }
     let before = &layout.schema_without_last(count);
     let id = &uuid::Uuid::new_v4().simple().to_string();
     let change = &SchemaChange::nulls_between(before, &layout.schema)?;
     let alteration = AlterPartition { handle, id, change, before, after: &layout.schema };
-    match Box::pin(alteration.commit(&|now| layout.is_current(now.metadata()))).await {
-        // Another request may have been first.
-        Err(error) if missing().await? > 0 => Err(error),
-        _ => Ok(()),
-    }
+    let is_due = |now: &Snapshot, head: &Dataset| {
+        Ok(handle.missing_late_columns(head) == count && layout.is_current(now.metadata())?)
+    };
+    Box::pin(alteration.commit(&is_due)).await
 }
 
 /// The same for a client that is about to open the partition itself. That does not fail for it: the
@@ -124,7 +122,7 @@ impl Operation for AlterOperation<'_> {
         let Some(head) = head.filter(is_unchanged) else { return Ok(None) };
         // Asked after the head was read. A slow runner must not repeat a change that another has
         // finished, and a later change's commit would take the slot.
-        if !(self.is_due)(&*handle.partition()?.0.manifest.latest().await?)? {
+        if !(self.is_due)(&*handle.partition()?.0.manifest.latest().await?, head)? {
             return Ok(None);
         }
         let own = self.alteration.own_columns(head)?;

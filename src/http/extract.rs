@@ -25,9 +25,11 @@ use crate::auth::Role;
 use crate::catalog::{self, Properties, Target};
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id, SelectorText};
-use crate::maintenance::DeferredRequest;
+use crate::maintenance::{DeferredRequest, Reached};
 
 const DRY_RUN: &str = "dry_run";
+/// These fields of the spec only repeat what the headers carry, credentials included.
+const HEADER_FIELDS: [&str; 2] = ["identity", "context"];
 
 /// Query parameters whose values are booleans, numbers or JSON. All others are text.
 const JSON_PARAMETERS: &[&str] = &[
@@ -102,7 +104,8 @@ impl<T> Call<T> {
         }
         let name = audit.update(|info| info.operation).into();
         let (id, selector) = (self.id.segments().into(), self.id.selector().clone());
-        let request = DeferredRequest { name, uri, body, id, selector, role };
+        let request =
+            DeferredRequest { name, uri, body, id, selector, role, reached: Reached::by(&target) };
         let job_id = app.jobs.defer(scope, &target, request).await?;
         audit.update(|info| info.object = Some(job_id.clone()));
         Ok(Some(Accepted { job_id }.into_response()))
@@ -141,6 +144,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Call<T> {
             caller.idempotency_key = json_key(&parts, &caller, &fields)?;
             if prefers_async(&parts.headers) && can_defer(parts.uri.path()) {
                 let mut fields = fields.clone();
+                fields.retain(|name, _| !HEADER_FIELDS.contains(&name.as_str()));
                 caller.dialect.normalize_fields(parts.uri.path(), &mut fields);
                 let uri = parts.uri.path_and_query().map(ToString::to_string);
                 caller.deferrable = uri.map(|uri| (uri, Value::Object(fields).to_string()));
@@ -180,9 +184,7 @@ impl<T: DeserializeOwned> Call<T> {
         let delimiter = merge_query(uri, &mut fields)?;
         caller.dialect.normalize_fields(uri.path(), &mut fields);
         caller.request.skips_damaged = take_skip_field(uri.path(), &mut fields)?;
-        // The spec's `identity` and `context` only repeat what the headers carry.
-        fields.remove("identity");
-        fields.remove("context");
+        fields.retain(|name, _| !HEADER_FIELDS.contains(&name.as_str()));
         // In the context routes, `id` is that of a record.
         let in_body =
             if uri.path().starts_with("/v1/context/") { None } else { fields.remove("id") };

@@ -10,6 +10,7 @@ use crate::catalog::{self, AlterSchema, NamespaceView, Partitioned, Target, Task
 use crate::data::{self, AlteredSchema};
 use crate::dataset::{self, CommitInfo, Revision, SchemaChange};
 use crate::error::{Error, Result};
+use crate::format::ABANDONED_KEY;
 use crate::manifest::Kind;
 use crate::partition::{Layout, tree};
 use crate::runtime::{MAX_CONCURRENCY, spawn_on_own_thread};
@@ -112,10 +113,12 @@ async fn alter_namespace_schema(target: &Target, change: SchemaChange) -> Result
 /// Whether the partitions can take a change, which results in `after`, whenever each is next touched.
 /// A few take it at once in about the same time, and their namespace then keeps its stored format.
 /// Those of an atomic namespace are read at versions that only a task publishes together.
+/// And one that still has an abandoned column could pass that off as the new one.
 async fn can_be_late(view: &NamespaceView, change: &SchemaChange, after: &Schema) -> Result<bool> {
     let Layout { schema: before, settings, .. } = view.layout.as_ref();
     let late = settings.late_columns + after.fields.len().saturating_sub(before.fields.len());
     if settings.atomic
+        || view.snapshot.metadata().contains_key(ABANDONED_KEY)
         || late > MAX_LATE_COLUMNS
         || tree::count(&view.snapshot) <= MAX_CONCURRENCY
         || !change.adds_only_nulls(before)

@@ -28,7 +28,7 @@ pub use check::{Finding, Problem, catalog_exists, check_catalog, delete_orphan, 
 pub use erase::{Erased, drop_table, purge};
 pub use jobs::{
     Action, BackfillTask, DONE, DeferredRequest, IfPresent, JobInfo, JobOptions, Jobs, NewView,
-    RefreshTask, Replay, Status, TOTAL,
+    Reached, RefreshTask, Replay, Status, TOTAL,
 };
 pub use migrations::migrate;
 pub use optimize::optimize;

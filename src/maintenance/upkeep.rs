@@ -16,7 +16,7 @@ use crate::auth::Role;
 use crate::catalog::{self, Catalog, TableHandle, Target, has_missed_changes, is_anchor};
 use crate::data;
 use crate::dataset::Effort;
-use crate::error::{Error, Result};
+use crate::error::{Conflict, Error, Result};
 use crate::id::{Id, SelectorText, segments_of};
 use crate::manifest::Entry;
 use crate::storage::Location;
@@ -100,7 +100,7 @@ impl Upkeep {
         let Some(handle) = self.find(namespace, table).await? else { return Ok(()) };
         match handle.guard(self.compact_and_prune(&handle)).await {
             // It gave way to a writer, so another look will show what is due now.
-            Err(Error::Conflict(_) | Error::VersionNotFound(_)) => {
+            Err(Error::Conflict(Conflict::StaleBase) | Error::VersionNotFound(_)) => {
                 self.catalog.written.note(&handle);
                 Ok(())
             }

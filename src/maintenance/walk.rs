@@ -18,7 +18,7 @@ use crate::auth::Role;
 use crate::catalog::{self, TableHandle};
 use crate::data;
 use crate::dataset;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::manifest::{Entry, Kind};
 use crate::partition::{Layout, Selection, tree};
 use crate::progress::Progress;
@@ -64,19 +64,19 @@ impl Upkeep {
     }
 
     async fn walk_from(&self, mut position: Position, lap: Lap, progress: &Progress) -> Result<()> {
+        let text = |position: &Position| Some(serde_json::json!(position).to_string());
         let (mut unsaved, mut saved_at) = (0, Instant::now());
         loop {
             let batch = self.next_batch(&position).await?;
             if batch.is_empty() {
-                return progress.advance(unsaved, None).await;
+                return progress.advance(unsaved, text(&position)).await;
             }
             for (id, handle) in batch {
                 self.pace().await;
                 report(catch_panic(async { self.visit(handle?, lap).await }).await);
                 (position.1, unsaved) = (id, unsaved + 1);
                 if saved_at.elapsed() >= SAVE_INTERVAL {
-                    let text = serde_json::to_string(&position).map_err(Error::internal)?;
-                    progress.advance(std::mem::take(&mut unsaved), Some(text)).await?;
+                    progress.advance(std::mem::take(&mut unsaved), text(&position)).await?;
                     saved_at = Instant::now();
                 }
             }

@@ -164,10 +164,16 @@ def fill(admin):
     properties = {"template": "context", "embedding_dim": "2", "partition_by": "tenant"}
     admin.namespace("memory", "create", properties=properties)
     Memory(admin, "memory$tenant=acme").add({"text": "kept", "embedding": [1, 2]})
+    partitioned(admin, name="wide")
+    admin.insert("wide", rows_of(*((f"t{n}", "a") for n in range(17))))
+    admin.table("wide", "add_columns", new_columns=[{"name": "n", "expression": "CAST(NULL AS INT)"}])
+    admin.table("wide$tenant=t0", "update", updates=[["n", "1"]])
     return admin.with_key(grant("memory", "writer", tenant="acme")).key
 
 
-def assert_whole(admin, key):
+def assert_whole(admin, key, format):
+    if format >= 2:
+        assert (admin.count("wide", "n = 1"), admin.count("wide", "n IS NULL")) == (1, 16)
     assert admin.namespace("team", "describe")["properties"] == {"owner": "ops"}
     assert ids(admin.query("team$plain")) == [1, 2, 3]
     assert admin.table("team$plain", "tags/version", tag="first")["version"] == 1
@@ -187,14 +193,14 @@ def test_a_new_root_is_whole_after_a_move(serve, tmp_path):
     with tarfile.open(tmp_path / "root.tar.gz", "w:gz") as archive:
         archive.add(first.path, "root")
     moved = Directory(shutil.move(first.path, tmp_path / "moved"))
-    assert_whole(serve(moved).admin, (moved.path / "tenant.key").read_text())
+    assert_whole(serve(moved).admin, (moved.path / "tenant.key").read_text(), 2)
 
 
-@pytest.mark.parametrize("format", ["1"])
+@pytest.mark.parametrize("format", [1, 2])
 def test_the_root_of_each_format_opens_whole(serve, tmp_path, format):
     with tarfile.open(FORMATS / f"{format}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     root = Directory(tmp_path / "root")
     assert pennon("migrate", *root.flags).returncode == 0
     assert findings(root) == []
-    assert_whole(serve(root).admin, (root.path / "tenant.key").read_text())
+    assert_whole(serve(root).admin, (root.path / "tenant.key").read_text(), format)

@@ -137,6 +137,8 @@ def test_a_job_shows_only_to_its_caller_and_to_those_who_have_its_whole_namespac
         with refused(codes.DENIED):
             api.call("POST", f"/v1/transaction/{id}/alter", cancel)
 
+    with refused(codes.DENIED):
+        admin.with_key(grant(name, "writer")).call("POST", f"/v1/transaction/{admins}/alter", cancel)
     assert "Canceled" in cli(own, "jobs", "cancel", tenants).stdout
     assert [it["job_id"] for it in jobs(admin, only_open=True)] == [admins]
     first = admin.call("GET", "/v1/jobs", limit=1)
@@ -152,6 +154,19 @@ def test_a_queued_drop_spares_the_table_that_has_taken_the_name_since(serve, dir
     serve(directory)
     assert "replaced" in ended(admin, dropping)["error"]
     assert admin.count(table) == 1
+
+
+def test_a_queued_erasure_follows_its_rows_to_another_spec(serve, directory):
+    admin = serve(directory, "--max-running-jobs=0").admin
+    name = fill(admin)
+    identity = {"api_key": MARKER}
+    dropping = defer(admin, on_table(f"{name}$tenant=t0", "drop"), identity=identity)
+    assert files_holding(directory, MARKER) == []
+    admin.partition(name, "evolve", partition_by="tenant, agent")
+    admin.partition(name, "repartition")
+    serve(directory)
+    succeeded(admin, dropping)
+    assert admin.count(name) == TENANTS - 1
 
 
 def test_the_record_of_an_erasure_keeps_nothing_that_was_erased(serve, directory):

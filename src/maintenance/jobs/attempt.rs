@@ -82,7 +82,8 @@ impl Jobs {
                 )));
             } else {
                 job.status = Status::Running;
-                job.committing = false;
+                // What a request has begun is finished by a system job if need be.
+                job.committing &= job.is_request();
                 job.leased_until = Some(now() + lease);
                 job.attempts += 1;
             }

@@ -36,7 +36,7 @@ pub use lease::{Lease, enqueue, enqueue_now, enqueue_upkeep, ensure_walk};
 pub use listing::JobInfo;
 pub use record::{DONE, Status, TOTAL};
 pub use sweeps::{cancel_sweeps, schedule_sweeps, sweep_due_at};
-pub use task::{BackfillTask, DeferredRequest, Lap, RefreshTask, Replay, SystemTask};
+pub use task::{BackfillTask, DeferredRequest, Lap, Reached, RefreshTask, Replay, SystemTask};
 pub use transactions::{Action, IfPresent};
 pub use views::NewView;
 

@@ -9,11 +9,12 @@ use serde_json::Map;
 use super::Jobs;
 use super::attempt::{Run, replaced};
 use super::record::Status;
-use super::task::{DeferredRequest, KeyTask};
+use super::task::{DeferredRequest, KeyTask, Reached};
 use crate::auth::Scope;
-use crate::catalog::{self, Target};
+use crate::catalog::{self, Catalog, Target};
 use crate::error::{Error, Result};
 use crate::id::Id;
+use crate::maintenance::tasks::finish_tasks;
 use crate::progress::{Checkpoint, Journal, Progress};
 use crate::storage::Location;
 
@@ -28,6 +29,31 @@ fn location_of(target: &Target) -> Result<&Location> {
         return Ok(target.partitioned()?.view.manifest.root());
     }
     Ok(target.single_handle()?.location())
+}
+
+impl Reached {
+    pub fn by(target: &Target) -> Self {
+        let dataset = target.single_handle().ok().filter(|_| !target.is_virtual());
+        Self {
+            namespace: target.partitioned.as_ref().map(|it| it.view.manifest.root().uri()),
+            dataset: dataset
+                .map(|it| (it.location.uri(), it.partition_of.as_ref().map(|it| it.spec))),
+        }
+    }
+
+    /// Whether what was reached has been dropped and made anew. A selector that has come to reach
+    /// more partitions, or fewer, or those of another spec, still means the same rows.
+    fn is_replaced_by(&self, now: &Self) -> bool {
+        let pair = self.dataset.as_ref().zip(now.dataset.as_ref());
+        self.namespace != now.namespace
+            || pair.is_some_and(|(was, is)| was.1 == is.1 && was.0 != is.0)
+    }
+
+    /// Whether it was a plain table that is still in the catalog, under whatever name.
+    async fn is_live_table(&self, catalog: &Catalog) -> Result<bool> {
+        let Some((uri, None)) = &self.dataset else { return Ok(false) };
+        catalog::is_live(catalog, &catalog.storage.locate(catalog.storage.root(), uri)?).await
+    }
 }
 
 impl Jobs {
@@ -54,22 +80,37 @@ impl Run {
         let catalog = &self.jobs.catalog;
         let id = Id::new(request.id.clone(), request.selector.clone(), &catalog.limits)?;
         let is_stoppable = STOPPABLE.contains(&request.name.as_str());
-        // What an earlier attempt has dropped is gone, and what has taken its name since must stay.
-        let may_have_dropped = request.name == "DropTable" && self.job.attempts > 1;
+        let is_drop = request.name == "DropTable";
+        let is_retry = self.job.attempts > 1;
         let run = async {
             let target = catalog::resolve_target(catalog, &scope, id, request.role).await?;
-            if location_of(&target)?.path().as_ref() != self.job.location {
-                return if may_have_dropped { Ok(Map::new()) } else { Err(replaced()) };
+            if request.reached.is_replaced_by(&Reached::by(&target)) {
+                return Err(replaced());
             }
             if !(is_stoppable && target.is_virtual()) {
                 self.begin_commit().await?;
             }
             let progress = Progress::new(self.clone(), self.job.checkpoint());
-            let result = (self.replay)(request, scope, progress.clone()).await?;
+            // An erasure that was cut short may have left no row for the selector to find.
+            if let Some(partitioned) = target.partitioned.as_ref().filter(|_| is_retry && is_drop) {
+                finish_tasks(catalog, &partitioned.view, &progress).await?;
+            }
+            let result = (self.replay)(request.clone(), scope, progress.clone()).await?;
             progress.save().await.map(|()| result)
         };
         let result = match Box::pin(run).await {
-            Err(Error::TableNotFound(_)) if may_have_dropped => Map::new(),
+            Err(gone)
+                if is_drop && (matches!(gone, Error::TableNotFound(_)) || gone == replaced()) =>
+            {
+                if is_retry && !request.reached.is_live_table(catalog).await? {
+                    Map::new()
+                } else if gone == replaced() {
+                    return Err(gone);
+                } else {
+                    // The error's own text has the selector, which another job may just have erased.
+                    return Err(Error::TableNotFound("that this job was to drop".into()));
+                }
+            }
             result => result?,
         };
         let end = self.update(move |job| {

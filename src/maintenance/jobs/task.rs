@@ -38,6 +38,16 @@ pub struct DeferredRequest {
     pub id: Vec<String>,
     pub selector: SelectorText,
     pub role: Role,
+    pub reached: Reached,
+}
+
+/// What an id led to when its request was made.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reached {
+    /// The URI of its partitioned namespace.
+    pub namespace: Option<String>,
+    /// The URI of its one dataset, and that dataset's spec.
+    pub dataset: Option<(String, Option<u32>)>,
 }
 
 /// Runs a request for a caller, and gives the figures of its reply. A higher layer supplies it.

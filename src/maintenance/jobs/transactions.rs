@@ -128,6 +128,8 @@ impl Jobs {
     /// Whether the caller has `role` on the job's table, which may be gone by now.
     pub(super) async fn covers(&self, scope: &Scope, job: &Job, role: Role) -> Result<bool> {
         if job.is_request() {
+            // Most of these took an admin to ask for.
+            let role = if role == Role::Reader { role } else { Role::Admin };
             return Ok(job.is_own(scope) || scope.role_in(&job.table) >= Some(role));
         }
         let id = self.id_of(job.table.clone())?;
@@ -205,7 +207,7 @@ impl Job {
             )));
         }
         if status != self.status {
-            if self.committing && self.is_leased() {
+            if self.committing && (self.is_leased() || self.is_request()) {
                 return Err(Error::conflict(if self.is_request() {
                     "the job has begun, and cannot stop halfway; wait for it to end"
                 } else {

@@ -19,6 +19,7 @@ use crate::catalog::{
 use crate::data::{self, AlterPartition};
 use crate::dataset::{Operation, Proposal, Restore};
 use crate::error::{Conflict, Error, Result};
+use crate::format::ABANDONED_KEY;
 use crate::manifest::Kind;
 use crate::partition::{Layout, tree};
 use crate::progress::Progress;
@@ -52,7 +53,14 @@ pub async fn run_alter_task(
                 // The task stays for a runner to resume.
                 Err(error) if is_passing(&error) => return Err(error),
                 Err(refusal) => {
-                    view.manifest.commit(move |edit| Task::end(edit, &is_mine)).await?;
+                    let id = task.id.clone();
+                    let give_up = view.manifest.commit(move |edit| {
+                        if Task::end(edit, &is_mine)? {
+                            edit.set_metadata(ABANDONED_KEY, &id);
+                        }
+                        Ok(())
+                    });
+                    give_up.await?;
                     roll_back_all(catalog, view.refreshed().await?).await?;
                     return Err(refusal);
                 }
@@ -72,6 +80,7 @@ pub async fn run_alter_task(
             let is_complete = edit.all(Kind::Table).all(|row| done.contains(row.id()));
             if is_complete && Task::end(edit, &is_mine)? {
                 next.record(edit)?;
+                edit.remove_metadata(ABANDONED_KEY);
                 for partition in &behind {
                     catalog::edit_missed_changes(edit, partition, |all| {
                         all.extend(missed.clone());
@@ -92,12 +101,21 @@ pub async fn run_alter_task(
 
 /// A partition that this fails on is taken back when it is next written or maintained.
 async fn roll_back_all(catalog: &Arc<Catalog>, view: NamespaceView) -> Result<()> {
-    let mut batches = catalog::whole_target(catalog, view).walk(None, None);
+    let abandoned = view.snapshot.metadata().get(ABANDONED_KEY).cloned();
+    let mut batches = catalog::whole_target(catalog, view.clone()).walk(None, None);
+    let mut is_complete = true;
     while let Some(handles) = batches.try_next().await? {
         let rollbacks = handles.iter().map(|handle| Box::pin(roll_back_alter(handle)));
-        join_all_without_cancelling(rollbacks.collect()).await;
+        is_complete &=
+            join_all_without_cancelling(rollbacks.collect()).await.iter().all(Result::is_ok);
     }
-    Ok(())
+    let clear = view.manifest.commit(move |edit| {
+        if is_complete && edit.metadata().get(ABANDONED_KEY) == abandoned.as_ref() {
+            edit.remove_metadata(ABANDONED_KEY);
+        }
+        Ok(())
+    });
+    clear.await
 }
 
 fn is_passing(error: &Error) -> bool {
@@ -145,7 +163,7 @@ async fn alter(handle: &TableHandle, task: &AlterSchema, next: &Layout) -> Resul
         before: &handle.partition()?.0.layout.schema,
         after: &next.schema,
     };
-    alteration.commit(&|now| is_altering(now, &task.id)).await
+    alteration.commit(&|now, _| is_altering(now, &task.id)).await
 }
 
 /// Takes back a change of schema that reached this partition and was then given up.

@@ -1,6 +1,7 @@
 //! Gives a partition the changes of schema that passed over it while it was damaged, and then the
 //! namespace's late columns.
 
+use lance::Dataset;
 use lance_core::datatypes::Schema;
 
 use crate::catalog::{self, TableHandle, has_missed_changes, missed_changes};
@@ -39,7 +40,7 @@ pub async fn catch_up(handle: &TableHandle) -> Result<TableHandle> {
             closest_schema(&schemas, head.schema()).is_some_and(|(position, _)| position > 0)
         });
         if let ([before, after, ..], false) = (&schemas[..], is_past) {
-            let is_next = |now: &Snapshot| {
+            let is_next = |now: &Snapshot, _: &Dataset| {
                 let all = now.get(&partition).map(missed_changes).transpose()?.unwrap_or_default();
                 Ok(all.first().is_some_and(|first| first.id == missed.id))
             };

@@ -126,6 +126,7 @@ async fn move_rows(
     }
     data::ensure_first_version(source).await?;
     data::merge_wal(source).await?;
+    data::add_late_columns(source).await?;
     Box::pin(copy_rows(catalog, &view.refreshed().await?, source)).await.map_err(cannot)?;
     remove_source(catalog, view, source.entry.id()).await
 }
