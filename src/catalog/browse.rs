@@ -10,12 +10,12 @@ use super::Catalog;
 use super::handle::TableHandle;
 use super::resolve::{Mounted, Resolved, authorize_selector, require_namespace, resolve_id};
 use super::restart::read_with_restarts;
-use super::target::{Target, system_target};
+use super::target::{Partitioned, Target, partition_handle, system_target};
 use crate::auth::{Role, Scope};
 use crate::dataset::Revision;
 use crate::error::{Error, Result};
 use crate::id::{DELIMITER, Id};
-use crate::manifest::Kind;
+use crate::manifest::{Entry, Kind};
 use crate::page::{Page, Paging};
 use crate::partition::value;
 use crate::runtime::try_map_concurrently;
@@ -38,13 +38,13 @@ pub struct PartitionInfo {
 /// Lists the values of the first partition field that `id` does not fix, as selector segments. A
 /// value counts as a table if it fixes the last such field, and as a namespace otherwise.
 pub async fn browse(
-    catalog: &Arc<Catalog>,
+    catalog: &Catalog,
     scope: &Scope,
     id: &Id,
     mounted: &Mounted,
     kind: Kind,
     paging: &Paging,
-) -> Result<Page<(String, TableHandle)>> {
+) -> Result<Page<(String, Entry)>> {
     let selection =
         authorize_selector(catalog, scope, id, mounted, Role::Reader, Error::NamespaceNotFound)?;
     let mut by_name = Vec::new();
@@ -54,26 +54,28 @@ pub async fn browse(
         if let Some((level, rows)) =
             open.first().filter(|_| has_kind).zip(selection.in_spec(spec.id))
         {
-            let target = system_target(catalog, mounted.view.clone(), rows);
-            by_name.extend(values_at(&target, *level, paging).await?);
+            let rows =
+                Partitioned { view: mounted.view.clone(), selection: rows, depth: mounted.depth };
+            by_name.extend(values_at(&rows, *level, paging).await?);
         }
     }
     Ok(paging.sorted_page(by_name))
 }
 
-/// Enough of one spec's segments at `level` for a page, each with its first partition. The target
-/// fixes the levels above.
+/// Enough of one spec's segments at `level` for a page, each with the entry of its first partition.
+/// The selection fixes the levels above.
 async fn values_at(
-    target: &Target,
+    rows: &Partitioned,
     level: usize,
     paging: &Paging,
-) -> Result<Vec<(String, TableHandle)>> {
-    let mut partitions = target.visible(None, None);
-    let mut found: Vec<(String, TableHandle)> = Vec::new();
+) -> Result<Vec<(String, Entry)>> {
+    let view = &rows.view;
+    let mut partitions = rows.visible(None, None);
+    let mut found: Vec<(String, Entry)> = Vec::new();
     while found.len() < paging.wanted()
-        && let Some(handle) = partitions.try_next().await?
+        && let Some(visible) = partitions.try_next().await?
     {
-        let (view, partition) = handle.partition()?;
+        let partition = visible.partition(&view.layout)?;
         let segment = partition.segment(level)?;
         let last = found.last().map(|(last, _)| last.as_str()).or(paging.after());
         if let Some(last) = last.filter(|last| segment.as_str() <= *last) {
@@ -81,9 +83,9 @@ async fn values_at(
             let mut name = partition.segments(&view.layout)?;
             name.truncate(name.len() - partition.values.len() + level);
             name.push(format!("{}%", last.split(DELIMITER).next().unwrap_or_default()));
-            partitions = target.visible(None, Some(&name.join(DELIMITER)));
+            partitions = rows.visible(None, Some(&name.join(DELIMITER)));
         } else {
-            found.push((segment, handle));
+            found.push((segment, visible.entry));
         }
     }
     Ok(found)
@@ -124,16 +126,15 @@ async fn list_page(
     paging: &Paging,
     detailed: bool,
 ) -> Result<Page<PartitionInfo>> {
-    let view = &target.partitioned()?.view;
+    let rows @ Partitioned { view, selection, .. } = target.partitioned()?;
     let filter = filter.map(|filter| filter.bind(&view.layout.arrow_schema)).transpose()?;
-    let found = target.visible(filter.as_ref(), paging.after()).take(paging.wanted());
-    let found: Vec<_> =
-        found.map(|handle| handle.and_then(|it| Ok((it.name()?, it)))).try_collect().await?;
-    let page = paging.cut(found, |(name, _)| name.clone());
+    let found = rows.visible(filter.as_ref(), paging.after()).take(paging.wanted());
+    let named = found.map(|visible| visible.and_then(|it| Ok((it.name(&view.layout)?, it))));
+    let page = paging.cut(named.try_collect::<Vec<_>>().await?, |(name, _)| name.clone());
 
     let mut items = Vec::new();
-    for (_, handle) in page.items {
-        let (_, partition) = handle.partition()?;
+    for (_, visible) in page.items {
+        let partition = visible.partition(&view.layout)?;
         let values = partition.spec.fields.iter().zip(&partition.values);
         items.push(PartitionInfo {
             table_id: [namespace, &partition.segments(&view.layout)?].concat(),
@@ -141,7 +142,7 @@ async fn list_page(
             values: values
                 .map(|(field, value)| Ok((field.name.clone(), value::to_json(value)?)))
                 .collect::<Result<_>>()?,
-            handle,
+            handle: partition_handle(&target.catalog, view, selection, &partition)?,
             version: None,
             num_rows: None,
             damage: None,

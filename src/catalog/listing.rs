@@ -12,7 +12,7 @@ use super::adoption::is_anchor;
 use super::browse::browse;
 use super::mount::NamespaceView;
 use super::resolve::{Resolved, grants_on, require_namespace, resolve_id};
-use super::target::system_target;
+use super::target::Partitioned;
 use super::v1_tables::list_v1_tables;
 use crate::auth::{Role, Scope};
 use crate::error::Result;
@@ -38,7 +38,7 @@ struct ListedTable {
 type Position = (Option<String>, String, String);
 
 pub async fn list_namespaces(
-    catalog: &Arc<Catalog>,
+    catalog: &Catalog,
     scope: &Scope,
     id: &Id,
     paging: &Paging,
@@ -58,7 +58,7 @@ pub async fn list_namespaces(
 }
 
 pub async fn list_tables(
-    catalog: &Arc<Catalog>,
+    catalog: &Catalog,
     scope: &Scope,
     id: &Id,
     paging: &Paging,
@@ -69,11 +69,7 @@ pub async fn list_tables(
         Resolved::Partitioned(mounted) => {
             let page = browse(catalog, scope, id, &mounted, Kind::Table, paging).await?;
             let base = mounted.view.manifest.root();
-            let page = page.map(|(name, handle)| ListedTable {
-                name,
-                row: handle.entry,
-                base: base.clone(),
-            });
+            let page = page.map(|(name, row)| ListedTable { name, row, base: base.clone() });
             return page_names(catalog, page, include_declared).await;
         }
     };
@@ -97,7 +93,7 @@ pub async fn list_tables(
 
 /// Every table and partition that the caller may read, by full id.
 pub async fn list_all_tables(
-    catalog: &Arc<Catalog>,
+    catalog: &Catalog,
     scope: &Scope,
     paging: &Paging,
     include_declared: bool,
@@ -180,7 +176,7 @@ fn outermost_grants(scope: &Scope) -> BTreeSet<String> {
 
 /// Collects one page of ListAllTables.
 struct AllTablesPage<'a> {
-    catalog: &'a Arc<Catalog>,
+    catalog: &'a Catalog,
     scope: &'a Scope,
     after: Option<Position>,
     wanted: usize,
@@ -250,13 +246,13 @@ impl AllTablesPage<'_> {
         let prefix: String = path.iter().flat_map(|name| [name.as_str(), DELIMITER]).collect();
         let after = self.after.as_ref().filter(|(_, row, _)| row == namespace);
         let after = after.and_then(|(.., name)| name.strip_prefix(&prefix));
-        let target = system_target(self.catalog, view.clone(), selection);
-        let mut partitions = target.visible(None, after).take(self.wanted);
-        while let Some(handle) = partitions.try_next().await? {
-            let name = prefix.clone() + &handle.name()?;
+        let rows = Partitioned { view: view.clone(), selection, depth: path.len() };
+        let mut partitions = rows.visible(None, after).take(self.wanted);
+        while let Some(visible) = partitions.try_next().await? {
+            let name = prefix.clone() + &visible.name(&view.layout)?;
             let position = (start.cloned(), namespace.to_owned(), name.clone());
             let base = view.manifest.root().clone();
-            self.found.push((position, ListedTable { name, row: handle.entry, base }));
+            self.found.push((position, ListedTable { name, row: visible.entry, base }));
         }
         Ok(())
     }

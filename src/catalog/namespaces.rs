@@ -10,7 +10,7 @@ use super::folder_names::random_folder;
 use super::partitions::close_if_empty;
 use super::properties::{Properties, check_properties};
 use super::resolve::{Resolved, authorize_selector, is_partitioned, require_namespace, resolve_id};
-use super::target::system_target;
+use super::target::Partitioned;
 use super::v1_tables::find_v1_table;
 use super::{Catalog, CreateMode};
 use crate::auth::{Role, Scope};
@@ -198,11 +198,7 @@ async fn root_for_namespace_change(
     Ok(root)
 }
 
-pub async fn describe_namespace(
-    catalog: &Arc<Catalog>,
-    scope: &Scope,
-    id: &Id,
-) -> Result<Properties> {
+pub async fn describe_namespace(catalog: &Catalog, scope: &Scope, id: &Id) -> Result<Properties> {
     let mounted = match resolve_id(catalog, scope, id, Role::Reader).await? {
         Resolved::Partitioned(mounted) => mounted,
         Resolved::Plain(root) => {
@@ -236,12 +232,16 @@ pub async fn describe_namespace(
     if asked.is_empty() {
         return Ok(Properties::from([("partition_spec".into(), spec.to_json()?)]));
     }
-    let first = system_target(catalog, view.clone(), selection.clone())
-        .visible(None, None)
-        .try_next()
-        .await?;
+    let mut first = None;
+    for selection in view.layout.specs().filter_map(|spec| selection.in_spec(spec.id)) {
+        let rows = Partitioned { view: view.clone(), selection, depth: mounted.depth };
+        first = rows.visible(None, None).try_next().await?;
+        if first.is_some() {
+            break;
+        }
+    }
     let first = first.ok_or_else(|| Error::NamespaceNotFound(id.to_string()))?;
-    let (_, partition) = first.partition()?;
+    let partition = first.partition(&view.layout)?;
     let open = asked.open_levels(partition.spec);
     let levels = partition.spec.fields.iter().zip(&partition.values).enumerate();
     // An id in the manifest's own form shows only the value of its last level, as Lance's

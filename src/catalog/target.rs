@@ -377,13 +377,6 @@ impl Target {
         }
     }
 
-    /// A virtual table in the same namespace, over other rows.
-    #[must_use]
-    pub fn selecting(&self, selection: Selection) -> Self {
-        let partitioned = self.partitioned.clone().map(|it| Partitioned { selection, ..it });
-        Self { extent: Extent::Virtual, partitioned, ..self.clone() }
-    }
-
     pub fn layout(&self) -> Option<&Arc<Layout>> {
         self.partitioned.as_ref().map(|partitioned| &partitioned.view.layout)
     }

@@ -3,6 +3,7 @@
 //! A caller that stops early pays nothing for the rest, and a long walk lets other tasks run.
 
 use datafusion::logical_expr::Expr;
+use datafusion::scalar::ScalarValue;
 use futures::channel::mpsc;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
@@ -10,30 +11,71 @@ use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
 use super::handle::TableHandle;
 use super::target::{Partitioned, Target, partition_handle};
 use crate::error::{Error, Result};
-use crate::partition::{Partition, tree};
+use crate::id::DELIMITER;
+use crate::manifest::Entry;
+use crate::partition::{Layout, Partition, Selection, tree};
 
 /// No batch is empty.
 pub type Batches = BoxStream<'static, Result<Vec<TableHandle>>>;
 
-impl Target {
-    /// Those of [`Target::handles`] whose names follow `after`.
-    pub fn walk(&self, filter: Option<&Expr>, after: Option<&str>) -> Batches {
-        let Some(partitioned) = self.partitioned.clone().filter(|_| self.is_virtual()) else {
-            let handles = self.handles(filter).map(|it| (!it.is_empty()).then_some(it));
-            return stream::iter(handles.transpose()).boxed();
-        };
-        let catalog = self.catalog.clone();
-        let (filter, after) = (filter.cloned(), after.map(str::to_owned));
+/// A partition as a list shows it. Unlike a handle, it needs no location that the server may use.
+pub struct Visible {
+    spec: u32,
+    values: Vec<ScalarValue>,
+    pub entry: Entry,
+}
+
+impl Visible {
+    pub fn partition<'a>(&'a self, layout: &'a Layout) -> Result<Partition<'a>> {
+        Ok(Partition {
+            spec: layout.spec(self.spec)?,
+            values: self.values.clone(),
+            entry: &self.entry,
+        })
+    }
+
+    pub fn name(&self, layout: &Layout) -> Result<String> {
+        Ok(self.partition(layout)?.segments(layout)?.join(DELIMITER))
+    }
+}
+
+impl Partitioned {
+    /// The partitions whose values may be shown to the caller and whose names follow `after`.
+    pub fn visible(
+        &self,
+        filter: Option<&Expr>,
+        after: Option<&str>,
+    ) -> BoxStream<'static, Result<Visible>> {
+        let batches = self.walk(filter, after, |this, Partition { spec, values, entry }| {
+            let is_visible = this.selection.may_name(spec, &values);
+            is_visible.then(|| Ok(Visible { spec: spec.id, values, entry: entry.clone() }))
+        });
+        batches.map_ok(|batch| stream::iter(batch).map(Ok)).try_flatten().boxed()
+    }
+
+    /// The same namespace with other rows selected.
+    #[must_use]
+    pub fn selecting(&self, selection: Selection) -> Self {
+        Self { selection, view: self.view.clone(), depth: self.depth }
+    }
+
+    fn walk<T: Send + 'static>(
+        &self,
+        filter: Option<&Expr>,
+        after: Option<&str>,
+        convert: impl Fn(&Self, Partition) -> Option<Result<T>> + Send + Sync + 'static,
+    ) -> BoxStream<'static, Result<Vec<T>>> {
+        let (this, filter, after) = (self.clone(), filter.cloned(), after.map(str::to_owned));
         // The batches borrow from the snapshot, so a future owns both and hands them over.
         let (mut sender, receiver) = mpsc::channel(0);
         let produce = async move {
-            let Partitioned { view, selection, .. } = &partitioned;
-            let handles = |batch: Vec<Partition>| -> Result<Vec<_>> {
-                batch.iter().map(|it| partition_handle(&catalog, view, selection, it)).collect()
+            let Self { view, selection, .. } = &this;
+            let converted = |batch: Vec<Partition>| -> Result<Vec<_>> {
+                batch.into_iter().filter_map(|it| convert(&this, it)).collect()
             };
             let (filter, after) = (filter.as_ref(), after.as_deref());
             for batch in selection.batches(&view.layout, &view.snapshot, filter, after) {
-                let batch = batch.and_then(handles);
+                let batch = batch.and_then(converted);
                 if batch.as_ref().is_ok_and(Vec::is_empty) {
                     tokio::task::yield_now().await;
                 } else if sender.send(batch).await.is_err() {
@@ -45,27 +87,30 @@ impl Target {
         let items = stream::select(receiver.map(Some), produce.into_stream().map(|()| None));
         items.filter_map(std::future::ready).boxed()
     }
+}
 
-    /// The partitions whose values may be shown to the caller, one by one.
-    pub fn visible(
-        &self,
-        filter: Option<&Expr>,
-        after: Option<&str>,
-    ) -> BoxStream<'static, Result<TableHandle>> {
-        let selection = self.selection().cloned();
-        let is_visible = move |handle: &TableHandle| {
-            let pair = selection.as_ref().zip(handle.partition().ok());
-            std::future::ready(pair.is_some_and(|(own, (_, it))| own.may_name(it.spec, &it.values)))
+impl Target {
+    /// Those of [`Target::handles`] whose names follow `after`.
+    pub fn walk(&self, filter: Option<&Expr>, after: Option<&str>) -> Batches {
+        let Some(partitioned) = self.partitioned.as_ref().filter(|_| self.is_virtual()) else {
+            let handles = self.handles(filter).map(|it| (!it.is_empty()).then_some(it));
+            return stream::iter(handles.transpose()).boxed();
         };
-        let handles = self.walk(filter, after).map_ok(|batch| stream::iter(batch).map(Ok));
-        handles.try_flatten().try_filter(is_visible).boxed()
+        self.walk_in(partitioned, filter, after)
+    }
+
+    fn walk_in(&self, rows: &Partitioned, filter: Option<&Expr>, after: Option<&str>) -> Batches {
+        let catalog = self.catalog.clone();
+        rows.walk(filter, after, move |rows, partition| {
+            Some(partition_handle(&catalog, &rows.view, &rows.selection, &partition))
+        })
     }
 
     /// The selected partitions of every spec but the newest.
     pub fn walk_older(&self) -> Result<Batches> {
-        let Partitioned { view, selection, .. } = self.partitioned()?;
-        let older = view.layout.specs().skip(1).filter_map(|spec| selection.in_spec(spec.id));
-        let walks: Vec<_> = older.map(|it| self.selecting(it).walk(None, None)).collect();
+        let rows = self.partitioned()?;
+        let older = rows.view.layout.specs().skip(1).filter_map(|it| rows.selection.in_spec(it.id));
+        let walks: Vec<_> = older.map(|it| self.walk_in(&rows.selecting(it), None, None)).collect();
         Ok(stream::iter(walks).flatten().boxed())
     }
 

@@ -186,15 +186,15 @@ async fn try_analyze(target: &Target, revision: &Revision, query: &Query) -> Res
 /// Lists the partitions that were kept and pruned, among those that the caller may see.
 async fn describe_pruning(target: &Target, opened: &OpenTarget) -> Result<String> {
     let opened: HashSet<_> = opened.handles.iter().map(|handle| handle.entry.id()).collect();
-    let mut granted =
-        target.selecting(target.partitioned()?.selection.widened()).visible(None, None);
+    let rows = target.partitioned()?;
+    let mut granted = rows.selecting(rows.selection.widened()).visible(None, None);
     let (mut kept, mut pruned) = ((0, Vec::new()), (0, Vec::new()));
-    while let Some(handle) = granted.try_next().await? {
+    while let Some(partition) = granted.try_next().await? {
         let (count, names) =
-            if opened.contains(handle.entry.id()) { &mut kept } else { &mut pruned };
+            if opened.contains(partition.entry.id()) { &mut kept } else { &mut pruned };
         *count += 1;
         if *count <= MAX_NAMED {
-            names.push(handle.name()?);
+            names.push(partition.name(&rows.view.layout)?);
         }
     }
     let counts = format!("Partitions: kept={}, pruned={}\n", kept.0, pruned.0);

@@ -8,11 +8,11 @@ use datafusion::logical_expr::Expr;
 use futures::TryStreamExt;
 
 use super::open::{Opened, open_in_batches};
-use crate::catalog::Target;
+use crate::catalog::{TableHandle, Target};
 use crate::dataset::MaskedDataset;
 use crate::error::Result;
 use crate::query::{self, DatasetSet, Query};
-use crate::runtime::try_map_concurrently;
+use crate::runtime::{MAX_CONCURRENCY, try_map_concurrently};
 
 /// Up to this many partitions are simply all kept, since sifting them repeats some of the work.
 const MAX_UNSIFTED: usize = 64;
@@ -39,15 +39,36 @@ pub async fn for_scan(target: &Target, filter: Option<&Expr>, wanted: u64) -> Re
     {
         unsifted.extend(batch);
         let is_free = filter.is_none() && unsifted.iter().all(|(_, it)| it.mask.is_none());
-        if is_free || unsifted.len() > MAX_UNSIFTED {
-            let members: Vec<_> = unsifted.iter().map(|(_, masked)| masked.clone()).collect();
-            let counts = count_each(members, filter).await?;
-            rows += counts.iter().sum::<u64>();
-            kept.extend(unsifted.drain(..).zip(counts).filter(|it| it.1 > 0).map(|it| it.0));
+        while (is_free || unsifted.len() > MAX_UNSIFTED) && !unsifted.is_empty() && rows < wanted {
+            let next: Vec<_> = unsifted.drain(..unsifted.len().min(MAX_CONCURRENCY)).collect();
+            let missing = wanted - rows;
+            let count = |(handle, masked): (TableHandle, MaskedDataset)| async move {
+                let count = masked.guard(count_up_to(&masked, filter, missing)).await?;
+                Ok((count, (handle, masked)))
+            };
+            for (count, opened) in try_map_concurrently(next, count).await? {
+                rows += count;
+                kept.extend(Some(opened).filter(|_| count > 0));
+            }
         }
     }
     kept.append(&mut unsifted);
     Ok(kept)
+}
+
+/// How many rows pass, or some number from `enough` up.
+async fn count_up_to(input: &MaskedDataset, filter: Option<&Expr>, enough: u64) -> Result<u64> {
+    if filter.is_none() && input.mask.is_none() {
+        return input.count(None).await;
+    }
+    let mut batches = input.scan_rows(input.dataset.scan(), filter, |_| false).await?;
+    let mut rows = 0;
+    while rows < enough
+        && let Some(batch) = batches.try_next().await?
+    {
+        rows += batch.num_rows() as u64;
+    }
+    Ok(rows)
 }
 
 pub async fn count_each(members: Vec<MaskedDataset>, filter: Option<&Expr>) -> Result<Vec<u64>> {

@@ -27,13 +27,22 @@ use crate::tally::StorageTally;
 pub async fn append(
     store: &Arc<DatasetStore>,
     base: Arc<Dataset>,
+    is_partition: bool,
     fragments: Vec<Fragment>,
     conditions: CommitConditions,
     receipt: Option<Receipt>,
 ) -> Result<Arc<Dataset>> {
     let (reply, answer) = oneshot::channel();
     let tally = StorageTally::current();
-    store.appends.lock().push(WaitingAppend { base, fragments, conditions, receipt, tally, reply });
+    store.appends.lock().push(WaitingAppend {
+        base,
+        is_partition,
+        fragments,
+        conditions,
+        receipt,
+        tally,
+        reply,
+    });
     tokio::spawn(commit_next_group(store.clone()));
     answer.await.map_err(|_| Error::internal("a group commit ended without an answer"))?
 }
@@ -111,7 +120,7 @@ impl Operation for AppendGroup {
     }
 
     fn expected_head(&self) -> Option<&Arc<Dataset>> {
-        self.0.first().map(|first| &first.base)
+        self.0.first().filter(|first| first.is_partition).map(|first| &first.base)
     }
 }
 

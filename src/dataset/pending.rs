@@ -308,7 +308,15 @@ impl PendingCommit {
         match self.staged_on.clone() {
             Some(base) if is_append && !self.removes_rows() && branch.is_none() => {
                 let conditions = self.conditions.clone();
-                append(&store, base, self.fragments.clone(), conditions, self.receipt.clone()).await
+                append(
+                    &store,
+                    base,
+                    self.is_partition,
+                    self.fragments.clone(),
+                    conditions,
+                    self.receipt.clone(),
+                )
+                .await
             }
             _ => commit(&store, branch.as_deref(), self).await?.ok_or_else(replaced),
         }

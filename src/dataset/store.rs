@@ -93,6 +93,8 @@ struct Freshness {
 
 pub(super) struct WaitingAppend {
     pub base: Arc<Dataset>,
+    /// A partition's folder is never used again after a drop, but a plain table's can be.
+    pub is_partition: bool,
     pub fragments: Vec<Fragment>,
     pub conditions: CommitConditions,
     pub receipt: Option<Receipt>,

@@ -181,7 +181,9 @@ impl Snapshot {
         let rows = rows.take_while(move |((key, _), ())| key.starts_with(&*first));
         let valued =
             |((_, ById(row)), ()): (&'a (Arc<str>, ById), &())| Some((row, row.column(column)?));
-        let mut rows = rows.filter_map(valued).peekable();
+        // A forged page token can sort after a value and still give a key that sorts before its own.
+        let least = from.to_owned();
+        let mut rows = rows.filter_map(valued).skip_while(move |it| spell(it.1) < least).peekable();
         // A null is not stored, so its row has no key that would put it in its place.
         let mut null = self.partition_child(parent, above).filter(|_| from <= NULL);
         std::iter::from_fn(move || {

@@ -178,7 +178,7 @@ impl Selection {
             let named = after.as_mut().filter(|_| layout.has_evolved()).map(|it| it.remove(0));
             let order = named.map(|named| spec.namespace().as_str().cmp(named));
             let wanted = spec.fields.iter().map(|field| self.possible_values(field, filter));
-            let walk = Walk { snapshot, spec, wanted: wanted.collect() };
+            let walk = Walk::new(snapshot, spec, wanted);
             let mut found = walk.after(after.filter(|_| order != Some(Ordering::Greater)));
             let mut size = if order == Some(Ordering::Less) { 0 } else { FIRST_BATCH };
             std::iter::from_fn(move || {
@@ -199,13 +199,14 @@ impl Selection {
         &self,
         layout: &Layout,
         spec: &Spec,
-        mut found: Vec<Partition<'a>>,
+        found: Vec<Option<Partition<'a>>>,
         filter: Option<&Expr>,
     ) -> Vec<Partition<'a>> {
+        let mut found: Vec<_> = found.into_iter().flatten().collect();
         found.retain(|partition| {
             self.selected.0.iter().any(|it| it.residual(spec, &partition.values).is_some())
         });
-        if let Some(filter) = filter {
+        if let Some(filter) = filter.filter(|_| !found.is_empty()) {
             prune::retain(layout, spec, &mut found, filter);
         }
         found

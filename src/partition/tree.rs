@@ -68,18 +68,37 @@ fn leaf<'a>(snapshot: &'a Snapshot, parent: &str) -> Option<&'a Entry> {
     snapshot.get(&[parent, LEAF].join(DELIMITER))
 }
 
-type Partitions<'a> = Box<dyn Iterator<Item = Result<Partition<'a>>> + Send + 'a>;
+/// `None` stands for a step that has found no partition, so that each item takes a bounded time.
+type Partitions<'a> = Box<dyn Iterator<Item = Result<Option<Partition<'a>>>> + Send + 'a>;
 
 /// Finds the partitions of a spec one by one, in the order of their names.
 #[derive(Clone)]
 pub(super) struct Walk<'a> {
-    pub snapshot: &'a Snapshot,
-    pub spec: &'a Spec,
-    /// For each field, the only values that are wanted, if they are known. Each costs one look-up.
-    pub wanted: Arc<[Option<Vec<ScalarValue>>]>,
+    snapshot: &'a Snapshot,
+    spec: &'a Spec,
+    wanted: Arc<[Option<Wanted>]>,
 }
 
+/// Values of one field, each with its spelling and in that order.
+type Wanted = Arc<[(String, ScalarValue)]>;
+
 impl<'a> Walk<'a> {
+    /// `wanted` has, for each field, the only values that matter if they are known. The walk may
+    /// still find partitions with others.
+    pub fn new(
+        snapshot: &'a Snapshot,
+        spec: &'a Spec,
+        wanted: impl Iterator<Item = Option<Vec<ScalarValue>>>,
+    ) -> Self {
+        let sorted = |values: Vec<ScalarValue>| {
+            let mut spelled: Vec<_> = values.into_iter().map(|it| (spell(&it), it)).collect();
+            spelled.sort_by(|a, b| a.0.cmp(&b.0));
+            spelled.dedup();
+            spelled.into()
+        };
+        Self { snapshot, spec, wanted: wanted.map(|values| values.map(sorted)).collect() }
+    }
+
     /// Those whose segments sort after these.
     pub fn after(&self, segments: Option<Vec<&'a str>>) -> Partitions<'a> {
         self.below(&self.spec.namespace(), Vec::new(), segments)
@@ -95,34 +114,42 @@ impl<'a> Walk<'a> {
         let Self { snapshot, spec, .. } = *self;
         let Some(field) = spec.fields.get(values.len()) else {
             let entry = leaf(snapshot, parent).filter(|_| after.is_none());
-            return Box::new(entry.map(|entry| Ok(Partition { spec, values, entry })).into_iter());
+            return Box::new(std::iter::once(Ok(entry.map(|entry| Partition {
+                spec,
+                values,
+                entry,
+            }))));
         };
         let from = after.iter().flatten().next().map_or("", |segment| {
             let beyond = if *segment < field.name.as_str() { "" } else { "~" };
             segment.strip_prefix(&field.name).unwrap_or(beyond)
         });
-        let rows: Box<dyn Iterator<Item = &'a Entry> + Send + 'a> =
-            if let Some(Some(wanted)) = self.wanted.get(values.len()) {
-                let mut wanted: Vec<_> = wanted.iter().map(|it| (spell(it), it)).collect();
-                wanted.retain(|(spelling, _)| spelling.as_str() >= from);
-                wanted.sort_by(|a, b| a.0.cmp(&b.0));
-                wanted.dedup();
-                let look_up = |(_, value): (_, &ScalarValue)| {
-                    child(snapshot, parent, spec, &[&values, std::slice::from_ref(value)].concat())
-                };
-                Box::new(wanted.into_iter().filter_map(look_up).collect::<Vec<_>>().into_iter())
+        // Look-ups pay only while they are fewer than the children.
+        let wanted = self.wanted.get(values.len()).and_then(Option::as_ref).filter(|wanted| {
+            wanted.len() == 1
+                || snapshot.children(parent, Kind::Namespace, None).nth(wanted.len()).is_some()
+        });
+        let rows: Box<dyn Iterator<Item = Option<&'a Entry>> + Send + 'a> =
+            if let Some(wanted) = wanted.cloned() {
+                let (parent, above) = (parent.to_owned(), values.clone());
+                let first = wanted.partition_point(|(spelling, _)| spelling.as_str() < from);
+                Box::new((first..wanted.len()).map(move |position| {
+                    let own = std::slice::from_ref(&wanted.get(position)?.1);
+                    child(snapshot, &parent, spec, &[&above, own].concat())
+                }))
             } else {
                 let above = columns(spec, &values);
-                Box::new(snapshot.partition_children(parent, &above, &field.column, from))
+                Box::new(snapshot.partition_children(parent, &above, &field.column, from).map(Some))
             };
         let walk = self.clone();
-        Box::new(rows.flat_map(move |row| match value_in(row, field) {
-            Ok(value) => {
+        Box::new(rows.flat_map(move |row| match row.map(|row| (row, value_in(row, field))) {
+            Some((row, Ok(value))) => {
                 let rest = after.as_ref().filter(|_| spell(&value) == from);
                 let rest = rest.and_then(|segments| segments.get(1..)).map(<[_]>::to_vec);
                 walk.below(row.id(), [&values[..], &[value]].concat(), rest)
             }
-            Err(error) => Box::new(std::iter::once(Err(error))),
+            Some((_, Err(error))) => Box::new(std::iter::once(Err(error))),
+            None => Box::new(std::iter::once(Ok(None))),
         }))
     }
 }

@@ -166,7 +166,9 @@ def fill(admin):
     Memory(admin, "memory$tenant=acme").add({"text": "kept", "embedding": [1, 2]})
     partitioned(admin, name="wide")
     admin.insert("wide", rows_of(*((f"t{n}", "a") for n in range(17))))
-    admin.table("wide", "add_columns", new_columns=[{"name": "n", "expression": "CAST(NULL AS INT)"}])
+    admin.table(
+        "wide", "add_columns", new_columns=[{"name": "n", "expression": "CAST(NULL AS INT)"}]
+    )
     admin.table("wide$tenant=t0", "update", updates=[["n", "1"]])
     return admin.with_key(grant("memory", "writer", tenant="acme")).key
 

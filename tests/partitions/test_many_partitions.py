@@ -1,5 +1,6 @@
 """A request pays for the partitions that it touches, and answers as if it had seen all."""
 
+import base64
 import random
 
 import pyarrow as pa
@@ -100,6 +101,13 @@ def test_pages_of_any_size_list_each_partition_once_in_the_order_of_names(quiet,
     for top in tops:
         below = sorted({it.split("$")[-1] for it in whole if it.split("$")[-2] == top})
         assert quiet.tables(f"{name}${top}", limit=2) == below
+
+
+@pytest.mark.parametrize("key", ["tenant.t1!", "tenant.t1 ", "tenant.t1$x", "tenant.t1#$"])
+def test_a_page_token_that_no_list_gave_still_ends(quiet, key):
+    name = fill(quiet, 4)
+    token = base64.urlsafe_b64encode(key.encode()).decode().rstrip("=")
+    assert quiet.tables(name, page_token=token) == ["tenant.t2", "tenant.t3"]
 
 
 def test_a_key_for_several_tenants_lists_and_counts_only_those(quiet):

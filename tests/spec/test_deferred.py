@@ -138,7 +138,9 @@ def test_a_job_shows_only_to_its_caller_and_to_those_who_have_its_whole_namespac
             api.call("POST", f"/v1/transaction/{id}/alter", cancel)
 
     with refused(codes.DENIED):
-        admin.with_key(grant(name, "writer")).call("POST", f"/v1/transaction/{admins}/alter", cancel)
+        admin.with_key(grant(name, "writer")).call(
+            "POST", f"/v1/transaction/{admins}/alter", cancel
+        )
     assert "Canceled" in cli(own, "jobs", "cancel", tenants).stdout
     assert [it["job_id"] for it in jobs(admin, only_open=True)] == [admins]
     first = admin.call("GET", "/v1/jobs", limit=1)
