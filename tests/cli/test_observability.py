@@ -49,9 +49,9 @@ def test_a_slow_request_is_logged_with_its_calls_to_storage(serve, directory):
         memory.call("list")
     calls = [(it["operation"], it["storage"]) for it in slow_requests(server)[-3:]]
     assert calls == [
-        ("AddRecords", "head=2 list=2 probe=2 put=2"),
-        ("ListRecords", "get=2 head=1 list=1 probe=2"),
-        ("ListRecords", "head=1 list=1 probe=2"),
+        ("AddRecords", "list=1 probe=2 put=2"),
+        ("ListRecords", "get=2 list=1 probe=2"),
+        ("ListRecords", "list=1 probe=2"),
     ]
 
 

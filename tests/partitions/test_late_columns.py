@@ -25,9 +25,16 @@ def local(serve, directory):
     return serve(directory, "--no-auth", "--upkeep-interval=0s", env={}).admin
 
 
-def fill(admin):
-    name = partitioned(admin)
-    admin.insert(name, rows_of(*((f"t{n}", "bot") for n in range(TENANTS))))
+@pytest.fixture
+def name(serve, directory):
+    return fill(serve(directory))
+
+
+def fill(server):
+    """The server is stopped, or it would bring the column to what it has just written."""
+    with server:
+        name = partitioned(server.admin)
+        server.admin.insert(name, rows_of(*((f"t{n}", "bot") for n in range(TENANTS))))
     return name
 
 
@@ -45,8 +52,7 @@ def noted(id, tenant, note):
     return rows([id], tenant).append_column("note", pa.array([note]))
 
 
-def test_no_partition_is_written_and_each_reads_as_null(serve, local, directory):
-    name = fill(local)
+def test_no_partition_is_written_and_each_reads_as_null(serve, local, directory, name):
     before = {path for path in directory.files() if "$dataset/" in path}
     add(local, name)
     add(local, name, "score", "CAST(NULL AS DOUBLE)")
@@ -62,8 +68,7 @@ def test_no_partition_is_written_and_each_reads_as_null(serve, local, directory)
     assert {path for path in directory.files() if "$dataset/" in path} == before
 
 
-def test_each_kind_of_write_brings_its_partition_the_column(local):
-    name = fill(local)
+def test_each_kind_of_write_brings_its_partition_the_column(local, name):
     add(local, name)
     local.insert(name, noted(100, "t0", "inserted"))
     local.merge(f"{name}$tenant=t1", noted(1, "t1", "merged"))
@@ -80,29 +85,31 @@ def test_each_kind_of_write_brings_its_partition_the_column(local):
     assert "note" not in stored(local, name, "t7").schema.names
 
 
-def test_a_direct_client_gets_the_column_when_it_opens_the_partition(server):
-    admin = server.admin
-    name = fill(admin)
+def test_a_direct_client_gets_the_column_when_it_opens_the_partition(serve, root):
+    name, admin = fill(serve(root)), serve(root).admin
     add(admin, name)
     assert clients.dataset(admin, f"{name}$tenant=t1").to_table()["note"].to_pylist() == [None]
     clients.write(admin, f"{name}$tenant=t2", noted(50, "t2", "direct"), "append")
     assert admin.count(name, "note = 'direct'") == 1
 
 
-def test_records_of_a_partition_that_lacks_the_column_are_read_and_replaced(admin):
-    name = contexts.create(admin)
-    everyone, one = Memory(admin, name), Memory(admin, f"{name}$tenant=t1")
-    everyone.add(*({"tenant": f"t{n}", "text": "old", "external_id": "e"} for n in range(TENANTS)))
+def test_records_of_a_partition_that_lacks_the_column_are_read_and_replaced(
+    serve, directory, local
+):
+    with serve(directory) as first:
+        name = contexts.create(first.admin)
+        records = [{"tenant": f"t{n}", "text": "old", "external_id": "e"} for n in range(TENANTS)]
+        Memory(first.admin, name).add(*records)
+    everyone, one = Memory(local, name), Memory(local, f"{name}$tenant=t1")
     one.records()
-    add(admin, name)
+    add(local, name)
     assert [it["note"] for it in one.records()] == [None]
     one.upsert({"text": "new", "external_id": "e", "note": "n"})
     assert everyone.texts(filters={"note": "n"}) == ["new"]
     assert len(everyone.records()) == TENANTS
 
 
-def test_a_snapshot_and_other_changes_of_schema_follow_a_late_column(local):
-    name = fill(local)
+def test_a_snapshot_and_other_changes_of_schema_follow_a_late_column(local, name):
     add(local, name)
     local.insert(name, noted(100, "t0", "kept"))
     local.table(name, "tags/create", tag="s", version=1)
@@ -115,7 +122,7 @@ def test_a_snapshot_and_other_changes_of_schema_follow_a_late_column(local):
 
 def test_a_late_column_that_is_being_dropped_is_not_added_again(serve, bucket):
     other = serve(bucket, "--upkeep-interval=0s").admin
-    name = fill(other)
+    name = fill(serve(bucket))
     add(other, name)
     other.insert(name, noted(100, "t0", "still here"))
     with FaultyStorage(bucket) as storage:
@@ -136,8 +143,7 @@ def test_a_late_column_that_is_being_dropped_is_not_added_again(serve, bucket):
     assert other.count(name) == TENANTS + 2
 
 
-def test_a_direct_writers_own_column_never_shows_as_the_late_one(local):
-    name = fill(local)
+def test_a_direct_writers_own_column_never_shows_as_the_late_one(local, name):
     stored(local, name, "t1").add_columns({"mine": "'private'"})
     dropped = stored(local, name, "t2")
     dropped.add_columns({"mine": "'private'", "more": "1"})
@@ -149,8 +155,7 @@ def test_a_direct_writers_own_column_never_shows_as_the_late_one(local):
     assert (row["note"], row["mine"]) == (None, "private")
 
 
-def test_a_partition_in_the_legacy_file_format_takes_the_column(local):
-    name = fill(local)
+def test_a_partition_in_the_legacy_file_format_takes_the_column(local, name):
     location = local.table(f"{name}$tenant=old", "declare")["location"]
     lance.write_dataset(rows([50], "old"), location, data_storage_version="legacy")
     add(local, name)
@@ -159,11 +164,9 @@ def test_a_partition_in_the_legacy_file_format_takes_the_column(local):
     assert local.query(f"{name}$tenant=old")["note"].to_pylist() == [None, "new"]
 
 
-def test_a_damaged_partition_takes_the_late_column_and_a_later_change_once_repaired(local):
-    name = fill(local)
-    local.insert(name, rows([50], "t1"))
-    head = stored(local, name, "t1")
-    Path(min((Path(head.uri) / "_versions").glob("*.manifest"))).write_bytes(b"junk")
+def test_a_damaged_partition_takes_the_late_column_and_a_later_change_once_repaired(local, name):
+    folder = Path(stored(local, name, "t1").uri.removeprefix("file://"))
+    (folder / "_versions" / f"{2**64 - 1 - 2}.manifest").write_bytes(b"junk")
     add(local, name)
     add(local, name, "one", "1")
     (repair,) = local.partition(name, "repair")["repairs"]
@@ -171,8 +174,9 @@ def test_a_damaged_partition_takes_the_late_column_and_a_later_change_once_repai
     assert local.count(name, "note IS NULL AND one = 1") == TENANTS
 
 
-def test_the_walk_brings_the_column_to_partitions_that_nobody_touches(serve, local, directory):
-    name = fill(local)
+def test_the_walk_brings_the_column_to_partitions_that_nobody_touches(
+    serve, local, directory, name
+):
     add(local, name)
     serve(directory, "--no-auth", "--upkeep-interval=200ms", env={})
     wait_until(

@@ -230,7 +230,7 @@ def test_no_request_gets_a_5xx_or_a_reply_outside_the_document(fuzzed, document,
             world.made.pop(kind)
     if CHANGING.match(name):
         world.made.clear()
-    assert set(statuses) - {401, 403, 404} or name == "RevokeKey", (
+    assert set(statuses) - {401, 403, 404} or name in {"RevokeKey", "GetJob"}, (
         "no request reached the operation"
     )
     assert "panicked" not in fuzzed.log

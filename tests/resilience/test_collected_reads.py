@@ -117,7 +117,7 @@ def test_no_read_fails_beside_a_stream_of_purges(serve, directory, commit_mode):
         reading.result()
 
 
-def test_a_damaged_table_fails_after_one_restart(serve, directory):
+def test_a_damaged_table_fails_after_two_restarts(serve, directory):
     server = serve(directory)
     name = partitioned(server.admin, name="damaged")
     server.admin.insert(name, rows([0]))
@@ -126,4 +126,4 @@ def test_a_damaged_table_fails_after_one_restart(serve, directory):
             (directory.path / path).unlink()
     with refused(codes.INVALID_STATE, "missing or damaged"):
         server.admin.query(name)
-    assert server.log.count("a file of a dataset is missing") == 2
+    assert server.log.count("a file of a dataset is missing") == 3

@@ -1,6 +1,7 @@
 """Storage that fills up, goes away, loses replies, is damaged or ignores conditions."""
 
 import errno
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -128,6 +129,8 @@ def test_an_upload_that_fills_the_disk_gives_the_room_back(small_disk, serve):
     too_many = pa.concat_tables(rows([n], token_hex(500_000)) for n in range(12))
     for upload in [partial(api.insert, "t"), partial(api.create, "u")]:
         assert outcome(partial(upload, too_many)) in {codes.UNAVAILABLE, codes.INTERNAL}
+    # The unfinished file is deleted in the background.
+    wait_until(lambda: shutil.disk_usage(small_disk).free > 1 << 20, "there is room again")
     api.insert("t", rows([1]))
     assert api.tables() == ["t"]
     assert stored_ids(api, "t") == [0, 1]

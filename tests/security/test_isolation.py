@@ -16,9 +16,10 @@ ROLES = ["reader", "writer", "admin"]
 LEAST_ROLE = {
     "reader": """AnalyzeTableQueryPlan CountTableRows DescribeNamespace DescribeTable
         DescribeTableIndexStats DescribeTableVersion DescribeTransaction ExplainTableQueryPlan
-        GetRecord GetTableStats GetTableTagVersion ListAllTables ListNamespaces ListPartitions
-        ListRecords ListTableBranches ListTableIndices ListTableTags ListTableVersions ListTables
-        NamespaceExists QueryTable RetrieveRecords SearchRecords TableExists WhoAmI""",
+        GetRecord GetTableStats GetTableTagVersion ListAllTables ListJobs ListNamespaces
+        ListPartitions ListRecords ListTableBranches ListTableIndices ListTableTags
+        ListTableVersions ListTables NamespaceExists QueryTable RetrieveRecords SearchRecords
+        TableExists WhoAmI""",
     "writer": """AddRecords AlterTableBackfillColumns AlterTransaction BatchCommitTables
         BatchCreateTableVersions CreateEmptyTable CreateMaterializedView CreateTable
         CreateTableBranch CreateTableIndex CreateTableScalarIndex CreateTableTag CreateTableVersion
@@ -28,7 +29,7 @@ LEAST_ROLE = {
         BatchDeleteTableVersions DeleteTableBranch DeleteTableTag DeregisterTable
         DropTable DropTableIndex EvolvePartitions ListKeys RegisterTable RenameTable
         RepairPartitions Repartition RestoreTable UpdateFieldMetadata UpdateTableSchemaMetadata""",
-    "nobody": "CreateKey CreateNamespace CreateToken DropNamespace RevokeKey",
+    "nobody": "CreateKey CreateNamespace CreateToken DropNamespace GetJob RevokeKey",
 }
 LEAST = {name: role for role, names in LEAST_ROLE.items() for name in names.split()}
 

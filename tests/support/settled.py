@@ -15,11 +15,15 @@ def has_task(api: Api, root: Root, namespace: str) -> bool:
 
 
 def has_system_job(root: Root) -> bool:
-    """Whether a request has left work to the runners. Sweeps wait out a grace period, and stay."""
+    """Whether a request has left work to the runners. Sweeps and the walk wait for their time, and
+    stay."""
     uri = f"{root.uri}/_pennon/jobs/__manifest"
     records = lance.dataset(uri, storage_options=root.storage_options).to_table(["object_id"])
     ids = records["object_id"].to_pylist()
-    return any(id.startswith("system$") and not id.startswith("system$sweep-") for id in ids)
+    return any(
+        id.startswith("system$") and not id.startswith(("system$sweep-", "system$walk"))
+        for id in ids
+    )
 
 
 def assert_no_findings(root: Root, but: str | None = None) -> None:
