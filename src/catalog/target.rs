@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::manifest::Entry;
 use crate::memory::Reservation;
-use crate::partition::{Layout, Partition, Selection, Selector};
+use crate::partition::{Layout, Partition, Selection, Selector, tree};
 use crate::progress::Progress;
 use crate::retry::Retry;
 
@@ -156,7 +156,14 @@ async fn build_target(
 }
 
 async fn find_extent(catalog: &Catalog, partitioned: &Partitioned) -> Result<Extent> {
-    if partitioned.is_full() {
+    if let Some(values) = partitioned.whole_partition() {
+        let Partitioned { view, selection, .. } = partitioned;
+        if !view.layout.has_evolved() {
+            let spec = &view.layout.newest;
+            let found = tree::get(&view.snapshot, spec, &values).map(|entry| Partition { spec, values, entry });
+            let handle = found.map(|it| partition_handle(catalog, view, selection, &it));
+            return handle.transpose().map(Extent::Whole);
+        }
         let spec = partitioned.selection.spec(&partitioned.view.layout)?.id;
         let mut handles =
             selected_handles(catalog, &partitioned.view, &partitioned.selection, None)?;
@@ -258,13 +265,11 @@ pub fn all_handles(catalog: &Catalog, view: &NamespaceView) -> Result<Vec<TableH
 }
 
 impl Partitioned {
-    /// Whether the selection is exactly one partition, with all its rows.
-    fn is_full(&self) -> bool {
-        self.selection.spec(&self.view.layout).is_ok_and(|spec| {
-            self.selection
-                .only_partition(spec)
-                .is_ok_and(|it| self.selection.takes_all_of(spec, &it))
-        })
+    /// The values of the one partition, if the selection is exactly that with all its rows.
+    fn whole_partition(&self) -> Option<Vec<ScalarValue>> {
+        let spec = self.selection.spec(&self.view.layout).ok()?;
+        let values = self.selection.only_partition(spec).ok()?;
+        self.selection.takes_all_of(spec, &values).then_some(values)
     }
 
     /// The values of the one partition that a full selector names, whether or not it exists.
