@@ -114,9 +114,10 @@ pub async fn update(
             ));
         }
     }
-    let (commit, counts) = if let Some(layout) =
-        target.layout().filter(|_| fans_out(target, branch))
-    {
+    let (commit, counts) = if update.values.is_empty() && !properties.is_empty() {
+        let version = target.single_handle()?.open(branch).await?.map_or(0, |it| it.version_id());
+        (CommitInfo { version, transaction_id: None }, RowCounts::default())
+    } else if let Some(layout) = target.layout().filter(|_| fans_out(target, branch)) {
         // Across partitions, a column that cannot be set has always been code 13.
         let plan = match UpdatePlan::new(update, &layout.schema, &layout.arrow_schema) {
             Err(Error::Unsupported(why)) => return Err(Error::invalid(why)),

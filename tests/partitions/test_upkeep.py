@@ -53,6 +53,15 @@ def test_a_plain_table_is_maintained_only_on_request(
     assert admin.count(name) == WRITES + 1
 
 
+def test_an_existing_table_can_ask_for_upkeep(admin):
+    name = unique("t")
+    admin.create(name, rows([0]))
+    admin.table(name, "update", updates=[], properties={"pennon_maintain": "true"})
+    assert admin.versions(name) == [1]
+    write(admin, name)
+    wait_until(lambda: fragments(admin, name) < 8, "the table is compacted")
+
+
 def test_a_misspelt_switch_is_refused(admin):
     with refused(codes.INVALID_INPUT, "pennon_maintain", "true or false"):
         admin.create(unique("t"), rows([0]), properties={"pennon_maintain": "yes please"})
