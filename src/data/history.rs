@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use lance::Dataset;
 use lance::dataset::refs::BranchContents;
 
+use super::alter_partition::add_late_columns;
 use super::atomic::commit_any_schema;
 use super::commit::commit;
 use crate::catalog::{TableHandle, only_declared};
@@ -86,6 +87,9 @@ pub async fn delete_branch(handle: &TableHandle, name: &str) -> Result<()> {
 /// The version that a tag or branch is to point at.
 pub async fn open_for_ref(handle: &TableHandle, revision: &Revision) -> Result<Arc<Dataset>> {
     handle.require_unpinned()?;
+    if revision.is_latest() {
+        Box::pin(add_late_columns(handle)).await?;
+    }
     handle.written(revision).await
 }
 

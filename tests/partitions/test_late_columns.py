@@ -85,6 +85,14 @@ def test_each_kind_of_write_brings_its_partition_the_column(local, name):
     assert "note" not in stored(local, name, "t7").schema.names
 
 
+def test_a_new_branch_has_the_column(local, name):
+    add(local, name)
+    table = f"{name}$tenant=t1"
+    local.table(table, "branches/create", name="b")
+    local.insert(table, noted(50, "t1", "on the branch"), branch="b")
+    assert local.count(table, "note IS NOT NULL", branch="b") == 1
+
+
 def test_a_direct_client_gets_the_column_when_it_opens_the_partition(serve, root):
     name, admin = fill(serve(root)), serve(root).admin
     add(admin, name)
