@@ -79,7 +79,7 @@ impl Progress {
     }
 
     pub async fn complete(&self) -> Result<()> {
-        self.update(false, |it| it.done = it.total).await
+        self.update(true, |it| it.done = it.total).await
     }
 
     pub async fn save(&self) -> Result<()> {

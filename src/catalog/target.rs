@@ -160,7 +160,11 @@ async fn find_extent(catalog: &Catalog, partitioned: &Partitioned) -> Result<Ext
         let Partitioned { view, selection, .. } = partitioned;
         if !view.layout.has_evolved() {
             let spec = &view.layout.newest;
-            let found = tree::get(&view.snapshot, spec, &values).map(|entry| Partition { spec, values, entry });
+            let found = tree::get(&view.snapshot, spec, &values).map(|entry| Partition {
+                spec,
+                values,
+                entry,
+            });
             let handle = found.map(|it| partition_handle(catalog, view, selection, &it));
             return handle.transpose().map(Extent::Whole);
         }

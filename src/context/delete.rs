@@ -41,24 +41,34 @@ pub struct Forget {
 }
 
 impl Forget {
-    /// Returns the number of records deleted.
-    pub async fn run(self, target: Target) -> Result<Erased<u64>> {
-        let table = RecordTable::new(target)?;
-        let predicate = match (self.ids, self.filters) {
-            (Some(ids), None) if ids.is_empty() => {
-                return Ok(Erased { outcome: 0, sweep_due_at: None });
-            }
+    /// Refuses a request that could never run.
+    pub fn check(&self, target: Target) -> Result<()> {
+        self.predicate(&RecordTable::new(target)?).map(drop)
+    }
+
+    /// `None` for an empty list of ids.
+    fn predicate(&self, table: &RecordTable) -> Result<Option<Expr>> {
+        let predicate = match (&self.ids, &self.filters) {
+            (Some(ids), None) if ids.is_empty() => return Ok(None),
             (Some(ids), None) if ids.len() <= MAX_IDS => {
                 Some(ident(ID).in_list(ids.iter().map(lit).collect(), false))
             }
-            (None, Some(given)) => filters::parse(&given, &table.layout.arrow_schema)?,
+            (None, Some(given)) => filters::parse(given, &table.layout.arrow_schema)?,
             _ => None,
         };
-        let predicate = predicate.ok_or_else(|| {
+        predicate.map(Some).ok_or_else(|| {
             Error::invalid(format!(
                 "give either ids, up to {MAX_IDS}, or filters with at least one test"
             ))
-        })?;
+        })
+    }
+
+    /// Returns the number of records deleted.
+    pub async fn run(self, target: Target) -> Result<Erased<u64>> {
+        let table = RecordTable::new(target)?;
+        let Some(predicate) = self.predicate(&table)? else {
+            return Ok(Erased { outcome: 0, sweep_due_at: None });
+        };
         if self.purge == Some(true) {
             return maintenance::purge(
                 &table.target,

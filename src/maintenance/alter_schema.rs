@@ -67,8 +67,6 @@ async fn done_earlier(
         hex::encode(Sha256::digest(format!("{:?}", fields.collect::<Vec<_>>())))
     };
     if expected == Some(columns(&schema)) {
-        // A system job may have done the rest, and counted it in a record of its own.
-        progress.complete().await?;
         return Ok(Some(AlteredSchema {
             commit: CommitInfo { version, transaction_id: None },
             schema,

@@ -80,6 +80,8 @@ def test_a_repartition_and_an_erasure_become_jobs_from_the_command_line(admin):
     name = fill(admin, "bucket(tenant, 1) AS shard")
     erasing = cli(admin, "forget", f"{name}$tenant=t1", "--yes", "--detach").stdout.strip()
     assert "sweep_due_at" in cli(admin, "jobs", "wait", erasing).stdout
+    own = [it["operation"] for it in jobs(admin, limit=10_000) if name in str(it["table"])]
+    assert own == ["DropTable", "Sweep"]
     admin.partition(name, "evolve", partition_by="tenant")
     moving = cli(admin, "repartition", name, "--detach").stdout.strip()
     moved = json.loads(cli(admin, "jobs", "wait", moving, "--json").stdout)
@@ -100,6 +102,8 @@ def test_a_request_that_is_wrong_on_its_face_is_refused_and_makes_no_job(serve, 
         defer(admin, on_table(f"{name}$tenant=nobody", "drop"))
     with refused(codes.DENIED):
         defer(admin.with_key(grant(name, "writer")), on_table(name, "drop_columns"), columns=["id"])
+    with refused(codes.INVALID_INPUT, "ids"):
+        defer(admin, f"/v1/context/{contexts.create(admin)}/forget")
     assert jobs(admin) == []
 
     failing = defer(admin, on_table(name, "drop_columns"), columns=["missing"])

@@ -123,6 +123,9 @@ pub async fn retrieve(mut call: Call<Retrieve>) -> Result<Json<Ranking>> {
 #[utoipa::path(post, path = "/v1/context/{id}/forget", operation_id = "ForgetRecords", tag = "Context",
     request_body = Forget, responses((status = OK, body = Forgotten)))]
 async fn forget_or_defer(call: Call<Forget>) -> Result<Response> {
+    if call.caller.deferrable.is_some() {
+        call.body.check(call.target(Role::Writer).await?)?;
+    }
     if let Some(accepted) = call.defer(Role::Writer).await? {
         return Ok(accepted);
     }

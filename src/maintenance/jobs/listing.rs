@@ -9,14 +9,14 @@ use tokio::task::spawn_blocking;
 use utoipa::ToSchema;
 
 use super::Jobs;
-use super::record::{ENDED, ID_PREFIX, Job, OPEN, REQUESTS, SYSTEM, Status};
+use super::record::{ENDED, ID_PREFIX, Job, OPEN, REQUESTS, SYSTEM, Status, now};
 use super::task::SystemTask;
 use crate::auth::{Role, Scope, denied};
 use crate::error::{Error, Result};
 use crate::format::MOUNTED_AT_KEY;
 use crate::id::DELIMITER;
 use crate::maintenance::namespaces::find_partition;
-use crate::manifest::{Kind, Snapshot};
+use crate::manifest::{Entry, Kind, Snapshot};
 use crate::page::{Page, Paging};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -50,7 +50,8 @@ pub struct JobInfo {
 }
 
 impl Jobs {
-    /// The keys' open jobs, then the server's own, and then those that have ended, newest first.
+    /// The keys' open jobs, then the server's own, then those that have ended, newest first, and
+    /// last the server's that wait for their time.
     pub async fn list(
         &self,
         scope: &Scope,
@@ -60,11 +61,12 @@ impl Jobs {
         let records = self.catalog.jobs.latest().await?;
         let (snapshot, caller, paging) = (records.clone(), scope.clone(), paging.clone());
         let find = move || {
-            let kinds = [(OPEN, 0), (REQUESTS, 0), (SYSTEM, 1), (ENDED, 2)];
             let mut rows = Vec::new();
-            for (kind, rank) in kinds.into_iter().filter(|(kind, _)| !only_open || *kind != ENDED) {
+            for kind in
+                [OPEN, REQUESTS, SYSTEM, ENDED].into_iter().filter(|it| !only_open || *it != ENDED)
+            {
                 let own = snapshot.children(kind, Kind::Namespace, None);
-                rows.extend(own.map(|row| (sort_key(rank, row.name()), row)));
+                rows.extend(own.map(|row| (sort_key(kind, row), row)));
             }
             rows.retain(|(key, _)| Some(key.as_str()) > paging.after());
             rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
@@ -140,10 +142,15 @@ fn is_listed_for(job: &Job, scope: &Scope) -> bool {
     scope.role_in(&job.table).is_some() || job.is_own(scope)
 }
 
-/// An id begins with its time in hex, so the complement of its digits sorts the newest first.
-fn sort_key(rank: u8, id: &str) -> String {
+fn sort_key(kind: &str, row: &Entry) -> String {
+    let is_scheduled = |job: Job| job.attempts == 0 && job.ready_at() > now();
+    // An id begins with its time in hex, so the complement of its digits sorts the newest first.
     let complement =
         |ch: char| ch.to_digit(16).and_then(|it| char::from_digit(15 - it, 16)).unwrap_or(ch);
-    let id = if rank == 2 { id.chars().map(complement).collect() } else { id.to_owned() };
-    format!("{rank}{id}")
+    match kind {
+        SYSTEM if Job::of_row(row).is_ok_and(is_scheduled) => format!("3{}", row.name()),
+        SYSTEM => format!("1{}", row.name()),
+        ENDED => std::iter::once('2').chain(row.name().chars().map(complement)).collect(),
+        _ => format!("0{}", row.name()),
+    }
 }

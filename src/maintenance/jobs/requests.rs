@@ -96,7 +96,8 @@ impl Run {
                 finish_tasks(catalog, &partitioned.view, &progress).await?;
             }
             let result = (self.replay)(request.clone(), scope, progress.clone()).await?;
-            progress.save().await.map(|()| result)
+            // A system job may have done the rest, and counted it in a record of its own.
+            progress.complete().await.map(|()| result)
         };
         let result = match Box::pin(run).await {
             Err(gone)

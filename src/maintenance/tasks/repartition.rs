@@ -15,6 +15,7 @@ use crate::data::{self, Change, FanoutWriter, held_by, require_in_no_snapshot};
 use crate::dataset::{self, Operation, Proposal, Revision, Rows, Seal};
 use crate::error::{Conflict, Error, Result};
 use crate::format::MOVING_KEY;
+use crate::maintenance::jobs::cancel_sweeps;
 use crate::maintenance::namespaces::find_partition;
 use crate::manifest::{Edit, Snapshot};
 use crate::partition::{FilterText, Origin, Selection};
@@ -187,7 +188,9 @@ async fn remove_source(catalog: &Arc<Catalog>, view: &NamespaceView, id: &str) -
         if removed > 0 { set_moving(edit, None) } else { Ok(()) }
     };
     // The files stay a little longer, for the reads that have them open.
-    catalog::remove_partitions(catalog, view, choose, finish, false).await.map(drop)
+    let removed = catalog::remove_partitions(catalog, view, choose, finish, false).await?;
+    cancel_sweeps(catalog, view, &removed).await;
+    Ok(())
 }
 
 fn set_moving(edit: &mut Edit, source: Option<&str>) -> Result<()> {
