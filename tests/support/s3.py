@@ -11,7 +11,7 @@ from types_boto3_s3 import S3Client
 
 
 def client(options: Mapping[str, str]) -> S3Client:
-    return boto3.client(
+    made = boto3.client(
         "s3",
         endpoint_url=options["aws_endpoint"],
         region_name=options["aws_region"],
@@ -20,6 +20,11 @@ def client(options: Mapping[str, str]) -> S3Client:
         aws_session_token=options.get("aws_session_token"),
         config=Config(s3={"addressing_style": "path"}, retries={"total_max_attempts": 1}),
     )
+    # MinIO may close a connection on which it has refused a request, and nothing is tried twice.
+    made.meta.events.register(
+        "after-call", lambda parsed, **_: made.close() if "Error" in parsed else None
+    )
+    return made
 
 
 def split(uri: str) -> tuple[str, str]:
