@@ -331,8 +331,7 @@ def test_abandoned_uploads_are_cleared_and_open_ones_are_kept(root, serve):
             storage.delete_object(**record)
         return upload | {"UploadId": new}
 
-    backdated(table, "stale", 25)
-    backdated(dropped, "orphan", 2)
+    abandoned = [backdated(table, "stale", 25), backdated(dropped, "orphan", 2)]
     kept = backdated(table, "slow", 1)
     first.admin.table(dropped.name, "drop")
 
@@ -343,7 +342,9 @@ def test_abandoned_uploads_are_cleared_and_open_ones_are_kept(root, serve):
     )
     if isinstance(root, Bucket):
         left = s3.client(root.storage_options).list_multipart_uploads(Bucket=table.bucket)
-        assert [upload["Key"] for upload in left["Uploads"]] == [kept["Key"]]
+        # MinIO also lists the uploads that other tests have left in their buckets.
+        started = {upload["Key"] for upload in [*abandoned, kept]}
+        assert started & {upload["Key"] for upload in left["Uploads"]} == {kept["Key"]}
     table.finish(kept, table.part(kept, 1, b"done"))
     assert table.get("slow") == b"done"
 
