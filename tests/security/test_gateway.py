@@ -197,7 +197,12 @@ def test_conditional_reads(table):
 
 def test_exactly_one_of_many_conditional_puts_wins(table):
     def put(number):
-        return table.send("PUT", "/f", b"%d" % number, {"If-None-Match": "*"}).status
+        # MinIO may reset a connection after a refusal. That is a 503 here, which clients repeat.
+        for _ in range(5):
+            status = table.send("PUT", "/f", b"%d" % number, {"If-None-Match": "*"}).status
+            if status != 503:
+                break
+        return status
 
     with ThreadPoolExecutor(8) as pool:
         statuses = list(pool.map(put, range(8)))
